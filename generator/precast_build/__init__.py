@@ -1,0 +1,1 @@
+"""The kernel generator behind the `precast-build` command. It has no public Python API."""

@@ -1,0 +1,37 @@
+"""Hardware limits and rates, in one table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+KIB = 1024
+SMALLEST_SHARED_MEMORY = 99 * KIB  # sm_86, sm_89 and sm_120
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    capability: int  # 10 * major + minor
+    templates: tuple[str, ...]
+    shared_memory: int  # the most that one block may ask for
+    # The best-known card of the architecture, for ranking schedules where nothing is measured.
+    processors: int
+    memory_bytes_per_ns: int
+    processor_flops_per_ns: int  # dense 16-bit tensor-core rate of one multiprocessor
+
+    @property
+    def exact(self) -> bool:
+        """Whether its code runs on this capability alone, and not on later minor versions."""
+        return self.name.endswith("a")
+
+
+ARCHITECTURES = {
+    architecture.name: architecture
+    for architecture in (
+        Architecture("sm_80", 80, ("mma",), 163 * KIB, 108, 1800, 2700),
+        Architecture("sm_90", 90, ("mma",), 227 * KIB, 132, 3100, 6400),
+        Architecture("sm_90a", 90, ("decode", "wgmma", "mma"), 227 * KIB, 132, 3100, 6400),
+        Architecture("sm_100", 100, ("mma",), 227 * KIB, 148, 7000, 6400),
+        Architecture("sm_120", 120, ("mma",), SMALLEST_SHARED_MEMORY, 170, 1650, 1200),
+    )
+}

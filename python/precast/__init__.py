@@ -1,0 +1,1 @@
+"""Prebuilt, tuned low-bit matmul kernels for NVIDIA GPUs."""
