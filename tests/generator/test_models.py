@@ -1,0 +1,225 @@
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from precast_build.catalog import DEFAULT_CATALOG, load_catalog, render_catalog
+from precast_build.errors import BuildError
+from precast_build.models import MODEL_TYPES, catalog_for_model
+
+
+def decoder(model_type, hidden, intermediate, heads, kv_heads, **others):
+    return {
+        "model_type": model_type,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        **others,
+    }
+
+
+def compressed_tensors(*schemes):
+    groups = {f"group_{index}": {"weights": weights} for index, weights in enumerate(schemes)}
+    return {"quant_method": "compressed-tensors", "config_groups": groups}
+
+
+LLAMA_8B = decoder("llama", 4096, 14336, 32, 8)
+LLAMA_70B = decoder("llama", 8192, 28672, 64, 8)
+QWEN3_8B = decoder("qwen3", 4096, 12288, 32, 8, head_dim=128)
+SMOLLM2 = decoder("llama", 576, 1536, 9, 3)
+SMOLLM2_SHAPES = ((960, 576), (576, 576), (3072, 576), (576, 1536), (192, 576), (1536, 576))
+
+
+@pytest.fixture
+def operator_for(tmp_path):
+    def read(config, formats=(), tensor_parallel=(1,)):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        (operator,) = catalog_for_model(str(tmp_path), formats, tensor_parallel).operators
+        return operator
+
+    return read
+
+
+def weight_names(operator):
+    return list(dict.fromkeys(format.weight_name for format in operator.formats))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_gives_a_catalog_that_reads_back(tmp_path, encoding):
+    config, written = tmp_path / "smol.json", tmp_path / "catalog.toml"
+    config.write_text(json.dumps(SMOLLM2), encoding=encoding)
+    catalog = catalog_for_model(str(config), [], [])
+    (operator,) = catalog.operators
+    assert catalog.architectures == load_catalog(DEFAULT_CATALOG).architectures
+    assert operator.shapes == SMOLLM2_SHAPES
+    assert [f.name for f in operator.formats] == ["int4_g128_float16", "int4_g128_bfloat16"]
+    written.write_text(render_catalog(catalog))
+    assert load_catalog(written) == catalog
+
+
+def test_the_default_catalog_holds_the_shapes_of_its_models(operator_for):
+    fused = {s for model in (LLAMA_8B, LLAMA_70B, QWEN3_8B) for s in operator_for(model).shapes[:4]}
+    assert set(load_catalog(DEFAULT_CATALOG).operators[0].shapes) == fused | set(SMOLLM2_SHAPES)
+
+
+def test_tensor_parallelism_cuts_heads_and_replicates_kv_heads(operator_for):
+    assert operator_for(LLAMA_8B, tensor_parallel=[2, 16, 2]).shapes == (
+        *((3072, 4096), (4096, 2048), (14336, 4096), (4096, 7168)),
+        *((2048, 4096), (512, 4096), (7168, 4096)),
+        *((4096, 256), (1792, 4096), (4096, 896)),  # qkv is (512, 4096), as k is on two GPUs
+        *((256, 4096), (128, 4096), (896, 4096)),
+    )
+
+
+def test_head_dim_overrides_the_quotient(operator_for):
+    qwen3_32b = decoder("qwen3", 5120, 25600, 64, 8, head_dim=128)
+    assert operator_for(qwen3_32b).shapes[:2] == ((10240, 5120), (5120, 8192))
+
+
+def test_null_sizes_follow_from_the_others(operator_for):
+    llama_2 = decoder("llama", 4096, 11008, 32, None, head_dim=None)
+    assert operator_for(llama_2).shapes[0] == (12288, 4096)
+
+
+def test_text_config_takes_omitted_sizes_from_its_model_type(operator_for):
+    text_config = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240}
+    shapes = operator_for({"model_type": "gemma3", "text_config": text_config}).shapes
+    assert shapes[:4] == ((4096, 2560), (2560, 2048), (20480, 2560), (2560, 10240))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "others", "widths"),
+    [
+        ("mixtral", {}, {6144}),
+        ("qwen3_moe", {"moe_intermediate_size": 768}, {768}),
+        ("qwen3_moe", {"moe_intermediate_size": 768, "mlp_only_layers": [0]}, {768, 6144}),
+        (
+            "qwen2_moe",
+            {"moe_intermediate_size": 768, "shared_expert_intermediate_size": 5632},
+            {768, 5632},
+        ),
+    ],
+)
+def test_experts(operator_for, model_type, others, widths):
+    shapes = operator_for(decoder(model_type, 2048, 6144, 32, 4, head_dim=128, **others)).shapes
+    attention = {(5120, 2048), (2048, 4096), (4096, 2048), (512, 2048)}
+    mlps = {shape for w in widths for shape in [(2 * w, 2048), (2048, w), (w, 2048)]}
+    assert set(shapes) == attention | mlps
+
+
+@pytest.mark.parametrize(
+    ("quantization", "expected"),
+    [
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}, ["int4_g32"]),
+        ({"quant_method": "gptq", "bits": 4, "group_size": -1, "sym": False}, ["uint4_channel"]),
+        ({"quant_method": "gptq", "bits": 8, "group_size": 32}, ["int4_g128"]),
+        ({"quant_method": "awq", "bits": 4, "group_size": 64}, ["uint4_g64"]),
+        ({"quant_method": "awq", "bits": "4", "group_size": 64}, ["uint4_g64"]),
+        ({"quant_method": "AWQ", "w_bit": 4, "q_group_size": 32}, ["uint4_g32"]),
+        ({"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": False}, ["int4_g64"]),
+        (
+            compressed_tensors(
+                {"num_bits": 4, "type": "int", "strategy": "channel", "group_size": None},
+                {"num_bits": 4, "type": "int", "group_size": 64, "symmetric": False},
+                {"num_bits": 8, "type": "int", "group_size": 32},
+            ),
+            ["int4_channel", "uint4_g64"],
+        ),
+        (compressed_tensors({"num_bits": 4, "type": "float", "group_size": 16}), ["int4_g128"]),
+        ({"quant_method": "fp8"}, ["int4_g128"]),
+        (None, ["int4_g128"]),
+    ],
+)
+def test_the_format_comes_from_the_checkpoint(operator_for, quantization, expected):
+    assert weight_names(operator_for(SMOLLM2 | {"quantization_config": quantization})) == expected
+
+
+def test_requested_formats_overrule_the_checkpoint(operator_for):
+    config = SMOLLM2 | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 16}}
+    assert weight_names(operator_for(config, ["W4A16_ZP", "int4_g32"])) == [
+        "uint4_g128",
+        "int4_g32",
+    ]
+    with pytest.raises(BuildError, match="no format has the group size 16"):
+        operator_for(config)
+    with pytest.raises(BuildError, match=r'^--format: .* did you mean "int4_g128"'):
+        operator_for(config, ["int4_128"])
+
+
+@pytest.mark.parametrize(
+    ("config", "world", "message"),
+    [
+        (SMOLLM2, 2, "--tp 2 does not divide the 9 attention heads. Valid: 1, 3"),
+        (SMOLLM2, 9, "--tp 9 does not divide the intermediate size 1536. Valid: 1, 3"),
+        (decoder("qwen2", 3584, 18944, 28, 4), 7, "--tp 7 neither divides nor is a multiple"),
+        (LLAMA_8B | {"kv_lora_rank": 512}, 1, "kv_lora_rank: latent attention is not supported"),
+        (LLAMA_8B | {"model_type": "phi"}, 1, 'model_type: the layers of "phi" are not known'),
+        ({"hidden_size": 576}, 1, "model_type: missing"),
+        ({"text_config": {"model_type": "llama"}}, 1, "text_config.hidden_size: missing"),
+        (LLAMA_8B | {"hidden_size": 4100}, 1, "head_dim: missing"),
+        (LLAMA_8B | {"intermediate_size": [1, 2]}, 1, "intermediate_size: expected a positive"),
+        (LLAMA_8B | {"num_attention_heads": True}, 1, "num_attention_heads: expected a positive"),
+        (LLAMA_8B | {"intermediate_size": 2**30}, 1, "the layer [2147483648, 4096] exceeds"),
+        (
+            LLAMA_8B | {"quantization_config": {"quant_method": "gptq", "bits": 4, "sym": "false"}},
+            1,
+            'quantization_config: sym must be true or false, not "false"',
+        ),
+        ([], 1, "expected a JSON object"),
+    ],
+)
+def test_a_config_is_never_guessed_at(operator_for, tmp_path, config, world, message):
+    with pytest.raises(BuildError) as raised:
+        operator_for(config, tensor_parallel=[world])
+    assert str(raised.value).startswith(f"{tmp_path / 'config.json'}: {message}")
+
+
+def test_zero_gpus(operator_for):
+    with pytest.raises(BuildError, match="--tp 0: the number of GPUs must be at least 1"):
+        operator_for(SMOLLM2, tensor_parallel=[0])
+
+
+def test_unreadable_configs(tmp_path):
+    for model in (tmp_path, tmp_path / "absent", "absent.json"):
+        with pytest.raises(BuildError, match="cannot read the model's config: No such file"):
+            catalog_for_model(str(model), [], [1])
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(BuildError, match=r"config\.json: not valid JSON: .* line 1"):
+        catalog_for_model(str(tmp_path), [], [1])
+
+
+def test_a_hub_id_needs_the_hub_client(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(BuildError, match="pip install huggingface_hub"):
+        catalog_for_model("owner/model", [], [1])
+
+
+def test_a_failed_download_gives_its_cause(monkeypatch):
+    def refuse(model, filename):
+        raise OSError("403 Forbidden")
+
+    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=refuse))
+    with pytest.raises(BuildError, match=r"^owner/model: no such file or folder.*403 Forbidden"):
+        catalog_for_model("owner/model", [], [1])
+
+
+@pytest.mark.slow
+def test_a_hub_id():
+    catalog = catalog_for_model("HuggingFaceTB/SmolLM2-135M-Instruct", [], [1])
+    assert catalog.operators[0].shapes == SMOLLM2_SHAPES
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_omitted_sizes_match_transformers(operator_for, model_type):
+    transformers = pytest.importorskip("transformers")
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the model type")
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    sizes = {"hidden_size": 5120, "intermediate_size": 1000, "num_attention_heads": 64}
+    if model_type.startswith("qwen") and "moe" in model_type:
+        sizes |= {"moe_intermediate_size": 700, "shared_expert_intermediate_size": 900}
+    sparse = operator_for({"model_type": model_type, **sizes})
+    assert sparse == operator_for(config_class(**sizes).to_dict())
