@@ -24,6 +24,15 @@ class Architecture:
         """Whether its code runs on this capability alone, and not on later minor versions."""
         return self.name.endswith("a")
 
+    def runs_on(self, capability: int) -> bool:
+        if self.exact:
+            return capability == self.capability
+        return capability // 10 == self.capability // 10 and capability >= self.capability
+
+    def usable_processors(self, split: int) -> int:
+        """What clusters of `split` blocks can fill. At run time the driver gives the true figure."""
+        return self.processors if split <= 2 else 120 // split * split
+
 
 ARCHITECTURES = {
     architecture.name: architecture

@@ -1,15 +1,24 @@
 """Prebuilt, tuned low-bit matmul kernels for NVIDIA GPUs."""
 
 from precast._errors import DriverError, InputError, PackError, PrecastError, UnsupportedError
+from precast._native import version as __version__
+from precast._ops import Choice, explain, matmul
+from precast._prepared import PreparedWeight, prepare
 from precast._quantize import quantize
 from precast._weights import QuantizedWeight
 
 __all__ = [
+    "Choice",
     "DriverError",
     "InputError",
     "PackError",
     "PrecastError",
+    "PreparedWeight",
     "QuantizedWeight",
     "UnsupportedError",
+    "__version__",
+    "explain",
+    "matmul",
+    "prepare",
     "quantize",
 ]

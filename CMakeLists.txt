@@ -1,0 +1,63 @@
+cmake_minimum_required(VERSION 3.22)
+project(precast VERSION ${SKBUILD_PROJECT_VERSION} LANGUAGES CXX ASM)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wall> $<$<COMPILE_LANGUAGE:CXX>:-Wextra>)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# Sets `variable` to the folder of an installed Python package, without importing it.
+function(find_python_package variable package)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(list(u.find_spec('${package}').submodule_search_locations)[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${folder}" PARENT_SCOPE)
+endfunction()
+
+# Only for cuda.h and dlpack.h: nothing from either package is linked.
+find_python_package(cuda_folder nvidia.cu13)
+find_python_package(dlpack_folder tvm_ffi)
+
+# The generator runs every time. It has its own cache, and leaves an unchanged pack untouched.
+# It reads PRECAST_CATALOG and PRECAST_DATABASE from the environment.
+set(pack "${CMAKE_CURRENT_BINARY_DIR}/built_in.pack")
+add_custom_target(kernels
+  COMMAND "${Python_EXECUTABLE}" -m precast_build build -o "${pack}"
+  WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/generator"
+  BYPRODUCTS "${pack}"
+  COMMENT "Generating and compiling kernels"
+  USES_TERMINAL VERBATIM)
+
+add_library(precast SHARED
+  csrc/runtime/built_in_pack.S
+  csrc/runtime/c_api.cc
+  csrc/runtime/driver.cc
+  csrc/runtime/expression.cc
+  csrc/runtime/launch.cc
+  csrc/runtime/pack.cc
+  csrc/runtime/plan.cc
+  csrc/runtime/selection.cc
+  csrc/runtime/tensor.cc)
+set_source_files_properties(csrc/runtime/built_in_pack.S PROPERTIES
+  COMPILE_DEFINITIONS "PRECAST_PACK_FILE=\"${pack}\"" OBJECT_DEPENDS "${pack}")
+target_include_directories(precast PUBLIC csrc/include)
+target_include_directories(precast SYSTEM PRIVATE "${cuda_folder}/include")
+target_link_libraries(precast PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
+target_link_options(precast PRIVATE
+  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/csrc/runtime/exports.map")
+
+pybind11_add_module(_native NO_EXTRAS csrc/bindings/array.cc csrc/bindings/module.cc)
+target_compile_definitions(_native PRIVATE "PRECAST_VERSION=\"${PROJECT_VERSION}\"")
+target_include_directories(_native PRIVATE csrc/runtime)
+target_include_directories(_native SYSTEM PRIVATE "${dlpack_folder}/include")
+target_link_libraries(_native PRIVATE precast)
+set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+
+install(TARGETS _native LIBRARY DESTINATION precast)
+install(TARGETS precast LIBRARY DESTINATION precast/lib)
+install(FILES csrc/include/precast.h DESTINATION precast/include)

@@ -1,0 +1,117 @@
+// The C ABI: null checks, struct versions, and exceptions turned into status codes.
+#include "error.h"
+#include "plan.h"
+
+struct precast_pack {
+  std::shared_ptr<const precast::Pack> pack;
+};
+
+struct precast_plan : precast::Plan {
+  using Plan::Plan;
+};
+
+namespace {
+
+thread_local std::string last_error;
+
+template <typename Body>
+precast_status guarded(Body body) noexcept {
+  try {
+    body();
+    return PRECAST_OK;
+  } catch (const precast::Error& error) {
+    last_error = error.what();
+    return error.status;
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return PRECAST_INTERNAL_ERROR;
+  }
+}
+
+template <typename Value>
+Value& required(Value* pointer, const char* name) {
+  if (!pointer) precast::fail(PRECAST_INPUT_ERROR, name, " is null: pass a valid pointer");
+  return *pointer;
+}
+
+// Once a struct has grown, this is where its older sizes are filled out with defaults.
+template <typename Struct>
+const Struct& versioned(const Struct* pointer, const char* name) {
+  if (required(pointer, name).struct_size != sizeof(Struct)) {
+    precast::fail(PRECAST_INPUT_ERROR, name, "->struct_size is ", pointer->struct_size, ", not ",
+                  sizeof(Struct), ": set it with sizeof, and use a library as new as the header");
+  }
+  return *pointer;
+}
+
+precast_status create_plan(const precast_pack* pack, const precast_weight_desc* desc,
+                           const std::optional<precast::Pin>& pin, precast_plan** plan) {
+  return guarded([&] {
+    precast_plan*& result = required(plan, "plan");
+    result = new precast_plan(required(pack, "pack").pack, versioned(desc, "desc"), pin);
+  });
+}
+
+}  // namespace
+
+const char* precast_last_error() { return last_error.c_str(); }
+
+precast_status precast_pack_open(const char* path, precast_pack** pack) {
+  return guarded([&] {
+    precast_pack*& result = required(pack, "pack");
+    result = new precast_pack{path ? precast::Pack::from_file(path) : precast::Pack::built_in()};
+  });
+}
+
+void precast_pack_close(precast_pack* pack) { delete pack; }
+
+precast_status precast_plan_create(const precast_pack* pack, const precast_weight_desc* desc,
+                                   precast_plan** plan) {
+  return create_plan(pack, desc, std::nullopt, plan);
+}
+
+void precast_plan_destroy(precast_plan* plan) { delete plan; }
+
+size_t precast_prepared_bytes(const precast_plan* plan) { return plan ? plan->prepared_bytes() : 0; }
+
+precast_status precast_prepare(const precast_plan* plan, const precast_prepare_args* args) {
+  return guarded([&] { required(plan, "plan").prepare(versioned(args, "args")); });
+}
+
+precast_status precast_workspace_bytes(const precast_plan* plan, const precast_matmul_args* args,
+                                       size_t* bytes) {
+  return guarded([&] {
+    const precast_tensor& x = required(versioned(args, "args").x, "x");
+    required(bytes, "bytes") = required(plan, "plan").workspace_bytes(x);
+  });
+}
+
+precast_status precast_matmul(const precast_plan* plan, const precast_matmul_args* args) {
+  return guarded([&] { required(plan, "plan").matmul(versioned(args, "args")); });
+}
+
+const char* precast_private_description(const precast_pack* pack) {
+  return pack->pack->description.c_str();
+}
+
+precast_status precast_private_verify(const precast_pack* pack) {
+  return guarded([&] {
+    for (const precast::Kernel& kernel : pack->pack->kernels) pack->pack->verify(kernel);
+  });
+}
+
+precast_status precast_private_explain(const precast_plan* plan, int64_t m,
+                                       precast_private_choice* choice) {
+  return guarded([&] { *choice = plan->explain(m); });
+}
+
+precast_status precast_private_plan_pinned(const precast_pack* pack,
+                                           const precast_weight_desc* desc, const char* schedule,
+                                           int64_t split, precast_plan** plan) {
+  return create_plan(pack, desc, precast::Pin{schedule, split}, plan);
+}
+
+precast_status precast_private_compare(const precast_plan* plan,
+                                       const precast_private_comparison* comparison, void* stream) {
+  return guarded([&] { plan->compare(*comparison, static_cast<CUstream>(stream)); });
+}

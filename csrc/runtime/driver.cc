@@ -1,0 +1,131 @@
+#include "driver.h"
+
+#include <dlfcn.h>
+
+#include <map>
+#include <mutex>
+
+#include "error.h"
+
+namespace precast {
+namespace {
+
+// Machine code from any CUDA x.y toolkit loads on a driver for x.0 or later.
+constexpr int kCudaMajor = CUDA_VERSION / 1000;
+constexpr int kOldestDriver = kCudaMajor >= 13 ? 580 : 525;
+
+template <typename Function>
+Function find_function(void* library, const char* name) {
+  void* const function = dlsym(library, name);
+  if (!function) {
+    fail(PRECAST_DRIVER_ERROR, "the NVIDIA driver lacks ", name, ": install driver ",
+         kOldestDriver, " or later");
+  }
+  return reinterpret_cast<Function>(function);
+}
+
+Driver open_driver() {
+  void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (!library) {
+    fail(PRECAST_DRIVER_ERROR, "no NVIDIA driver was found (", dlerror(), "): install driver ",
+         kOldestDriver, " or later, and start a container with access to the GPUs");
+  }
+  int version = 0;
+  find_function<decltype(&cuDriverGetVersion)>(library, "cuDriverGetVersion")(&version);
+  if (version / 1000 < kCudaMajor) {
+    fail(PRECAST_DRIVER_ERROR, "the NVIDIA driver is too old: it supports CUDA ", version / 1000,
+         ".", version % 1000 / 10, ", and these kernels need CUDA ", kCudaMajor,
+         ": install driver ", kOldestDriver, " or later");
+  }
+  Driver opened;
+#define PRECAST_FIND(name) opened.name = find_function<decltype(opened.name)>(library, #name);
+  PRECAST_DRIVER_FUNCTIONS(PRECAST_FIND)
+#undef PRECAST_FIND
+  opened.check(opened.cuInit(0), "starting CUDA");
+  return opened;
+}
+
+const char* remedy(CUresult result) {
+  switch (result) {
+    case CUDA_ERROR_NO_DEVICE:
+      return "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES";
+    case CUDA_ERROR_NOT_INITIALIZED:
+      return "CUDA cannot be used after a fork from a process that used it; "
+             "start workers with the 'spawn' method";
+    case CUDA_ERROR_OUT_OF_MEMORY:
+      return "free some GPU memory";
+    case CUDA_ERROR_INVALID_HANDLE:
+    case CUDA_ERROR_INVALID_CONTEXT:
+      return "pass a live stream of the weight's own device";
+    case CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED:
+    case CUDA_ERROR_STREAM_CAPTURE_INVALIDATED:
+      return "prepare weights before capturing a CUDA graph";
+    default:
+      return "an earlier kernel may have failed; restart the process, and run `precast check`";
+  }
+}
+
+Device describe(int ordinal) {
+  const Driver& api = driver();
+  int count = 0;
+  api.check(api.cuDeviceGetCount(&count), "counting GPUs");
+  if (ordinal < 0 || ordinal >= count) {
+    fail(PRECAST_INPUT_ERROR, "there is no device cuda:", ordinal, ", since the driver sees ",
+         count, " GPU(s): choose a lower number, or check CUDA_VISIBLE_DEVICES");
+  }
+  CUdevice handle;
+  api.check(api.cuDeviceGet(&handle, ordinal), "opening the GPU");
+  const auto attribute = [&](CUdevice_attribute which) {
+    int value = 0;
+    api.check(api.cuDeviceGetAttribute(&value, which, handle), "reading the GPU's limits");
+    return value;
+  };
+  char name[256] = {};
+  api.check(api.cuDeviceGetName(name, sizeof name - 1, handle), "reading the GPU's name");
+  CUcontext context;
+  api.check(api.cuDevicePrimaryCtxRetain(&context, handle), "creating a CUDA context");
+  return {ordinal,
+          name,
+          10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+              attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+          attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+          context};
+}
+
+}  // namespace
+
+void Driver::report(CUresult result, const std::string& doing) const {
+  const char* name = nullptr;
+  cuGetErrorName(result, &name);
+  fail(PRECAST_DRIVER_ERROR, doing, " failed with ", name ? name : "an unknown error", " (", result,
+       "): ", remedy(result));
+}
+
+const Driver& driver() {
+  static const Driver instance = open_driver();
+  return instance;
+}
+
+const Device& device(int ordinal) {
+  static std::mutex mutex;
+  static auto& devices = *new std::map<int, Device>;  // plans may outlive static destructors
+  const std::lock_guard lock(mutex);
+  const auto found = devices.find(ordinal);
+  return (found != devices.end() ? found : devices.emplace(ordinal, describe(ordinal)).first)->second;
+}
+
+DeviceGuard::DeviceGuard(const Device& device) {
+  const Driver& api = driver();
+  CUcontext current = nullptr;
+  api.check(api.cuCtxGetCurrent(&current), "reading the current CUDA context");
+  pushed_ = current != device.context;
+  if (pushed_) api.check(api.cuCtxPushCurrent_v2(device.context), "selecting the GPU");
+}
+
+DeviceGuard::~DeviceGuard() {
+  CUcontext popped;
+  if (pushed_) driver().cuCtxPopCurrent_v2(&popped);
+}
+
+}  // namespace precast

@@ -1,0 +1,54 @@
+// The NVIDIA driver, opened on first use, and the facts about each GPU.
+#pragma once
+
+#include <cuda.h>
+
+#include <string>
+
+namespace precast {
+
+// The names are the library's own symbols: cuda.h maps the plain names differently per release.
+#define PRECAST_DRIVER_FUNCTIONS(F)                                                          \
+  F(cuInit) F(cuGetErrorName) F(cuDeviceGetCount) F(cuDeviceGet) F(cuDeviceGetName)          \
+  F(cuDeviceGetAttribute) F(cuDevicePrimaryCtxRetain) F(cuCtxGetCurrent)                     \
+  F(cuCtxPushCurrent_v2) F(cuCtxPopCurrent_v2) F(cuModuleLoadData) F(cuModuleGetFunction)    \
+  F(cuFuncSetAttribute) F(cuOccupancyMaxActiveBlocksPerMultiprocessor)                       \
+  F(cuOccupancyMaxActiveClusters) F(cuTensorMapEncodeTiled) F(cuLaunchKernelEx)
+
+struct Driver {
+#define PRECAST_POINTER(name) decltype(&::name) name;
+  PRECAST_DRIVER_FUNCTIONS(PRECAST_POINTER)
+#undef PRECAST_POINTER
+
+  void check(CUresult result, const char* doing) const {
+    if (result != CUDA_SUCCESS) report(result, doing);
+  }
+  [[noreturn]] void report(CUresult result, const std::string& doing) const;
+};
+
+// Throws if the driver is missing or too old, or sees no GPU.
+const Driver& driver();
+
+struct Device {
+  int ordinal;
+  std::string name;
+  int capability;  // 10 * major + minor
+  int processors, shared_bytes;
+  CUcontext context;
+};
+
+const Device& device(int ordinal);
+
+// Makes the device's context current, and then restores the caller's.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(const Device& device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  bool pushed_;
+};
+
+}  // namespace precast

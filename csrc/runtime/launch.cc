@@ -1,0 +1,144 @@
+#include "launch.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "error.h"
+
+namespace precast {
+namespace {
+
+CUfunction load(const Pack& pack, const Kernel& kernel) {
+  pack.verify(kernel);
+  const Driver& api = driver();
+  const std::string image(kernel.cubin);  // the driver expects an aligned image
+  CUmodule module;
+  CUfunction function;
+  CUresult result = api.cuModuleLoadData(&module, image.data());
+  if (!result) result = api.cuModuleGetFunction(&function, module, kernel.symbol.c_str());
+  if (!result) {
+    result = api.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                    static_cast<int>(kernel.shared_bytes));
+  }
+  if (result) api.report(result, "loading " + kernel.name);
+  return function;
+}
+
+int32_t narrow(int64_t value) {
+  if (value < INT32_MIN || value > INT32_MAX) {
+    fail(PRECAST_INPUT_ERROR, "a size of ", value,
+         " is beyond a kernel's limit of 2**31 - 1: split the problem into smaller ones");
+  }
+  return static_cast<int32_t>(value);
+}
+
+void encode(const Argument& argument, const Variables& variables, CUtensorMap* map) {
+  cuuint64_t dims[kMaxTensorRank], strides[kMaxTensorRank];
+  cuuint32_t box[kMaxTensorRank], element_strides[kMaxTensorRank];
+  const size_t rank = argument.dims.size();
+  for (size_t axis = 0; axis < rank; ++axis) {
+    dims[axis] = argument.dims[axis](variables);
+    if (axis > 0) strides[axis - 1] = argument.byte_strides[axis - 1](variables);
+    box[axis] = static_cast<cuuint32_t>(argument.box[axis]);
+    element_strides[axis] = 1;
+  }
+  const Driver& api = driver();
+  api.check(api.cuTensorMapEncodeTiled(
+                map, static_cast<CUtensorMapDataType>(argument.dtype),
+                static_cast<cuuint32_t>(rank), reinterpret_cast<void*>(argument.value(variables)),
+                dims, strides, box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                static_cast<CUtensorMapSwizzle>(argument.swizzle),
+                static_cast<CUtensorMapL2promotion>(argument.l2_promotion),
+                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+            "describing an array to the copy engine");
+}
+
+struct Configuration : CUlaunchConfig {
+  Configuration(const Kernel& kernel, const Variables& variables, CUstream stream)
+      : CUlaunchConfig{} {
+    const auto size = [&](const Expression& expression) {
+      return static_cast<unsigned>(narrow(expression(variables)));
+    };
+    gridDimX = size(kernel.grid[0]);
+    gridDimY = size(kernel.grid[1]);
+    gridDimZ = size(kernel.grid[2]);
+    blockDimX = static_cast<unsigned>(kernel.threads);
+    blockDimY = blockDimZ = 1;
+    sharedMemBytes = static_cast<unsigned>(kernel.shared_bytes);
+    hStream = stream;
+    attrs = storage;
+    const unsigned x = size(kernel.cluster[0]), y = size(kernel.cluster[1]);
+    if (const unsigned z = size(kernel.cluster[2]); x * y * z > 1) {
+      storage[numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+      storage[numAttrs++].value.clusterDim = {x, y, z};
+    }
+  }
+  Configuration(const Configuration&) = delete;
+
+  CUlaunchAttribute storage[1];
+};
+
+}  // namespace
+
+LoadedKernel::LoadedKernel(const std::shared_ptr<const Pack>& pack, const Kernel& kernel,
+                           const Device& device)
+    : kernel_(&kernel) {
+  struct Entry {
+    std::shared_ptr<const Pack> pack;
+    CUfunction function;
+  };
+  static std::mutex mutex;
+  static auto& loaded = *new std::map<std::pair<const Kernel*, int>, Entry>;
+  const std::lock_guard lock(mutex);
+  const std::pair key(&kernel, device.ordinal);
+  auto found = loaded.find(key);
+  if (found == loaded.end()) found = loaded.emplace(key, Entry{pack, load(*pack, kernel)}).first;
+  function_ = found->second.function;
+}
+
+void LoadedKernel::launch(const Variables& variables, CUstream stream) const {
+  CUtensorMap maps[kMaxTensorMaps];
+  union {
+    int32_t narrow;
+    int64_t wide;
+  } scalars[kMaxArguments];
+  void* pointers[kMaxArguments];
+  size_t count = 0, map_count = 0;
+  for (const Argument& argument : kernel_->arguments) {
+    pointers[count] = &scalars[count];
+    if (argument.kind == Argument::Kind::kTensorMap) {
+      encode(argument, variables, &maps[map_count]);
+      pointers[count] = &maps[map_count++];
+    } else if (argument.kind == Argument::Kind::kInt32) {
+      scalars[count].narrow = narrow(argument.value(variables));
+    } else {
+      scalars[count].wide = argument.value(variables);
+    }
+    ++count;
+  }
+  const Configuration configuration(*kernel_, variables, stream);
+  const Driver& api = driver();
+  if (const CUresult result = api.cuLaunchKernelEx(&configuration, function_, pointers, nullptr)) {
+    api.report(result, "launching " + kernel_->name);
+  }
+}
+
+int64_t LoadedKernel::usable_processors(const Device& device, int64_t split) const {
+  if (split == 1) return device.processors;
+  Variables variables;
+  variables.M = variables.N = variables.K = variables.processors = 1;
+  variables.split = split;
+  const Configuration configuration(*kernel_, variables, nullptr);
+  const Driver& api = driver();
+  int clusters = 0, blocks_per_processor = 0;
+  api.check(api.cuOccupancyMaxActiveClusters(&clusters, function_, &configuration),
+            "counting clusters");
+  api.check(api.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                &blocks_per_processor, function_, static_cast<int>(kernel_->threads),
+                kernel_->shared_bytes),
+            "counting resident blocks");
+  return std::min<int64_t>(device.processors, clusters * split / std::max(blocks_per_processor, 1));
+}
+
+}  // namespace precast

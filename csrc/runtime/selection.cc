@@ -1,0 +1,133 @@
+#include "selection.h"
+
+#include <map>
+#include <set>
+
+#include "error.h"
+#include "tensor.h"
+
+namespace precast {
+namespace {
+
+constexpr int64_t kLargestModelledM = 16384;
+// The winner at the next tuned M is a known quantity; the model must promise this much more.
+constexpr double kTrustInMeasurement = 1.08;
+
+bool runs_on(const Family& family, const Device& device) {
+  if (family.exact) return family.capability == device.capability;
+  return family.capability / 10 == device.capability / 10 && family.capability <= device.capability;
+}
+
+std::string format_name(const std::string& weight, int64_t group_size) {
+  return weight + (group_size ? "_g" + std::to_string(group_size) : "_channel");
+}
+
+std::string listed(const std::set<std::string>& names) {
+  std::string text;
+  for (const std::string& name : names) text += (text.empty() ? "" : ", ") + name;
+  return text;
+}
+
+const Option* find_option(const std::vector<Option>& options, const Record& record) {
+  for (const Option& option : options) {
+    if (option.variant == record.variant && option.split == record.split) return &option;
+  }
+  return nullptr;
+}
+
+// By M. Another card's winners are inherited only if it has as many SMs to fill.
+std::map<int64_t, const Record*> usable_records(const std::vector<Option>& options,
+                                                const Family& family, const Device& device,
+                                                int64_t n, int64_t k) {
+  std::map<int64_t, const Record*> records;
+  for (const Record& record : family.records) {
+    if (record.n != n || record.k != k || record.processors != device.processors) continue;
+    if (!find_option(options, record)) continue;
+    if (!records.count(record.m) || record.gpu == device.name) records[record.m] = &record;
+  }
+  return records;
+}
+
+// Tiles have multiples of 8 tokens, and small ones matter only while M is small.
+std::set<int64_t> bucket_limits(const std::map<int64_t, const Record*>& records) {
+  std::set<int64_t> limits;
+  for (int64_t m = 8; m <= kLargestModelledM; m += m < 128 ? 8 : m < 512 ? 16 : m < 2048 ? 64 : m / 2048 * 256) {
+    limits.insert(m);
+  }
+  for (const auto& [m, record] : records) limits.insert(m);
+  return limits;
+}
+
+double modelled(const Option& option, Variables variables, int64_t m) {
+  variables.M = m;
+  variables.split = option.split;
+  variables.processors = option.usable_processors;
+  return static_cast<double>(option.variant->nanoseconds(variables));
+}
+
+}  // namespace
+
+const Family& find_family(const Pack& pack, const Device& device, const precast_weight_desc& desc) {
+  const std::string activation = dtype_name(desc.activation);
+  std::set<std::string> architectures, formats;
+  const Family* best = nullptr;
+  for (const Family& family : pack.families) {
+    architectures.insert(family.architecture);
+    if (!runs_on(family, device)) continue;
+    formats.insert(format_name(family.weight, family.group_size) + "_" + family.activation);
+    const bool serves = family.weight == desc.dtype && family.group_size == desc.group_size &&
+                        family.activation == activation;
+    const auto fit = [](const Family& f) { return std::pair(f.exact, f.capability); };
+    if (serves && (!best || fit(family) > fit(*best))) best = &family;
+  }
+  if (formats.empty()) {
+    fail(PRECAST_UNSUPPORTED_ERROR, "there are no kernels for cuda:", device.ordinal, " (",
+         device.name, ", sm_", device.capability, "), only for ", listed(architectures), ": ",
+         device.capability < 80
+             ? "use a GPU of sm_80 (Ampere) or later"
+             : "build a wheel from a catalog whose `architectures` has this GPU's");
+  }
+  if (!best) {
+    fail(PRECAST_UNSUPPORTED_ERROR, "there are no kernels for ",
+         format_name(desc.dtype, desc.group_size), " weights with ", activation, " on ",
+         device.name, ", only for ", listed(formats),
+         ": use one of those, or build a wheel from a catalog whose `formats` has this one");
+  }
+  return *best;
+}
+
+std::vector<Choice> choose(const std::vector<Option>& options, const Family& family,
+                           const Device& device, int64_t k, const Variables& shape) {
+  const auto records = usable_records(options, family, device, shape.N, k);
+  std::vector<Choice> choices;
+  for (const int64_t m : bucket_limits(records)) {
+    const Option* best = &options.front();
+    double least = modelled(*best, shape, m);
+    for (const Option& option : options) {
+      if (const double time = modelled(option, shape, m); time < least) {
+        best = &option;
+        least = time;
+      }
+    }
+    const Record* source = nullptr;
+    if (const auto next = records.lower_bound(m); next != records.end()) {
+      const Record& record = *next->second;
+      const Option* winner = find_option(options, record);
+      const int64_t tokens = record.variant->tokens;
+      const bool same_tiles = (m - 1) / tokens == (record.m - 1) / tokens;
+      if (m == record.m || modelled(*winner, shape, m) <= least * kTrustInMeasurement) {
+        best = winner;
+        source = same_tiles ? &record : nullptr;
+      }
+    }
+    choices.push_back({m, *best, source});
+  }
+  return choices;
+}
+
+const char* origin(const Choice& choice, const Device& device) {
+  if (!choice.record) return "modelled";
+  return choice.record->current && choice.record->gpu == device.name ? "measured" : "inherited";
+}
+
+}  // namespace precast

@@ -1,0 +1,31 @@
+// Which family serves a weight on a GPU, and which of its schedules serves each M.
+#pragma once
+
+#include "launch.h"
+#include "precast.h"
+
+namespace precast {
+
+// Throws an error that says what the pack does hold.
+const Family& find_family(const Pack& pack, const Device& device, const precast_weight_desc& desc);
+
+// A schedule and a split that can run on the device.
+struct Option {
+  const Variant* variant;
+  LoadedKernel kernel;
+  int64_t split, usable_processors;
+};
+
+struct Choice {
+  int64_t largest_m;
+  Option option;
+  const Record* record;  // null where the model chose
+};
+
+// Ascending in `largest_m`; the last also serves every larger M. `shape` holds N and the padded K.
+std::vector<Choice> choose(const std::vector<Option>& options, const Family& family,
+                           const Device& device, int64_t k, const Variables& shape);
+
+const char* origin(const Choice& choice, const Device& device);
+
+}  // namespace precast

@@ -1,0 +1,4 @@
+from precast_build.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,152 @@
+"""The `precast-build` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from precast_build import expression
+from precast_build.architectures import ARCHITECTURES
+from precast_build.build import build_pack, plan_families
+from precast_build.catalog import DEFAULT_CATALOG, load_catalog, render_catalog
+from precast_build.emit import compiler
+from precast_build.emit.launch import Launch, TensorMap
+from precast_build.errors import BuildError
+from precast_build.files import write_atomically
+from precast_build.kernels import kernel as kernels
+from precast_build.kernels.schedule import why_illegal
+from precast_build.models import catalog_for_model
+from precast_build.tune import steps
+from precast_build.tune.database import DEFAULT_DATABASE, read_database
+
+DEFAULT_TOP = 8
+
+
+def _catalog(arguments: argparse.Namespace) -> None:
+    formats = [name.strip() for names in arguments.format for name in names.split(",")]
+    catalog = catalog_for_model(arguments.model, formats, arguments.tp)
+    write_atomically(arguments.output, render_catalog(catalog).encode())
+
+
+def _build(arguments: argparse.Namespace) -> None:
+    pack = build_pack(load_catalog(arguments.catalog), read_database(arguments.database))
+    write_atomically(arguments.output, pack)
+
+
+def _emit(arguments: argparse.Namespace) -> None:
+    if arguments.list is not None:
+        families = plan_families(load_catalog(arguments.list), read_database(arguments.database))
+        names = {kernel.name for family in families for kernel, _ in family.targets()}
+        print(*sorted(names), sep="\n")
+        return
+    kernel = kernels.parse(arguments.kernel)
+    if kernel.format and kernel.schedule:
+        if reason := why_illegal(kernel.format, kernel.schedule, ARCHITECTURES["sm_90a"]):
+            raise BuildError(f"{kernel.name} cannot be built: {reason}")
+    emitted = compiler.emit(kernel)
+    print(*(f"// {line}" for line in _launch_facts(emitted.launch)), emitted.source, sep="\n")
+
+
+def _launch_facts(launch: Launch) -> list[str]:
+    def listed(expressions: Sequence[str]) -> str:
+        return f"[{', '.join(map(expression.readable, expressions))}]"
+
+    lines = [f"symbol: {launch.symbol}", f"grid: {listed(launch.grid)}"]
+    lines += [f"cluster: {listed(launch.cluster)}", f"threads: {launch.threads}"]
+    lines += [f"shared memory: {launch.shared_bytes} bytes", "arguments:"]
+    for argument in launch.arguments:
+        value = argument.value
+        if isinstance(value, TensorMap):
+            text = f"{value.data}, dims {listed(value.dims)}, box {value.box}, "
+            text += f"byte strides {listed(value.byte_strides)}"
+        else:
+            text = expression.readable(value)
+        lines.append(f"  {argument.type} {argument.name} = {text}")
+    return lines
+
+
+def _candidates(arguments: argparse.Namespace) -> None:
+    catalog, architecture = load_catalog(arguments.catalog), ARCHITECTURES[arguments.architecture]
+    steps.write_candidates(catalog, architecture, arguments.top, arguments.output)
+
+
+def _merge(arguments: argparse.Namespace) -> None:
+    steps.merge(arguments.results, arguments.database)
+
+
+def _tune(arguments: argparse.Namespace) -> None:
+    catalog = load_catalog(arguments.catalog)
+    folder = compiler.cache_folder() / "tuning" / f"device-{arguments.device}"
+    steps.tune(catalog, arguments.top, arguments.device, arguments.database, folder)
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def _positives(text: str) -> list[int]:
+    return [_positive(item) for item in text.split(",")]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="precast-build", description="Generate and tune kernels.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Callable[[argparse.Namespace], None], text: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(run.__name__.lstrip("_"), help=text, description=text)
+        added.set_defaults(run=run)
+        return added
+
+    default_catalog = Path(os.environ.get("PRECAST_CATALOG") or DEFAULT_CATALOG)
+    default_database = Path(os.environ.get("PRECAST_DATABASE") or DEFAULT_DATABASE)
+
+    catalog = command(_catalog, "write a catalog for a model")
+    catalog.add_argument("model", help="a Hugging Face folder, id or config.json")
+    catalog.add_argument("--format", action="append", default=[], help="such as int4_g128")
+    catalog.add_argument("--tp", type=_positives, default=[1], help="such as 1,2,4,8")
+    build = command(_build, "compile a catalog's kernels into a pack file")
+    emit = command(_emit, "show a kernel's launch facts and CUDA source")
+    what = emit.add_mutually_exclusive_group(required=True)
+    what.add_argument("kernel", nargs="?", help="a name from --list or from precast.explain")
+    what.add_argument(
+        "--list",
+        nargs="?",
+        type=Path,
+        const=default_catalog,
+        metavar="CATALOG",
+        help="list kernels",
+    )
+    candidates = command(_candidates, "compile a pack of candidates for `precast measure`")
+    candidates.add_argument("--architecture", choices=ARCHITECTURES, default="sm_90a")
+    merge = command(_merge, "put the winners of `precast measure` into the database")
+    merge.add_argument("results", type=Path, nargs="+")
+    tune = command(_tune, "propose, measure and merge on this machine's GPU")
+    tune.add_argument("--device", type=int, default=0, help="the GPU's number")
+    for item in (build, candidates, tune):
+        item.add_argument("catalog", type=Path, nargs="?", default=default_catalog)
+    for item in (catalog, build, candidates):
+        item.add_argument("-o", "--output", type=Path, required=True)
+    for item in (candidates, tune):
+        item.add_argument(
+            "--top", type=_positive, default=DEFAULT_TOP, help="candidates per problem"
+        )
+    for item in (build, emit, merge, tune):
+        item.add_argument("--database", type=Path, default=default_database, help="a folder")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except (BuildError, OSError) as error:
+        print(f"precast-build: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

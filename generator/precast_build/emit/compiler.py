@@ -1,0 +1,147 @@
+"""Emits and compiles kernels on every core, through a cache that is keyed by content."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.metadata
+import json
+import multiprocessing
+import os
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from precast_build.emit import toolchain
+from precast_build.emit.launch import Launch
+from precast_build.files import write_atomically
+from precast_build.kernels.kernel import Kernel
+
+_PACKAGE = Path(__file__).parent.parent
+_TEMPLATE_FILES = ("kernels/**/*.py", "emit/lowering.py", "emit/launch.py", "problem.py")
+_PROGRESS_SECONDS = 5
+
+Target = tuple[Kernel, str]  # a kernel and an architecture's name
+
+
+@dataclass(frozen=True)
+class Emitted:
+    source: str
+    launch: Launch
+
+    @property
+    def source_hash(self) -> str:
+        return _digest(self.source, json.dumps(asdict(self.launch)))[:16]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    emitted: Emitted
+    cubin: bytes
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("PRECAST_CACHE_DIR"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "precast-build")
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+@functools.cache
+def _templates_digest() -> str:
+    files = sorted(path for pattern in _TEMPLATE_FILES for path in _PACKAGE.glob(pattern))
+    return _digest(importlib.metadata.version("apache-tvm"), *(path.read_text() for path in files))
+
+
+def _source_path(kernel: Kernel) -> Path:
+    return cache_folder() / "sources" / f"{_digest(_templates_digest(), kernel.name)}.json"
+
+
+def _cubin_path(source: str, architecture: str) -> Path:
+    key = _digest(source, architecture, toolchain.compiler_version(), *toolchain.NVCC_FLAGS)
+    return cache_folder() / "cubins" / f"{key}.cubin"
+
+
+def _read_entry(path: Path) -> bytes | None:
+    """An entry ends with its own digest; a damaged one is built again."""
+    if not path.is_file():
+        return None
+    stored = path.read_bytes()
+    return stored[:-32] if hashlib.sha256(stored[:-32]).digest() == stored[-32:] else None
+
+
+def _write_entry(path: Path, content: bytes) -> None:
+    write_atomically(path, content + hashlib.sha256(content).digest())
+
+
+def _cached_source(kernel: Kernel) -> Emitted | None:
+    if (entry := _read_entry(_source_path(kernel))) is None:
+        return None
+    fields = json.loads(entry)
+    return Emitted(fields["source"], Launch.from_json(fields["launch"]))
+
+
+def _cached(kernel: Kernel, architecture: str) -> Compiled | None:
+    emitted = _cached_source(kernel)
+    cubin = emitted and _read_entry(_cubin_path(emitted.source, architecture))
+    return Compiled(emitted, cubin) if emitted and cubin else None
+
+
+def emit(kernel: Kernel) -> Emitted:
+    if emitted := _cached_source(kernel):
+        return emitted
+    from precast_build.emit.lowering import lower  # importing TVM takes seconds
+
+    emitted = Emitted(*lower(kernel))
+    _write_entry(_source_path(kernel), json.dumps(asdict(emitted)).encode())
+    return emitted
+
+
+def _build(kernel: Kernel, architectures: list[str]) -> dict[Target, Compiled]:
+    emitted, built = emit(kernel), {}
+    for architecture in architectures:
+        path = _cubin_path(emitted.source, architecture)
+        if (cubin := _read_entry(path)) is None:
+            cubin = toolchain.compile_cubin(
+                kernel.name, emitted.source, architecture, kernel.matrix_instruction
+            )
+            _write_entry(path, cubin)
+        built[kernel, architecture] = Compiled(emitted, cubin)
+    return built
+
+
+def compile_all(targets: Iterable[Target]) -> dict[Target, Compiled]:
+    done: dict[Target, Compiled] = {}
+    missing: dict[Kernel, list[str]] = defaultdict(list)
+    wanted = list(dict.fromkeys(targets))
+    for kernel, architecture in wanted:
+        if compiled := _cached(kernel, architecture):
+            done[kernel, architecture] = compiled
+        else:
+            missing[kernel].append(architecture)
+    _report(f"{len(wanted)} kernels, {len(done)} of them cached")
+    if not missing:
+        return done
+    start = reported = time.monotonic()
+    workers = min(len(missing), len(os.sched_getaffinity(0)))
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    try:
+        for future in as_completed([pool.submit(_build, *item) for item in missing.items()]):
+            done |= future.result()
+            if len(done) == len(wanted) or time.monotonic() > reported + _PROGRESS_SECONDS:
+                reported = time.monotonic()
+                _report(f"[{len(done)}/{len(wanted)}] compiled after {reported - start:.0f} s")
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return done
+
+
+def _report(message: str) -> None:
+    print(f"precast-build: {message}", file=sys.stderr, flush=True)

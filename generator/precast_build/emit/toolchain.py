@@ -1,0 +1,78 @@
+"""Compiles emitted CUDA with the nvcc from PyPI, and refuses code that would be quietly slow."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import importlib.util
+import re
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+from precast_build.errors import BuildError
+
+# TVM leaves unused variables and expressions in its output.
+NVCC_FLAGS = ("-cubin", "-diag-suppress=174,177,550", "-Xptxas=-v")
+# The low bits of a 16-byte instruction. A test compares the counts with nvdisasm's.
+OPCODES = {"HMMA": 0x03C, "HGMMA": 0x1F0}
+_OPCODE_MASK = 0x1FF
+_EXECUTABLE_SECTION = 0x4
+
+
+@functools.cache
+def find_tool(name: str) -> Path:
+    """Never the system's: tuning records belong to one compiler version."""
+    package = importlib.util.find_spec("nvidia")
+    for folder in (package and package.submodule_search_locations) or ():
+        if (tool := Path(folder, "cu13", "bin", name)).is_file():
+            return tool
+    raise BuildError(
+        f"{name} is not installed in this Python environment: "
+        "build with ci/build-wheel, or run `pip install ./generator`"
+    )
+
+
+@functools.cache
+def compiler_version() -> str:
+    find_tool("nvcc")
+    return importlib.metadata.version("nvidia-cuda-nvcc")
+
+
+def compile_cubin(name: str, source: str, architecture: str, instruction: str | None) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="precast-") as folder:
+        Path(folder, "kernel.cu").write_text(source)
+        target = f"-gencode=arch={architecture.replace('sm_', 'compute_')},code={architecture}"
+        what = f"{name} for {architecture}"
+        report = _run(what, folder, "nvcc", *NVCC_FLAGS, target, "kernel.cu", "-o", "kernel.cubin")
+        if any(int(size) for size in re.findall(r"(\d+) bytes (?:stack frame|spill)", report)):
+            raise BuildError(f"{what} spills registers: give its schedule smaller tiles\n{report}")
+        if "Performance Loss" in report:
+            raise BuildError(f"ptxas made {what} slower than it was written\n{report}")
+        cubin = Path(folder, "kernel.cubin").read_bytes()
+    if instruction and not count_instructions(cubin, instruction):
+        raise BuildError(f"{what} lacks the matrix instruction {instruction}: fix its template")
+    return cubin
+
+
+def count_instructions(cubin: bytes, instruction: str) -> int:
+    """Reads opcodes itself, because starting nvdisasm takes as long as compiling a kernel."""
+    (table,) = struct.unpack_from("<Q", cubin, 0x28)  # the ELF header's section table
+    entry_size, entries = struct.unpack_from("<HH", cubin, 0x3A)
+    count = 0
+    for entry in range(table, table + entries * entry_size, entry_size):
+        flags, start, size = struct.unpack_from("<8xQ8xQQ", cubin, entry)
+        if flags & _EXECUTABLE_SECTION:
+            words = struct.iter_unpack("<H14x", cubin[start : start + size])
+            count += sum(word & _OPCODE_MASK == OPCODES[instruction] for (word,) in words)
+    return count
+
+
+def _run(what: str, folder: str, tool: str, *arguments: str) -> str:
+    result = subprocess.run(
+        [find_tool(tool), *arguments], cwd=folder, capture_output=True, text=True, check=False
+    )
+    if result.returncode:
+        raise BuildError(f"{tool} failed on {what}:\n{result.stdout}{result.stderr}")
+    return result.stdout + result.stderr

@@ -1,0 +1,82 @@
+"""Integer expressions that the dispatcher evaluates, such as a grid size or a modelled time.
+
+A pack holds them as postfix text: `N 31 + 32 /`. Division rounds down.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.floordiv,
+    "%": operator.mod,
+    "min": min,
+    "max": max,
+}
+
+
+def combine(symbol: str, left: Any, right: Any) -> Any:
+    """Computes with numbers, and builds an expression from anything else."""
+    if isinstance(left, int) and isinstance(right, int):
+        return OPERATORS[symbol](left, right)
+    return Expression(f"{left} {right} {symbol}")
+
+
+@dataclass(frozen=True)
+class Expression:
+    """Lets one Python formula serve both the generator (on ints) and the dispatcher (as text)."""
+
+    postfix: str
+
+    def __str__(self) -> str:
+        return self.postfix
+
+    def __add__(self, other: Any) -> Any:
+        return combine("+", self, other)
+
+    def __sub__(self, other: Any) -> Any:
+        return combine("-", self, other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return combine("-", other, self)
+
+    def __mul__(self, other: Any) -> Any:
+        return combine("*", self, other)
+
+    def __floordiv__(self, other: Any) -> Any:
+        return combine("/", self, other)
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return combine("/", other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+def _fold(postfix: str, leaf: Callable[[str], Any], join: Callable[[str, Any, Any], Any]) -> Any:
+    stack: list[Any] = []
+    for token in postfix.split():
+        if token in OPERATORS:
+            right, left = stack.pop(), stack.pop()
+            stack.append(join(token, left, right))
+        else:
+            stack.append(leaf(token))
+    (result,) = stack
+    return result
+
+
+def evaluate(postfix: str, variables: Mapping[str, int]) -> int:
+    return int(_fold(postfix, lambda t: variables[t] if t in variables else int(t), combine))
+
+
+def readable(postfix: str) -> str:
+    def join(symbol: str, left: str, right: str) -> str:
+        return f"{symbol}({left}, {right})" if symbol.isalpha() else f"({left} {symbol} {right})"
+
+    return str(_fold(postfix, str, join))

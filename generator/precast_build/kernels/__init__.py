@@ -1,0 +1,1 @@
+"""Weight layout, schedules and kernel templates. Only `templates/` imports TVM."""

@@ -1,0 +1,158 @@
+"""The three matmul templates, each a choice of pipeline, matrix instruction and output.
+
+    decode  TMA pipeline       mma.sync  few tokens on Hopper
+    wgmma   TMA pipeline       wgmma     more tokens on Hopper
+    mma     cp.async pipeline  mma.sync  any number of tokens, from sm_80 on
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from precast_build.kernels.layout import HALF_COLUMNS, STEP_COLUMNS, ceil_div
+from precast_build.kernels.schedule import PRODUCER_REGISTERS, Schedule, SharedMemory
+from precast_build.kernels.templates import ir
+from precast_build.kernels.templates.context import Arguments, Context, Work
+from precast_build.kernels.templates.epilogue import DirectOutput
+from precast_build.kernels.templates.ir import Value
+from precast_build.kernels.templates.multipliers import Sums, Wgmma, mma_step, zeroed_sums
+from precast_build.kernels.templates.pipelines import AsyncCopyPipeline, Cursor, TmaPipeline
+from precast_build.kernels.templates.reduction import RECIPROCAL_BITS, ReducedOutput, Split
+from precast_build.problem import Format
+
+BAND_TOKENS = 1024  # persistent blocks cross all of N within such a band, whose x stays in L2
+
+
+def matmul(format: Format, schedule: Schedule) -> ir.Function:
+    with ir.function() as kernel:
+        if schedule.uses_tma:
+            _with_producer_warps(kernel, format, schedule)
+        else:
+            _with_async_copies(kernel, format, schedule)
+    return kernel
+
+
+class _Grid:
+    """Deals out the work: a tile for each cluster, or a share of the tiles for each SM."""
+
+    def __init__(
+        self, kernel: ir.Function, format: Format, schedule: Schedule, arguments: Arguments
+    ) -> None:
+        self._schedule, self._steps = schedule, arguments.steps
+        self._token_tiles = ceil_div(arguments.m, schedule.tokens)
+        self._row_tiles = ceil_div(arguments.n, schedule.rows)
+        self.split = Split()
+        grid = [self._row_tiles, 1, self._token_tiles]
+        if schedule.persistent:
+            processors = kernel.parameter("processors", "int32")
+            self._workers = ir.minimum(self._row_tiles * self._token_tiles, processors)
+            grid = [self._workers]
+        elif schedule.can_split:
+            size = grid[1] = kernel.parameter("split", "int32")
+            kernel.cluster = (1, size, 1)
+            self._steps = kernel.parameter("share", "int32", ceil_div(arguments.steps, size))
+            reciprocal = ceil_div(ir.i32(1 << RECIPROCAL_BITS), size)
+            self.split = Split(size, reciprocal=kernel.parameter("reciprocal", "int32", reciprocal))
+        shared_bytes = SharedMemory(format, schedule).total
+        thread = kernel.enter(grid, schedule.threads, shared_bytes, schedule.resident_blocks)
+        if schedule.can_split:
+            self.split.rank = thread.block[1]
+        self.context = Context(format, schedule, arguments, thread)
+
+    @contextmanager
+    def work(self) -> Iterator[Work]:
+        schedule, block = self._schedule, self.context.thread.block
+        if not schedule.persistent:
+            first_step = self.split.rank * self._steps
+            stop_step = ir.minimum(first_step + self._steps, self.context.arguments.steps)
+            yield Work(block[2] * schedule.tokens, block[0] * schedule.tiles, first_step, stop_step)
+            return
+        with ir.loop("tile", block[0], self._row_tiles * self._token_tiles, self._workers) as tile:
+            band_tiles = BAND_TOKENS // schedule.tokens
+            band, within = ir.divide(tile, band_tiles * self._row_tiles)
+            top = ir.variable("top", band * band_tiles)
+            row_tile, token_tile = ir.divide(within, ir.minimum(band_tiles, self._token_tiles - top))
+            first_token = ir.variable("first_token", (top + token_tile) * schedule.tokens)
+            first_tile = ir.variable("first_tile", row_tile * schedule.tiles)
+            yield Work(first_token, first_tile, ir.i32(0), self._steps)
+
+    def output(self, work: Work) -> ReducedOutput | DirectOutput:
+        if self._schedule.reduces:
+            return ReducedOutput(self.context, work, self.split)
+        return DirectOutput(self.context, work)
+
+
+def _with_async_copies(kernel: ir.Function, format: Format, schedule: Schedule) -> None:
+    x = kernel.parameter("x")
+    grid = _Grid(kernel, format, schedule, Arguments(kernel, format))
+    context = grid.context
+    with grid.work() as work:
+        pipeline = AsyncCopyPipeline(context, x, work)
+        output, sums = grid.output(work), zeroed_sums(context)
+        cursor = Cursor(context, context.slice, schedule.k_slices)
+        with pipeline.steps(cursor):
+            mma_step(context, cursor.slot, sums)
+        output.write(sums)
+
+
+def _with_producer_warps(kernel: ir.Function, format: Format, schedule: Schedule) -> None:
+    arguments = Arguments(kernel, format)
+    x_map = kernel.tensor_map(
+        "x",
+        dims=[HALF_COLUMNS, arguments.m, arguments.k // HALF_COLUMNS],
+        byte_strides=[arguments.x_stride * 2, HALF_COLUMNS * 2],
+        box=[HALF_COLUMNS, schedule.tokens, STEP_COLUMNS // HALF_COLUMNS],
+    )
+    grid = _Grid(kernel, format, schedule, arguments)
+    context = grid.context
+    pipeline = TmaPipeline(context, x_map)
+
+    def produce() -> None:
+        producer = context.thread.warp - schedule.consumer_warps
+        pipeline.open(producer)
+        if schedule.borrows_registers:
+            ir.ptx("setmaxnreg.dec.sync.aligned.u32", PRODUCER_REGISTERS)
+        with ir.when(producer < pipeline.producers), ir.when(ir.elected()):
+            cursor = Cursor(context, producer, pipeline.producers)
+            with grid.work() as work:
+                pipeline.produce(work, producer, cursor)
+
+    def consume() -> None:
+        if schedule.borrows_registers:
+            ir.ptx("setmaxnreg.inc.sync.aligned.u32", schedule.consumer_registers)
+        pipeline.await_opening()
+        cursor = Cursor(context, context.slice, schedule.k_slices)
+        multiply = _multiply_with_wgmma if schedule.template == "wgmma" else _multiply_with_mma
+        with grid.work() as work:
+            output, sums = grid.output(work), zeroed_sums(context)
+            multiply(context, pipeline, work, cursor, sums)
+            output.write(sums)
+
+    ir.either(context.thread.warp >= schedule.consumer_warps, produce, consume)
+
+
+def _multiply_with_mma(
+    context: Context, pipeline: TmaPipeline, work: Work, cursor: Cursor, sums: Sums
+) -> None:
+    with pipeline.steps(work, cursor):
+        mma_step(context, cursor.slot, sums)
+        pipeline.release(cursor.slot)
+
+
+def _multiply_with_wgmma(
+    context: Context, pipeline: TmaPipeline, work: Work, cursor: Cursor, sums: Sums
+) -> None:
+    wgmma = Wgmma(context, sums)
+    previous_slot = ir.variable("previous_slot", 0)
+
+    def release_previous(turn: Value) -> None:
+        with ir.when(turn > 0):
+            pipeline.release(previous_slot)
+
+    with pipeline.steps(work, cursor) as turn:
+        wgmma.step(cursor.slot, lambda: release_previous(turn))
+        ir.assign(previous_slot, cursor.slot)
+    wgmma.finish()
+    if context.schedule.persistent:
+        pipeline.release(previous_slot)

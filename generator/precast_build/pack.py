@@ -1,0 +1,140 @@
+"""Writes a kernel pack. docs/internals.md describes the format; csrc/runtime/pack.cc reads it."""
+
+from __future__ import annotations
+
+import json
+import struct
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from precast_build.architectures import Architecture
+from precast_build.emit import toolchain
+from precast_build.emit.compiler import Compiled, Target
+from precast_build.emit.launch import Argument, TensorMap
+from precast_build.expression import Expression
+from precast_build.kernels import kernel as kernels
+from precast_build.kernels.layout import HALF_COLUMNS, Layout
+from precast_build.kernels.schedule import Schedule
+from precast_build.problem import Format
+from precast_build.tune.database import Record
+from precast_build.tune.model import modelled_nanoseconds
+
+MAGIC = b"PRECAST\0"
+FORMAT_VERSION = 1
+_ARGUMENT_KINDS = {"int32": 0, "int64": 1, "tensormap": 2}
+
+
+@dataclass
+class Family:
+    """Everything for one format on one architecture. Its schedules share one prepared layout."""
+
+    architecture: Architecture
+    format: Format
+    schedules: list[Schedule]
+    records: list[Record] = field(default_factory=list)
+
+    def targets(self) -> list[Target]:
+        members = [kernels.GATHER, kernels.compare(self.format.activation)]
+        members += kernels.preparation(self.format)
+        members += [kernels.matmul(self.format, schedule) for schedule in self.schedules]
+        return [(kernel, self.architecture.name) for kernel in members]
+
+    def is_current(self, record: Record, compiled: Mapping[Target, Compiled]) -> bool:
+        """Whether the record was measured on the very kernel that is being packed."""
+        kernel = kernels.matmul(self.format, Schedule.parse(record.schedule))
+        source = compiled[kernel, self.architecture.name].emitted.source_hash
+        return (record.source, record.compiler) == (source, toolchain.compiler_version())
+
+
+def serialize(
+    families: Sequence[Family], compiled: Mapping[Target, Compiled], description: Mapping[str, Any]
+) -> bytes:
+    numbers = {target: number for number, target in enumerate(sorted(compiled, key=_sort_key))}
+    images, kernel_entries = bytearray(), []
+    for target in numbers:
+        kernel_entries.append(_kernel(target, compiled[target], len(images)))
+        images += compiled[target].cubin
+    index = _join(
+        json.dumps(description, sort_keys=True),
+        _table(kernel_entries),
+        _table(_family(family, numbers, compiled) for family in families),
+    )
+    return (
+        MAGIC + struct.pack("<IIQ", FORMAT_VERSION, zlib.crc32(index), len(index)) + index + images
+    )
+
+
+def _sort_key(target: Target) -> tuple[str, str]:
+    return target[1], target[0].name
+
+
+def _kernel(target: Target, compiled: Compiled, offset: int) -> bytes:
+    launch, cubin = compiled.emitted.launch, compiled.cubin
+    return _join(
+        *(target[0].name, launch.symbol, offset, len(cubin), zlib.crc32(cubin)),
+        *(launch.threads, launch.shared_bytes, *launch.grid, *launch.cluster),
+        _table(map(_argument, launch.arguments)),
+    )
+
+
+def _argument(argument: Argument) -> bytes:
+    kind, value = _ARGUMENT_KINDS[argument.type], argument.value
+    if not isinstance(value, TensorMap):
+        return _join(kind, value)
+    lists = (_table(map(_join, items)) for items in (value.dims, value.byte_strides, value.box))
+    return _join(kind, value.data, value.dtype, value.swizzle, value.l2_promotion, *lists)
+
+
+def _family(
+    family: Family, numbers: Mapping[Target, int], compiled: Mapping[Target, Compiled]
+) -> bytes:
+    architecture, format = family.architecture, family.format
+    m, n, k, split, processors, offset = map(
+        Expression, ("M", "N", "K", "split", "processors", "group_offset")
+    )
+
+    def number(kernel: kernels.Kernel) -> int:
+        return numbers[kernel, architecture.name]
+
+    def variant(schedule: Schedule) -> bytes:
+        cost = modelled_nanoseconds(format, schedule, architecture, m, n, k, split, processors)
+        return _join(
+            number(kernels.matmul(format, schedule)),
+            schedule.name,
+            schedule.tokens,
+            schedule.max_split,
+            str(cost),
+        )
+
+    def choice(record: Record) -> bytes:
+        schedule = Schedule.parse(record.schedule)
+        place = (record.gpu, record.processors, record.n, record.k, record.m)
+        current = family.is_current(record, compiled)
+        return _join(*place, family.schedules.index(schedule), record.split, current)
+
+    return _join(
+        *(architecture.name, architecture.capability, architecture.exact),
+        *(format.weight, format.group_size, format.activation),
+        *(str(Layout(format.kernel_format).total_bytes(n, k + offset)), HALF_COLUMNS),
+        _table(_join(number(kernel)) for kernel in kernels.preparation(format)),
+        *(number(kernels.GATHER), number(kernels.compare(format.activation))),
+        _table(map(variant, family.schedules)),
+        _table(map(choice, family.records)),
+    )
+
+
+def _join(*fields: Any) -> bytes:
+    """Integers are int64, and text is UTF-8 after its length. Bytes are already encoded."""
+    parts = []
+    for item in fields:
+        if isinstance(item, str):
+            item = _join(len(item.encode())) + item.encode()
+        parts.append(item if isinstance(item, bytes) else struct.pack("<q", item))
+    return b"".join(parts)
+
+
+def _table(rows: Iterable[bytes]) -> bytes:
+    encoded = list(rows)
+    return _join(len(encoded), *encoded)

@@ -1,0 +1,72 @@
+"""The schedules that are worth building, and the model's ranking of them for a problem."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+from precast_build.architectures import SMALLEST_SHARED_MEMORY, Architecture
+from precast_build.kernels.layout import STEP_COLUMNS, ceil_div
+from precast_build.kernels.schedule import Schedule, why_illegal
+from precast_build.problem import Format, Problem
+from precast_build.tune.model import modelled_nanoseconds
+
+# Stages are the most that help; a format gets as many of them as fit.
+_PORTABLE = """
+mma_m8_n32x1_slices8_stages2
+mma_m16_n32x4_slices2_stages3
+mma_m64_n32x8_slices1_stages3
+"""
+_HOPPER_BASIC = """
+decode_m16_n32x1_slices8_stages4
+wgmma_m64_n16x8_slices1_stages8
+wgmma_m128_n32x8_slices1_stages4_persistent
+"""
+_HOPPER_FULL = """
+"""
+
+
+class Candidate(NamedTuple):
+    schedule: Schedule
+    split: int
+
+
+@functools.cache
+def schedules(format: Format, architecture: Architecture, search: str) -> tuple[Schedule, ...]:
+    """The basic ones ship with every format. A full search adds specialists, where there are any."""
+    if "wgmma" in architecture.templates:
+        names = _HOPPER_BASIC + _HOPPER_FULL * (search == "full")
+    else:  # the same code must also run on the later cards with the least shared memory
+        names = _PORTABLE
+        architecture = replace(architecture, shared_memory=SMALLEST_SHARED_MEMORY)
+    fitted = (
+        _fit(format.kernel_format, Schedule.parse(name), architecture) for name in names.split()
+    )
+    return tuple(schedule for schedule in fitted if schedule)
+
+
+def _fit(format: Format, schedule: Schedule, architecture: Architecture) -> Schedule | None:
+    shallower = (replace(schedule, stages=stages) for stages in range(schedule.stages, 1, -1))
+    return next((s for s in shallower if not why_illegal(format, s, architecture)), None)
+
+
+def ranked(problem: Problem, architecture: Architecture, search: str) -> list[Candidate]:
+    """Every legal candidate, the one that the model expects to be fastest first."""
+    steps = ceil_div(problem.k, STEP_COLUMNS)
+
+    def nanoseconds(candidate: Candidate) -> int:
+        sizes = (problem.m, problem.n, problem.k, candidate.split)
+        processors = architecture.usable_processors(candidate.split)
+        return int(
+            modelled_nanoseconds(
+                problem.format, candidate.schedule, architecture, *sizes, processors
+            )
+        )
+
+    candidates = [
+        Candidate(schedule, split)
+        for schedule in schedules(problem.format, architecture, search)
+        for split in range(1, min(schedule.max_split, steps) + 1)
+    ]
+    return sorted(candidates, key=nanoseconds)

@@ -1,0 +1,76 @@
+"""The tuner's three steps. The middle one is `precast measure`, which needs a GPU and no TVM."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from precast_build.architectures import Architecture
+from precast_build.build import build_candidates, searches
+from precast_build.catalog import Catalog
+from precast_build.errors import BuildError
+from precast_build.files import write_atomically
+from precast_build.tune import space
+from precast_build.tune.database import update_database
+from precast_build.tune.merge import pick_winners, read_results
+
+
+def write_candidates(catalog: Catalog, architecture: Architecture, top: int, path: Path) -> None:
+    candidates = {
+        problem: space.ranked(problem, architecture, search)[:top]
+        for problem, search in searches(catalog).items()
+    }
+    write_atomically(path, build_candidates(architecture, candidates))
+
+
+def merge(results: Sequence[Path], database: Path) -> None:
+    timed, rejected = read_results(results)
+    if not timed:
+        raise BuildError(
+            f"the results hold no timed candidate ({rejected} were rejected): "
+            "see the messages of `precast measure`"
+        )
+    winners = pick_winners(timed)
+    update_database(database, winners)
+    print(f"{len(winners)} winners of {len(timed)} timed ({rejected} rejected) are in {database}")
+
+
+def tune(catalog: Catalog, top: int, device: int, database: Path, folder: Path) -> None:
+    """All three on this machine. The results in `folder` let an interrupted run resume."""
+    candidates, results = folder / "candidates.pack", folder / "results.jsonl"
+    write_candidates(catalog, _architecture_of(device, catalog), top, candidates)
+    _runtime("measure", str(candidates), "-o", str(results), "--device", str(device))
+    merge([results], database)
+    results.unlink()  # a later run measures afresh
+
+
+def _runtime(*arguments: str, capture: bool = False) -> str:
+    command = [sys.executable, "-m", "precast", *arguments]
+    result = subprocess.run(command, stdout=subprocess.PIPE if capture else None, text=True)
+    if result.returncode:
+        raise BuildError(
+            f"`precast {arguments[0]}` failed, as shown above: tuning needs a GPU, and the "
+            "precast wheel in this environment (`ci/build-wheel --tune` installs it)"
+        )
+    return result.stdout
+
+
+def _architecture_of(device: int, catalog: Catalog) -> Architecture:
+    info = json.loads(_runtime("info", "--json", capture=True))
+    if not 0 <= device < len(info["gpus"]):
+        cause = info["driver_error"] or f"there is no cuda:{device}"
+        raise BuildError(
+            f"tuning needs a GPU ({cause}); without one, build from the committed database, or "
+            "run `precast-build candidates` here and `precast measure` where there is one"
+        )
+    gpu = info["gpus"][device]
+    capability = int(gpu["architecture"].removeprefix("sm_"))
+    if usable := [item for item in catalog.architectures if item.runs_on(capability)]:
+        return max(usable, key=lambda item: (item.exact, item.capability))
+    raise BuildError(
+        f"none of the catalog's architectures runs on {gpu['name']} ({gpu['architecture']}): "
+        "add one to `architectures`"
+    )

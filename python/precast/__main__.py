@@ -1,0 +1,3 @@
+from precast._cli import main
+
+raise SystemExit(main())

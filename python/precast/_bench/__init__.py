@@ -1,0 +1,1 @@
+"""Checking and timing kernels on a GPU, with nothing but NumPy and the driver."""

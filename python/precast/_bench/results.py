@@ -1,0 +1,52 @@
+"""The results of `precast measure`: a line of JSON for each candidate, appended as it finishes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from precast._driver import Device
+from precast._errors import InputError
+from precast._plans import Pack
+
+FORMAT_VERSION = 1
+_OUTCOME = ("microseconds", "error")
+
+Candidate = dict[str, Any]
+
+
+def _identity(result: Candidate) -> str:
+    return json.dumps({key: result[key] for key in result if key not in _OUTCOME}, sort_keys=True)
+
+
+def read_finished(path: Path) -> set[str]:
+    """Drops a last line that an interruption cut short."""
+    content = path.read_bytes() if path.exists() else b""
+    whole = content[: content.rfind(b"\n") + 1]
+    try:
+        finished = {_identity(json.loads(line)) for line in whole.splitlines()}
+        foreign = not b'{"version"'.startswith(content[len(whole) :][:10])
+    except (ValueError, TypeError):
+        foreign = True
+    if foreign:
+        raise InputError(f"{path} does not hold results of `precast measure`: choose another file")
+    if whole != content:
+        with path.open("r+b") as file:
+            file.truncate(len(whole))
+    return finished
+
+
+def pending_problems(pack: Pack, device: Device, finished: set[str]) -> Iterator[list[Candidate]]:
+    """For each problem, the candidates that have no result for this GPU, source and compiler."""
+    if "problems" not in pack.description:
+        raise InputError("this pack holds no candidates: make one with `precast-build candidates`")
+    (architecture,) = pack.description["architectures"]
+    for problem in pack.description["problems"]:
+        common = {"version": FORMAT_VERSION, "gpu": device.name, "processors": device.processors}
+        common |= {"architecture": architecture, "compiler": pack.description["cuda"]}
+        common |= {key: problem[key] for key in ("format", "n", "k", "m")}
+        candidates = [common | candidate for candidate in problem["candidates"]]
+        if pending := [item for item in candidates if _identity(item) not in finished]:
+            yield pending

@@ -1,0 +1,127 @@
+"""The `precast` command."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from precast import _driver, _native
+from precast._bench import health
+from precast._bench.measure import measure
+from precast._errors import DriverError, InputError, PrecastError
+from precast._plans import Pack, WeightKind, built_in_pack
+
+
+def _gpus() -> dict[str, Any]:
+    try:
+        devices = [_driver.device(ordinal) for ordinal in range(_driver.device_count())]
+        driver = _driver.cuda_version()
+    except DriverError as error:
+        return {"driver": None, "driver_error": str(error), "gpus": []}
+    gpus = [
+        {"device": f"cuda:{gpu.ordinal}", "name": gpu.name, "architecture": f"sm_{gpu.capability}"}
+        for gpu in devices
+    ]
+    return {"driver": driver, "driver_error": None, "gpus": gpus}
+
+
+def _info(arguments: argparse.Namespace) -> int:
+    description = built_in_pack().description
+    facts = {"version": _native.version}
+    facts |= {key: description[key] for key in ("cuda", "architectures", "formats", "kernels")}
+    pack = {
+        "name": "built-in",
+        "kernels": description["kernels"],
+        "choices": description["choices"],
+    }
+    info: dict[str, Any] = {**facts, "packs": [pack], **_gpus()}
+    if arguments.json:
+        print(json.dumps(info, indent=2))
+        return 0
+    print(f"precast {info['version']}: {info['kernels']} kernels, built with CUDA {info['cuda']}")
+    print(f"formats: {', '.join(info['formats'])}")
+    print("architectures, and where the choices for the catalog's problems came from:")
+    for architecture, counts in pack["choices"].items():
+        print(f"  {architecture}: {', '.join(f'{n} {origin}' for origin, n in counts.items())}")
+    print(f"driver: {info['driver_error'] or 'for CUDA ' + info['driver']}")
+    for gpu in info["gpus"]:
+        print("{device}: {name} ({architecture})".format(**gpu))
+    return 0
+
+
+def _pack(arguments: argparse.Namespace) -> Pack:
+    return Pack(arguments.pack) if arguments.pack else built_in_pack()
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    pack, device, failed = _pack(arguments), _driver.device(arguments.device), False
+    for name, kernels, faults in health.check(pack, device):
+        print(f"{name}: {kernels} kernels {'FAILED' if faults else 'ok'}", *faults, sep="\n  ")
+        failed |= bool(faults)
+    print(f"Precast {'gives WRONG results' if failed else 'works'} on {device.name}.")
+    return int(failed)
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    pack, device = _pack(arguments), _driver.device(arguments.device)
+    if arguments.format not in (formats := pack.description["formats"]):
+        raise InputError(f"there is no format {arguments.format!r}: use {', '.join(formats)}")
+    kind = WeightKind.of_format(arguments.format, *arguments.shape)
+    print(f"{arguments.format}, N = {kind.n}, K = {kind.k}, on {device.name}")
+    for m, microseconds, choice in health.bench(pack, device, kind, arguments.m):
+        chosen = "{schedule}, split {split} ({origin})".format(**choice)
+        print(f"M = {m:<6} {microseconds:9.2f} us   {chosen}")
+    return 0
+
+
+def _measure(arguments: argparse.Namespace) -> int:
+    measure(arguments.pack, arguments.output, arguments.device, arguments.timeout)
+    return 0
+
+
+def _size(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2**31 - 1")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="precast", description="Inspect, check and time kernels.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    info = commands.add_parser("info", help="show what the wheel holds, and the GPUs seen")
+    info.add_argument("--json", action="store_true")
+    check = commands.add_parser("check", help="run every kernel for a GPU against the reference")
+    bench = commands.add_parser("bench", help="time one layer")
+    bench.add_argument("--format", default="int4_g128_bfloat16")
+    bench.add_argument("--shape", type=_size, nargs=2, default=[4096, 4096], metavar=("N", "K"))
+    bench.add_argument("--m", type=_size, nargs="+", default=[1, 16, 64, 256, 1024, 4096])
+    timing = commands.add_parser("measure", help="check and time a pack of candidates")
+    timing.add_argument("pack", type=Path, help="from `precast-build candidates`")
+    timing.add_argument(
+        "-o", "--output", type=Path, required=True, help="results; resumed if present"
+    )
+    timing.add_argument(
+        "--timeout", type=float, default=20, help="seconds until a candidate is hung"
+    )
+    for command in (check, bench):
+        command.add_argument("--pack", type=Path, help="a pack file instead of the built-in one")
+    for command in (check, bench, timing):
+        command.add_argument("--device", type=int, default=0, help="the GPU's number")
+    for command, run in ((info, _info), (check, _check), (bench, _bench), (timing, _measure)):
+        command.set_defaults(run=run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except (PrecastError, OSError) as error:
+        print(f"precast: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

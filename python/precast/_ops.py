@@ -1,0 +1,54 @@
+"""The operators, and the question of which kernel they use."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from precast._cpu import cpu_matmul
+from precast._errors import InputError
+from precast._libraries import Call, gpu_call_for
+from precast._prepared import PreparedWeight
+
+_GPU_CALLS: dict[type, Call] = {}
+
+
+def matmul(x: Any, weight: PreparedWeight, bias: Any = None, out: Any = None) -> Any:
+    """`x [..., K] @ weight.T + bias`, as the same kind of array as x, on x's current stream."""
+    if type(weight) is not PreparedWeight:
+        _refuse(weight)
+    if weight._portable is not None:
+        return cpu_matmul(x, weight._portable, weight.activation, bias, out)
+    call = _GPU_CALLS.get(type(x))
+    if call is None:
+        call = _GPU_CALLS[type(x)] = gpu_call_for(x)
+    return call(x, weight, bias, out)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What `matmul` runs at one M. Names of kernels and schedules may change between releases."""
+
+    kernel: str
+    schedule: str
+    split: int  # how many blocks share a tile's K
+    architecture: str
+    origin: str  # measured, inherited or modelled; reference on the CPU
+    tuned_gpu: str | None  # where, and at which M, the choice won
+    tuned_m: int | None
+
+
+def explain(weight: PreparedWeight, m: int) -> Choice:
+    """Which kernel multiplies `m` rows by this weight, and where that choice came from."""
+    if type(weight) is not PreparedWeight:
+        _refuse(weight)
+    if not hasattr(m, "__index__") or not 1 <= operator.index(m) < 2**31:
+        raise InputError(f"m is {m!r}: pass the number of rows of x, from 1 to 2**31 - 1")
+    if weight._portable is not None:
+        return Choice("numpy", "", 1, "cpu", "reference", None, None)
+    return Choice(**{key: value or None for key, value in weight._plan.explain(int(m)).items()})  # type: ignore[arg-type]
+
+
+def _refuse(weight: object) -> NoReturn:
+    raise InputError(f"weight is a {type(weight).__name__}: pass the result of precast.prepare")

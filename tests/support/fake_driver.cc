@@ -1,0 +1,277 @@
+// A stand-in for libcuda.so.1. It runs no kernel: it logs calls as JSON lines, and enforces the
+// real driver's rules on contexts, launch sizes, tensor maps and forks.
+//
+//   FAKE_CUDA_LOG       the log file
+//   FAKE_CUDA_VERSION   such as 12080
+//   FAKE_CUDA_GPUS      name:capability:SMs:shared bytes, joined by ';' (default: one H100)
+//   FAKE_CUDA_FAIL      function:status
+//   FAKE_CUDA_CRASH, _HANG, _WRONG, _UNSTABLE, _FAST
+//                       part of a kernel's name; that kernel behaves so
+#include <cuda.h>
+#include <elf.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <sstream>
+#include <string>
+#include <vector>
+
+struct CUctx_st {
+  std::string name;
+  int ordinal, capability, processors, shared_bytes;
+};
+struct CUmod_st {
+  std::vector<size_t> parameter_sizes;
+  CUcontext context;
+};
+struct CUfunc_st {
+  std::string name;
+  CUmodule module;
+  unsigned shared_limit = 48 * 1024;
+};
+struct CUgraph_st {
+  double microseconds = 0;
+};
+struct CUevent_st {
+  double at = 0;
+};
+
+namespace {
+
+std::mutex mutex;
+pid_t initialised_in = 0;
+std::map<CUdeviceptr, size_t> allocations;
+thread_local std::vector<CUcontext> contexts;
+thread_local CUgraph capture = nullptr;
+thread_local std::string last_matmul;
+thread_local double clock_microseconds = 0;
+
+std::string setting(const char* name, const char* otherwise = "") {
+  const char* value = std::getenv((std::string("FAKE_CUDA_") + name).c_str());
+  return value ? value : otherwise;
+}
+
+bool named_by(const char* name, const std::string& kernel) {
+  return !setting(name).empty() && kernel.find(setting(name)) != std::string::npos;
+}
+
+std::vector<CUctx_st>& gpus() {
+  static std::vector<CUctx_st> all = [] {
+    std::vector<CUctx_st> parsed;
+    std::istringstream text(setting("GPUS", "NVIDIA H100 80GB HBM3:90:132:232448"));
+    for (CUctx_st gpu; std::getline(text, gpu.name, ':'); text.ignore()) {
+      char colon;
+      text >> gpu.capability >> colon >> gpu.processors >> colon >> gpu.shared_bytes;
+      gpu.ordinal = static_cast<int>(parsed.size());
+      parsed.push_back(gpu);
+    }
+    return parsed;
+  }();
+  return all;
+}
+
+CUcontext current() { return contexts.empty() ? nullptr : contexts.back(); }
+
+template <typename Number>
+std::string list(const Number* values, size_t count) {
+  std::string text = "[";
+  for (size_t i = 0; i < count; ++i) text += (i ? "," : "") + std::to_string(values[i]);
+  return text + "]";
+}
+
+CUresult enter(const std::string& call, bool needs_context, const std::string& details = "") {
+  const std::lock_guard lock(mutex);
+  if (FILE* log = std::fopen(setting("LOG").c_str(), "a")) {
+    std::fprintf(log, "{\"call\":\"%s\",\"device\":%d%s}\n", call.c_str(),
+                 current() ? current()->ordinal : -1, details.c_str());
+    std::fclose(log);
+  }
+  if (const std::string fail = setting("FAIL"); fail.rfind(call + ":", 0) == 0) {
+    return static_cast<CUresult>(std::stoi(fail.substr(call.size() + 1)));
+  }
+  if (call == "cuDriverGetVersion") return CUDA_SUCCESS;
+  if (call == "cuInit" && gpus().empty()) return CUDA_ERROR_NO_DEVICE;
+  if (call == "cuInit" && !initialised_in) initialised_in = getpid();
+  if (initialised_in != getpid()) return CUDA_ERROR_NOT_INITIALIZED;
+  return needs_context && !current() ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS;
+}
+
+// From the cubin's own table, so that a launch with the wrong arguments shows in the log.
+std::vector<size_t> parameter_sizes(const char* image) {
+  constexpr uint32_t kInfoSection = 0x70000000;
+  constexpr char kSizedRecord = 4, kParameterInfo = 0x17;
+  const auto* header = reinterpret_cast<const Elf64_Ehdr*>(image);
+  const auto* sections = reinterpret_cast<const Elf64_Shdr*>(image + header->e_shoff);
+  std::vector<size_t> sizes;
+  for (int index = 0; index < header->e_shnum; ++index) {
+    if (sections[index].sh_type != kInfoSection) continue;
+    const char* record = image + sections[index].sh_offset;
+    for (const char* end = record + sections[index].sh_size; record < end;) {
+      const auto* fields = reinterpret_cast<const uint16_t*>(record);
+      if (record[1] == kParameterInfo) {
+        sizes.resize(std::max<size_t>(sizes.size(), fields[4] + 1));
+        sizes[fields[4]] = fields[7] >> 2;
+      }
+      record += 4 + (record[0] == kSizedRecord ? fields[1] : 0);
+    }
+  }
+  return sizes;
+}
+
+// The real kernel counts the right outputs, and sums their bits.
+void imitate_compare(const std::vector<int64_t>& arguments) {
+  static uint64_t calls = 0;
+  auto* report = reinterpret_cast<uint64_t*>(arguments[5]);
+  report[0] = arguments[0] * arguments[1] - named_by("WRONG", last_matmul);
+  report[1] = named_by("UNSTABLE", last_matmul) ? ++calls : 0;
+}
+
+}  // namespace
+
+#define ENTER(...) \
+  if (const CUresult status = enter(__func__, __VA_ARGS__)) return status
+#define FAKE(name, parameters, needs_context, ...) \
+  CUresult name parameters {                       \
+    ENTER(needs_context);                          \
+    __VA_ARGS__;                                   \
+    return CUDA_SUCCESS;                           \
+  }
+#undef cuEventElapsedTime
+
+extern "C" {
+
+CUresult cuGetErrorName(CUresult status, const char** name) {
+  *name = status == CUDA_ERROR_OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_FAKE";
+  return CUDA_SUCCESS;
+}
+
+FAKE(cuDriverGetVersion, (int* version), false, *version = std::stoi(setting("VERSION", "13000")))
+FAKE(cuInit, (unsigned), false, )
+FAKE(cuDeviceGetCount, (int* count), false, *count = static_cast<int>(gpus().size()))
+FAKE(cuDeviceGet, (CUdevice * device, int ordinal), false, *device = ordinal)
+FAKE(cuDeviceGetName, (char* name, int size, CUdevice device), false,
+     std::snprintf(name, size, "%s", gpus().at(device).name.c_str()))
+FAKE(cuDevicePrimaryCtxRetain, (CUcontext * context, CUdevice device), false,
+     *context = &gpus().at(device))
+FAKE(cuCtxGetCurrent, (CUcontext * context), false, *context = current())
+FAKE(cuCtxPushCurrent_v2, (CUcontext context), false, contexts.push_back(context))
+FAKE(cuCtxPopCurrent_v2, (CUcontext * context), true, *context = current(), contexts.pop_back())
+FAKE(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode*), false, )
+FAKE(cuModuleLoadData, (CUmodule * module, const void* image), true,
+     *module = new CUmod_st{parameter_sizes(static_cast<const char*>(image)), current()})
+FAKE(cuModuleGetFunction, (CUfunction * function, CUmodule module, const char* name), true,
+     *function = new CUfunc_st{name, module})
+FAKE(cuFuncSetAttribute, (CUfunction function, CUfunction_attribute, int bytes), true,
+     if (bytes > current()->shared_bytes) return CUDA_ERROR_INVALID_VALUE;
+     function->shared_limit = bytes)
+FAKE(cuOccupancyMaxActiveBlocksPerMultiprocessor, (int* blocks, CUfunction, int, size_t), true,
+     *blocks = 1)
+FAKE(cuOccupancyMaxActiveClusters, (int* clusters, CUfunction, const CUlaunchConfig* config), true,
+     const int size = config->attrs[0].value.clusterDim.y;
+     *clusters = current()->processors * (size > 2 ? 10 : 11) / 11 / size)
+FAKE(cuStreamCreate, (CUstream * stream, unsigned), true, *stream = reinterpret_cast<CUstream>(new char))
+FAKE(cuStreamSynchronize, (CUstream), false, )
+FAKE(cuMemcpyHtoDAsync_v2, (CUdeviceptr to, const void* from, size_t size, CUstream), true,
+     std::memcpy(reinterpret_cast<void*>(to), from, size))
+FAKE(cuMemcpyDtoHAsync_v2, (void* to, CUdeviceptr from, size_t size, CUstream), true,
+     std::memcpy(to, reinterpret_cast<void*>(from), size))
+FAKE(cuMemcpyDtoDAsync_v2, (CUdeviceptr, CUdeviceptr, size_t, CUstream), true, )
+FAKE(cuMemsetD8Async, (CUdeviceptr, unsigned char, size_t, CUstream), true, )
+FAKE(cuMemFree_v2, (CUdeviceptr address), true, const std::lock_guard lock(mutex);
+     munmap(reinterpret_cast<void*>(address), allocations.at(address)), allocations.erase(address))
+FAKE(cuStreamBeginCapture_v2, (CUstream, CUstreamCaptureMode), true, capture = new CUgraph_st)
+FAKE(cuStreamEndCapture, (CUstream, CUgraph* graph), true, *graph = capture, capture = nullptr)
+FAKE(cuGraphInstantiateWithFlags, (CUgraphExec * executable, CUgraph graph, unsigned long long),
+     true, *executable = reinterpret_cast<CUgraphExec>(new CUgraph_st(*graph)))
+FAKE(cuGraphLaunch, (CUgraphExec executable, CUstream), true,
+     clock_microseconds += reinterpret_cast<CUgraph>(executable)->microseconds)
+FAKE(cuGraphDestroy, (CUgraph graph), false, delete graph)
+FAKE(cuGraphExecDestroy, (CUgraphExec executable), false, delete reinterpret_cast<CUgraph>(executable))
+FAKE(cuEventCreate, (CUevent * event, unsigned), true, *event = new CUevent_st)
+FAKE(cuEventRecord, (CUevent event, CUstream), true, event->at = clock_microseconds)
+FAKE(cuEventElapsedTime, (float* milliseconds, CUevent start, CUevent stop), true,
+     *milliseconds = static_cast<float>((stop->at - start->at) / 1e3))
+FAKE(cuEventDestroy_v2, (CUevent event), false, delete event)
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
+  ENTER(false);
+  const CUctx_st& gpu = gpus().at(device);
+  switch (which) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = gpu.capability / 10; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = gpu.capability % 10; break;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = gpu.processors; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = gpu.shared_bytes; break;
+    case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: *value = 1 << 20; break;
+    default: return CUDA_ERROR_INVALID_VALUE;
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t size) {
+  ENTER(true, ",\"bytes\":" + std::to_string(size));
+  void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
+  const std::lock_guard lock(mutex);
+  allocations[*address = reinterpret_cast<CUdeviceptr>(memory)] = size;
+  return CUDA_SUCCESS;
+}
+
+// A launch logs the map as its address.
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank,
+                                void* address, const cuuint64_t* dims, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t*, CUtensorMapInterleave,
+                                CUtensorMapSwizzle, CUtensorMapL2promotion,
+                                CUtensorMapFloatOOBfill) {
+  ENTER(true, ",\"dims\":" + list(dims, rank) + ",\"strides\":" + list(strides, rank - 1) +
+                  ",\"box\":" + list(box, rank));
+  bool legal = reinterpret_cast<uintptr_t>(address) % 16 == 0 &&
+               reinterpret_cast<uintptr_t>(map) % 64 == 0;
+  for (cuuint32_t axis = 0; axis < rank; ++axis) {
+    legal &= dims[axis] > 0 && (axis == 0 || (strides[axis - 1] % 16 == 0 && strides[axis - 1] >> 40 == 0));
+  }
+  std::memcpy(map, &address, sizeof address);
+  return legal ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
+                          void**) {
+  std::vector<int64_t> arguments;
+  for (const size_t size : function->module->parameter_sizes) {
+    const void* value = parameters[arguments.size()];
+    arguments.push_back(size == 4 ? *static_cast<const int32_t*>(value)
+                                  : *static_cast<const int64_t*>(value));
+  }
+  unsigned cluster = 1, overlaps = 0;
+  for (unsigned index = 0; index < config->numAttrs; ++index) {
+    const CUlaunchAttribute& attribute = config->attrs[index];
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) cluster = attribute.value.clusterDim.y;
+    overlaps |= attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  }
+  const unsigned grid[] = {config->gridDimX, config->gridDimY, config->gridDimZ};
+  const std::string& name = function->name;
+  std::ostringstream details;
+  details << ",\"kernel\":\"" << name << "\",\"grid\":" << list(grid, 3)
+          << ",\"threads\":" << config->blockDimX << ",\"cluster\":" << cluster
+          << ",\"overlaps\":" << overlaps << ",\"shared_bytes\":" << config->sharedMemBytes
+          << ",\"stream\":" << reinterpret_cast<uintptr_t>(config->hStream)
+          << ",\"arguments\":" << list(arguments.data(), arguments.size());
+  ENTER(true, details.str());
+  if (function->module->context != current()) return CUDA_ERROR_INVALID_HANDLE;
+  if (!grid[0] || !grid[1] || !grid[2] || grid[1] > 65535 || grid[2] > 65535 || grid[1] % cluster ||
+      config->sharedMemBytes > function->shared_limit) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  if (named_by("CRASH", name)) std::abort();
+  while (named_by("HANG", name)) pause();
+  if (name.rfind("matmul", 0) == 0) last_matmul = name;
+  if (name.rfind("compare", 0) == 0) imitate_compare(arguments);
+  (capture ? capture->microseconds : clock_microseconds) += (named_by("FAST", name) ? 5 : 10) + cluster;
+  return CUDA_SUCCESS;
+}
+}
