@@ -29,9 +29,11 @@ class Pack {
 class Plan {
  public:
   Plan(const Pack& pack, const char* dtype, int64_t n, int64_t k, int32_t group_size,
-       int32_t group_offset, int32_t activation, int32_t device, const char* schedule, int64_t split)
+       int32_t group_offset, int32_t activation, int32_t device, uint64_t options,
+       const char* schedule, int64_t split)
       : n_(n), device_(device) {
-    const precast_weight_desc desc{sizeof desc, dtype, n, k, group_size, group_offset, activation, device};
+    const precast_weight_desc desc{sizeof desc,  dtype,      n,      k,      group_size,
+                                   group_offset, activation, device, options};
     precast_plan* created;
     check(schedule ? precast_private_plan_pinned(pack.handle.get(), &desc, schedule, split, &created)
                    : precast_plan_create(pack.handle.get(), &desc, &created));
@@ -135,7 +137,7 @@ PYBIND11_MODULE(_native, module) {
       .def("verify", [](const Pack& pack) { check(precast_private_verify(pack.handle.get())); });
   py::class_<Plan>(module, "Plan")
       .def(py::init<const Pack&, const char*, int64_t, int64_t, int32_t, int32_t, int32_t, int32_t,
-                    const char*, int64_t>())
+                    uint64_t, const char*, int64_t>())
       .def("prepared_bytes", &Plan::prepared_bytes)
       .def("prepare", &Plan::prepare)
       .def("matmul", &Plan::matmul)

@@ -48,6 +48,13 @@ PRECAST_API void precast_pack_close(precast_pack* pack);
  * that are described alike can share it. */
 typedef struct precast_plan precast_plan;
 
+typedef enum precast_option {
+  /* A row's result has the same bits whatever else is in the batch. */
+  PRECAST_BATCH_INVARIANT = 1,
+  /* A matmul may start up while the kernel before it ends. It has no effect before sm_90. */
+  PRECAST_DEPENDENT_LAUNCH = 2
+} precast_option;
+
 typedef struct precast_weight_desc {
   size_t struct_size;
   const char* dtype; /* "int4", or "uint4" with zero points */
@@ -56,6 +63,7 @@ typedef struct precast_weight_desc {
   int32_t group_offset; /* column c is in group (c + group_offset) / group_size; usually 0 */
   int32_t activation;   /* a precast_dtype: the type of x, bias and y */
   int32_t device;       /* a CUDA device ordinal */
+  uint64_t options;     /* precast_option flags */
 } precast_weight_desc;
 
 /* Do not call this while a stream is being captured: it loads kernels. */

@@ -9,7 +9,7 @@
 namespace precast {
 namespace {
 
-CUfunction load(const Pack& pack, const Kernel& kernel) {
+CUfunction load(const Pack& pack, const Kernel& kernel, const Device& device) {
   pack.verify(kernel);
   const Driver& api = driver();
   const std::string image(kernel.cubin);  // the driver expects an aligned image
@@ -19,7 +19,7 @@ CUfunction load(const Pack& pack, const Kernel& kernel) {
   if (!result) result = api.cuModuleGetFunction(&function, module, kernel.symbol.c_str());
   if (!result) {
     result = api.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                    static_cast<int>(kernel.shared_bytes));
+                                    device.shared_bytes);
   }
   if (result) api.report(result, "loading " + kernel.name);
   return function;
@@ -76,14 +76,24 @@ struct Configuration : CUlaunchConfig {
   }
   Configuration(const Configuration&) = delete;
 
-  CUlaunchAttribute storage[1];
+  // Blocks that start early would pile up on the few idle SMs, and then finish late. Asking for
+  // over half of an SM's shared memory keeps them to one each.
+  void overlap_previous_kernel(const Device& device) {
+    storage[numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    storage[numAttrs++].value.programmaticStreamSerializationAllowed = 1;
+    if (!getenv("NOPAD") && int64_t{gridDimX} * gridDimY * gridDimZ <= device.processors) {
+      sharedMemBytes = std::max<unsigned>(sharedMemBytes, device.shared_bytes / 2 + 1);
+    }
+  }
+
+  CUlaunchAttribute storage[2];
 };
 
 }  // namespace
 
 LoadedKernel::LoadedKernel(const std::shared_ptr<const Pack>& pack, const Kernel& kernel,
                            const Device& device)
-    : kernel_(&kernel) {
+    : kernel_(&kernel), device_(&device) {
   struct Entry {
     std::shared_ptr<const Pack> pack;
     CUfunction function;
@@ -93,7 +103,7 @@ LoadedKernel::LoadedKernel(const std::shared_ptr<const Pack>& pack, const Kernel
   const std::lock_guard lock(mutex);
   const std::pair key(&kernel, device.ordinal);
   auto found = loaded.find(key);
-  if (found == loaded.end()) found = loaded.emplace(key, Entry{pack, load(*pack, kernel)}).first;
+  if (found == loaded.end()) found = loaded.emplace(key, Entry{pack, load(*pack, kernel, device)}).first;
   function_ = found->second.function;
 }
 
@@ -117,14 +127,16 @@ void LoadedKernel::launch(const Variables& variables, CUstream stream) const {
     }
     ++count;
   }
-  const Configuration configuration(*kernel_, variables, stream);
+  Configuration configuration(*kernel_, variables, stream);
+  if (variables.dependent) configuration.overlap_previous_kernel(*device_);
   const Driver& api = driver();
   if (const CUresult result = api.cuLaunchKernelEx(&configuration, function_, pointers, nullptr)) {
     api.report(result, "launching " + kernel_->name);
   }
 }
 
-int64_t LoadedKernel::usable_processors(const Device& device, int64_t split) const {
+int64_t LoadedKernel::usable_processors(int64_t split) const {
+  const Device& device = *device_;
   if (split == 1) return device.processors;
   Variables variables;
   variables.M = variables.N = variables.K = variables.processors = 1;

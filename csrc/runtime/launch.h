@@ -15,10 +15,11 @@ class LoadedKernel {
   void launch(const Variables& variables, CUstream stream) const;
 
   // How many SMs clusters of `split` blocks can fill: a cluster cannot span groups of SMs.
-  int64_t usable_processors(const Device& device, int64_t split) const;
+  int64_t usable_processors(int64_t split) const;
 
  private:
   const Kernel* kernel_;
+  const Device* device_;
   CUfunction function_;
 };
 

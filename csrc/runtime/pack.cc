@@ -131,7 +131,7 @@ Family read_family(Reader& in, const std::vector<Kernel>& kernels) {
   family.compare = in.reference(kernels);
   // A braced list is evaluated from left to right.
   family.variants = in.table([&] {
-    return Variant{in.reference(kernels), in.text(), in.integer(1, kMaxInt32),
+    return Variant{in.reference(kernels), in.text(), in.text(), in.integer(1, kMaxInt32),
                    in.integer(1, kMaxSplit), in.expression()};
   });
   family.records = in.table([&] {

@@ -37,6 +37,7 @@ struct Kernel {
 struct Variant {
   const Kernel* kernel;
   std::string schedule;
+  std::string arithmetic;  // with the split, this settles every bit of the result
   int64_t tokens, max_split;
   Expression nanoseconds;
 };

@@ -25,6 +25,9 @@ const precast_weight_desc& checked(const precast_weight_desc& desc) {
     fail(PRECAST_INPUT_ERROR, "group_offset is ", desc.group_offset,
          ": it must be 0, or less than the group size");
   }
+  if (desc.options & ~uint64_t{PRECAST_BATCH_INVARIANT | PRECAST_DEPENDENT_LAUNCH}) {
+    fail(PRECAST_INPUT_ERROR, "options is ", desc.options, ": pass only precast_option flags");
+  }
   return desc;
 }
 
@@ -56,6 +59,7 @@ Plan::Plan(std::shared_ptr<const Pack> pack, const precast_weight_desc& desc,
   weight_.groups = desc.group_size ? ceil_div(columns, desc.group_size) : 1;
   padded_.K = ceil_div(columns, family_.column_multiple) * family_.column_multiple;
   padded_.processors = device_.processors;
+  padded_.dependent = (desc.options & PRECAST_DEPENDENT_LAUNCH) && device_.capability >= 90;
   prepared_bytes_ = family_.prepared_bytes(weight_);
 
   const DeviceGuard guard(device_);
@@ -64,6 +68,8 @@ Plan::Plan(std::shared_ptr<const Pack> pack, const precast_weight_desc& desc,
   const std::vector<Option> options = load_options(pin);
   if (pin) {
     choices_.push_back({1, options.front(), nullptr});
+  } else if (desc.options & PRECAST_BATCH_INVARIANT) {
+    choices_ = choose(with_one_arithmetic(options, padded_), family_, device_, desc.k, padded_);
   } else {
     choices_ = choose(options, family_, device_, desc.k, padded_);
   }
@@ -78,7 +84,7 @@ std::vector<Option> Plan::load_options(const std::optional<Pin>& pin) const {
     const LoadedKernel kernel(pack_, *variant.kernel, device_);
     for (int64_t split = 1; split <= variant.max_split; ++split) {
       if (pin && pin->split != split) continue;
-      const int64_t usable = kernel.usable_processors(device_, split);
+      const int64_t usable = kernel.usable_processors(split);
       if (usable > 0) options.push_back({&variant, kernel, split, usable});
     }
   }

@@ -51,9 +51,8 @@ std::map<int64_t, const Record*> usable_records(const std::vector<Option>& optio
 // Tiles have multiples of 8 tokens, and small ones matter only while M is small.
 std::set<int64_t> bucket_limits(const std::map<int64_t, const Record*>& records) {
   std::set<int64_t> limits;
-  for (int64_t m = 8; m <= kLargestModelledM; m += m < 128 ? 8 : m < 512 ? 16 : m < 2048 ? 64 : m / 2048 * 256) {
-    limits.insert(m);
-  }
+  const auto width = [](int64_t m) { return m < 64 ? 8 : m < 512 ? 32 : m < 4096 ? 128 : 1024; };
+  for (int64_t m = 8; m <= kLargestModelledM; m += width(m)) limits.insert(m);
   for (const auto& [m, record] : records) limits.insert(m);
   return limits;
 }
@@ -63,6 +62,18 @@ double modelled(const Option& option, Variables variables, int64_t m) {
   variables.split = option.split;
   variables.processors = option.usable_processors;
   return static_cast<double>(option.variant->nanoseconds(variables));
+}
+
+const Option& fastest(const std::vector<Option>& options, const Variables& shape, int64_t m) {
+  const Option* best = nullptr;
+  double least = 0;
+  for (const Option& option : options) {
+    if (const double time = modelled(option, shape, m); !best || time < least) {
+      best = &option;
+      least = time;
+    }
+  }
+  return *best;
 }
 
 }  // namespace
@@ -101,14 +112,8 @@ std::vector<Choice> choose(const std::vector<Option>& options, const Family& fam
   const auto records = usable_records(options, family, device, shape.N, k);
   std::vector<Choice> choices;
   for (const int64_t m : bucket_limits(records)) {
-    const Option* best = &options.front();
-    double least = modelled(*best, shape, m);
-    for (const Option& option : options) {
-      if (const double time = modelled(option, shape, m); time < least) {
-        best = &option;
-        least = time;
-      }
-    }
+    const Option* best = &fastest(options, shape, m);
+    const double least = modelled(*best, shape, m);
     const Record* source = nullptr;
     if (const auto next = records.lower_bound(m); next != records.end()) {
       const Record& record = *next->second;
@@ -123,6 +128,26 @@ std::vector<Choice> choose(const std::vector<Option>& options, const Family& fam
     choices.push_back({m, *best, source});
   }
   return choices;
+}
+
+std::vector<Option> with_one_arithmetic(const std::vector<Option>& options, const Variables& shape) {
+  std::map<std::pair<std::string, int64_t>, std::vector<Option>> sets;
+  for (const Option& option : options) {
+    sets[{option.variant->arithmetic, option.split}].push_back(option);
+  }
+  const std::vector<Option>* best = nullptr;
+  double least_product = 0;
+  for (const auto& [arithmetic, set] : sets) {
+    double product = 1;
+    for (const int64_t m : {1, 16, 64, 256, 1024, 4096}) {
+      product *= modelled(fastest(set, shape, m), shape, m);
+    }
+    if (!best || product < least_product) {
+      best = &set;
+      least_product = product;
+    }
+  }
+  return *best;
 }
 
 const char* origin(const Choice& choice, const Device& device) {

@@ -26,6 +26,9 @@ struct Choice {
 std::vector<Choice> choose(const std::vector<Option>& options, const Family& family,
                            const Device& device, int64_t k, const Variables& shape);
 
+// The options that give the same bits, of whichever arithmetic is fastest over small and large M.
+std::vector<Option> with_one_arithmetic(const std::vector<Option>& options, const Variables& shape);
+
 const char* origin(const Choice& choice, const Device& device);
 
 }  // namespace precast

@@ -103,6 +103,7 @@ def _family(
         return _join(
             number(kernels.matmul(format, schedule)),
             schedule.name,
+            schedule.arithmetic,
             schedule.tokens,
             schedule.max_split,
             str(cost),

@@ -21,6 +21,7 @@ class Plan:
         group_offset: int,
         activation: int,
         device: int,
+        options: int,
         schedule: str | None,
         split: int,
         /,

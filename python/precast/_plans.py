@@ -22,6 +22,8 @@ class WeightKind:
     n: int
     k: int
     group_offset: int = 0
+    batch_invariant: bool = False
+    dependent_launch: bool = False
 
     @classmethod
     def of_format(cls, name: str, n: int, k: int) -> WeightKind:
@@ -44,7 +46,10 @@ class Pack:
         """With a `schedule`, the plan runs that one at every M."""
         sizes = (kind.n, kind.k, kind.group_size or 0, kind.group_offset)
         activation = DTYPE_CODES[kind.activation]
-        return _native.Plan(self.native, kind.dtype, *sizes, activation, ordinal, schedule, split)
+        options = kind.batch_invariant | kind.dependent_launch << 1  # precast_option in precast.h
+        return _native.Plan(
+            self.native, kind.dtype, *sizes, activation, ordinal, options, schedule, split
+        )
 
 
 @functools.cache

@@ -60,11 +60,18 @@ class PreparedWeight:
 
 
 def prepare(
-    weight: QuantizedWeight, device: Any = "cuda:0", activation: Any = "bfloat16"
+    weight: QuantizedWeight,
+    device: Any = "cuda:0",
+    activation: Any = "bfloat16",
+    *,
+    batch_invariant: bool = False,
+    dependent_launch: bool = False,
 ) -> PreparedWeight:
     """Lay `weight` out on `device` and load its kernels. It is ready for any stream on return.
 
     `device` is "cuda:N" or "cpu", or such a torch device. "cuda" alone means "cuda:0".
+    With `batch_invariant`, a row's result has the same bits whatever else is in the batch.
+    With `dependent_launch`, a matmul may start up while the kernel before it ends.
     """
     if not isinstance(weight, QuantizedWeight):
         raise InputError(
@@ -78,6 +85,8 @@ def prepare(
         activation_name(activation),
         *weight.shape,
         weight._group_offset,
+        bool(batch_invariant),
+        bool(dependent_launch),
     )
     if ordinal is not None:
         return lay_out(weight, kind, ordinal, shared_plan(kind, ordinal))

@@ -99,6 +99,12 @@ class Schedule:
         return self.template != "wgmma" and self.tokens <= 16
 
     @property
+    def arithmetic(self) -> str:
+        """Schedules that agree in this, and run with the same split, give the same bits."""
+        instruction = "wgmma" if self.template == "wgmma" else "mma"
+        return f"{instruction}_{'sums' if self.scales_sums else 'weights'}_slices{self.k_slices}"
+
+    @property
     def accumulators(self) -> int:
         return self.warp_tiles * self.token_blocks * 4
 
@@ -112,7 +118,7 @@ class Schedule:
         if self.template == "wgmma":
             return self.accumulators + self.warp_tiles * 40 + 24
         sums = self.accumulators * (2 if self.scales_sums else 1)
-        return sums + 4 * self.token_blocks + 6 * self.warp_tiles + 34
+        return sums + 4 * self.token_blocks + 10 * self.warp_tiles + 30
 
     @property
     def borrows_registers(self) -> bool:
@@ -171,18 +177,13 @@ class SharedMemory:
         schedule = self.schedule
         if not schedule.reduces:
             return 0
-        pieces = schedule.tiles * schedule.token_blocks
-        splits = range(1, schedule.max_split + 1)
-        most = max(int(ceil_div(pieces, split)) * split for split in splits)
-        return most * schedule.k_slices * PIECE_BYTES
-
-    @property
-    def row_terms(self) -> int:
-        return max(self.weight_slots + self.slots * self.weight_slot_bytes, self.inbox_bytes)
+        pieces = schedule.warp_tiles * schedule.token_blocks
+        most = max(int(ceil_div(pieces, split)) * split for split in range(1, schedule.max_split + 1))
+        return most * schedule.consumer_warps * PIECE_BYTES
 
     @property
     def barriers(self) -> int:
-        return self.row_terms + self.schedule.rows * 8 * self.schedule.reduces
+        return max(self.weight_slots + self.slots * self.weight_slot_bytes, self.inbox_bytes)
 
     @property
     def inbox_barrier(self) -> int:

@@ -90,18 +90,18 @@ class Trial:
         scratch = (self._workspace.address, self._workspace.size, self._stream.handle)
         return lambda copy: plan.matmul_addresses(weights + copy * stride, *arrays, *scratch)
 
-    def fault(self, plan: _native.Plan, m: int) -> str | None:
+    def fault(self, plan: _native.Plan, m: int, repeats: int = REPEATS) -> str | None:
         """What is wrong with the plan's result, or None if it is right and repeats bit for bit."""
         stream, outputs, call = self._stream, m * self._kind.n, self._call(plan, m)
         stream.fill(self._report.address, 0, self._report.size)
-        for repeat in range(REPEATS):
+        for repeat in range(repeats):
             stream.fill(self._y.address, _NAN_BYTE, outputs * 2)
             call(repeat % (self._weights.size // self._weight_bytes))
             reference = (self._bounds.address, M_PERIOD, N_PERIOD)
             plan.compare(
                 self._y.address, m, *reference, self._report.address + 16 * repeat, stream.handle
             )
-        report = np.empty((REPEATS, 2), np.uint64)
+        report = np.empty((repeats, 2), np.uint64)
         stream.download(self._report.address, report)
         if (right := int(report[:, 0].min())) != outputs:
             return f"{outputs - right} of {outputs} outputs are wrong"

@@ -20,6 +20,7 @@ class Arguments:
         self.weight = kernel.parameter("weight")
         self.bias, self.bias_stride = kernel.parameter("bias"), kernel.parameter("bias_stride")
         self.y, self.y_stride = kernel.parameter("y"), kernel.parameter("y_stride")
+        self.dependent = kernel.parameter("dependent", "int32")
         # The host works these out, which shortens the time to a block's first load.
         layout = Layout(format)
         self.tiles = kernel.parameter("tiles", "int32", ceil_div(self.n, TILE_ROWS))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from precast_build.kernels.layout import TILE_ROWS
@@ -17,87 +18,103 @@ class RowTerms(NamedTuple):
     bias: Value  # the bits of the activation's type
 
 
-def fetch_row_terms(context: Context, row: Value) -> RowTerms:
-    """Starts the loads. Call it before the main loop, which then hides their latency."""
-    arguments = context.arguments
-    terms = RowTerms(
-        ir.variable("row_scale", ir.f32(0), "float32"), ir.variable("row_bias", ir.u32(0), "uint32")
-    )
-    row = ir.variable("row", row)
-    with ir.when(row < arguments.n):
-        ir.ptx("ld.global.f32", terms.scale, ir.pointer(arguments.row_scales + ir.i64(row) * 4))
-        with ir.when(arguments.bias > 0):
-            address = arguments.bias + ir.i64(row) * arguments.bias_stride * 2
-            ir.ptx("ld.global.u16", terms.bias, ir.pointer(address))
-    return terms
+class Position(NamedTuple):
+    """Where a lane's first pair of outputs goes, and how far that is from the output's edges."""
+
+    address: Value
+    rows_left: Value
+    tokens_left: Value
 
 
-class PairWriter:
-    """Writes one lane's pair of neighbouring outputs, for any number of token blocks."""
+class Output:
+    """Writes the sums of a warp that has walked all of K by itself.
 
-    def __init__(self, context: Context, row: Value, token: Value, terms: list[RowTerms]) -> None:
-        self._context, self._dtype = context, context.format.activation
-        arguments = context.arguments
-        row, token = ir.variable("row", row), ir.variable("token", token)
-        self._scales = [term.scale for term in terms]
-        self._biases = [numbers.widen(self._dtype, term.bias) for term in terms]
-        self._rows_left = ir.variable("rows_left", arguments.n - row)
-        self._tokens_left = ir.variable("tokens_left", arguments.m - token)
-        offset = ir.i64(token) * arguments.y_stride + ir.i64(row)
-        self._address = ir.variable("output", arguments.y + offset * 2, "int64")
-
-    def write(self, sums: list[Value]) -> None:
-        arguments = self._context.arguments
-        aligned = ir.equal((arguments.y | arguments.y_stride * 2) & 3, 0)
-        ir.either(
-            ir.all_of(aligned, self._rows_left >= 2),
-            lambda: self._write(sums, whole_words=True),
-            lambda: self._write(sums, whole_words=False),
-        )
-
-    def _write(self, sums: list[Value], whole_words: bool) -> None:
-        address, token_bytes = self._address, self._context.arguments.y_stride * 2
-        for block in range(len(sums) // 4):
-            for odd in range(2):
-                pair = [self._finish(sums[4 * block + 2 * row + odd], row) for row in range(2)]
-                word = numbers.narrow_pair(self._dtype, *pair)
-                with ir.when(block * TOKEN_BLOCK + odd < self._tokens_left):
-                    self._store(address, word, whole_words)
-                # As PTX, or the compiler keeps every multiple of the stride in a register.
-                ir.ptx("add.s64", address, address, token_bytes * (TOKEN_BLOCK - 1 if odd else 1))
-
-    def _store(self, address: Value, word: Value, whole_word: bool) -> None:
-        if whole_word:
-            ir.store("global", address, [word])
-            return
-        for row in range(2):
-            with ir.when(row < self._rows_left):
-                ir.ptx("st.global.b16", ir.pointer(address + 2 * row), word >> ir.u32(16 * row))
-
-    def _finish(self, total: Value, row: int) -> Value:
-        """The hook for everything that happens to a sum before it is rounded."""
-        return ir.compute("fma.rn.f32", "float32", total, self._scales[row], self._biases[row])
-
-
-def lane_row(context: Context, tile: Value) -> Value:
-    """The first of the lane's two rows in a tile."""
-    return tile * TILE_ROWS + context.thread.lane // 4 * 2
-
-
-def lane_token(context: Context, first_token: Value) -> Value:
-    return first_token + context.thread.lane % 4 * 2
-
-
-class DirectOutput:
-    """For a warp that has summed all of K by itself."""
+    Make it before the main loop, which then hides the latency of its loads.
+    """
 
     def __init__(self, context: Context, work: Work) -> None:
         self._context, self._work = context, work
-        first_tile = work.first_tile + context.warp_tile
-        self._rows = [lane_row(context, first_tile + t) for t in range(context.schedule.warp_tiles)]
-        self._terms = [[fetch_row_terms(context, row + i) for i in range(2)] for row in self._rows]
+        self._terms = [
+            [self._fetch_terms(self._first_row() + tile * TILE_ROWS + row) for row in range(2)]
+            for tile in range(context.schedule.warp_tiles)
+        ]
 
     def write(self, sums: Sums) -> None:
-        token = lane_token(self._context, self._work.first_token)
-        for row, terms, tile_sums in zip(self._rows, self._terms, sums, strict=True):
-            PairWriter(self._context, row, token, terms).write(tile_sums)
+        corner = self._corner()
+
+        def write_tiles(whole_words: bool) -> None:
+            for tile, (terms, tile_sums) in enumerate(zip(self._terms, sums, strict=True)):
+                self._write_tile(self._moved(corner, tile, 0), terms, tile_sums, whole_words)
+
+        self._by_alignment(write_tiles)
+
+    def _first_row(self) -> Value:
+        first_tile = self._work.first_tile + self._context.warp_tile
+        return first_tile * TILE_ROWS + self._context.thread.lane // 4 * 2
+
+    def _fetch_terms(self, row: Value) -> RowTerms:
+        arguments, row = self._context.arguments, ir.variable("row", row)
+        scale = ir.variable("row_scale", ir.f32(0), "float32")
+        bias = ir.variable("row_bias", ir.u32(0), "uint32")
+        with ir.when(row < arguments.n):
+            ir.ptx("ld.global.f32", scale, ir.pointer(arguments.row_scales + ir.i64(row) * 4))
+            with ir.when(arguments.bias > 0):
+                address = arguments.bias + ir.i64(row) * arguments.bias_stride * 2
+                ir.ptx("ld.global.u16", bias, ir.pointer(address))
+        return RowTerms(scale, bias)
+
+    def _corner(self) -> Position:
+        arguments, lane = self._context.arguments, self._context.thread.lane
+        row = ir.variable("row", self._first_row())
+        token = ir.variable("token", self._work.first_token + lane % 4 * 2)
+        address = arguments.y + (ir.i64(token) * arguments.y_stride + ir.i64(row)) * 2
+        return Position(
+            ir.variable("corner", address, "int64"),
+            ir.variable("rows_left", arguments.n - row),
+            ir.variable("tokens_left", arguments.m - token),
+        )
+
+    def _moved(self, corner: Position, tile: Value, token_block: Value) -> Position:
+        rows, tokens = tile * TILE_ROWS, token_block * TOKEN_BLOCK
+        offset = (ir.i64(tokens) * self._context.arguments.y_stride + ir.i64(rows)) * 2
+        address = ir.variable("output", corner.address + offset, "int64")
+        return Position(address, corner.rows_left - rows, corner.tokens_left - tokens)
+
+    def _by_alignment(self, write: Callable[[bool], None]) -> None:
+        """A pair is one 4-byte store, unless N is odd or the output's rows are unaligned."""
+        arguments = self._context.arguments
+        misalignment = (arguments.y | arguments.y_stride * 2 | ir.i64(arguments.n) * 2) & 3
+        ir.either(ir.equal(misalignment, 0), lambda: write(True), lambda: write(False))
+
+    def _write_tile(
+        self, at: Position, terms: list[RowTerms], sums: list[Value], whole_words: bool
+    ) -> None:
+        dtype, token_bytes = self._context.format.activation, self._context.arguments.y_stride * 2
+        biases = [numbers.widen(dtype, term.bias) for term in terms]
+        tokens_left = ir.variable("tokens_left", ir.select(at.rows_left > 0, at.tokens_left, 0))
+        for block in range(len(sums) // 4):
+            for odd in range(2):
+                pair = [
+                    _finish(sums[4 * block + 2 * row + odd], terms[row].scale, biases[row])
+                    for row in range(2)
+                ]
+                word = numbers.narrow_pair(dtype, *pair)
+                with ir.when(block * TOKEN_BLOCK + odd < tokens_left):
+                    _store_pair(at, word, whole_words)
+                # As PTX, or the compiler keeps every multiple of the stride in a register.
+                step = token_bytes * (TOKEN_BLOCK - 1 if odd else 1)
+                ir.ptx("add.s64", at.address, at.address, step)
+
+
+def _finish(total: Value, scale: Value, bias: Value) -> Value:
+    """The hook for everything that happens to a sum before it is rounded."""
+    return ir.compute("fma.rn.f32", "float32", total, scale, bias)
+
+
+def _store_pair(at: Position, word: Value, whole_word: bool) -> None:
+    if whole_word:
+        ir.store("global", at.address, [word])
+        return
+    ir.ptx("st.global.b16", ir.pointer(at.address), word)
+    with ir.when(at.rows_left > 1):
+        ir.ptx("st.global.b16", ir.pointer(at.address + 2), word >> ir.u32(16))

@@ -150,13 +150,18 @@ def sync_threads(barrier: Value, threads: int) -> None:
     ptx("bar.sync", u32(barrier), u32(threads))
 
 
+def call(name: str, source: str, *arguments: Value) -> None:
+    """Calls a CUDA function, whose source is pasted into the kernel's file."""
+    T.evaluate(T.cuda.func_call(name, *arguments, source_code=source))
+
+
 def pin(register: Value) -> None:
     """Keeps the compiler from moving a use of an accumulator across this point."""
     source = (
         "__device__ __forceinline__ void pin(float& r) "
         '{ asm volatile("" : "+f"(r) :: "memory"); }\n'
     )
-    T.evaluate(T.cuda.func_call("pin", register, source_code=source))
+    call("pin", source, register)
 
 
 def wait_barrier(address: Value, phase: Value) -> None:

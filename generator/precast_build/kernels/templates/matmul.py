@@ -12,9 +12,9 @@ from contextlib import contextmanager
 
 from precast_build.kernels.layout import HALF_COLUMNS, STEP_COLUMNS, ceil_div
 from precast_build.kernels.schedule import PRODUCER_REGISTERS, Schedule, SharedMemory
-from precast_build.kernels.templates import ir
+from precast_build.kernels.templates import ir, overlap
 from precast_build.kernels.templates.context import Arguments, Context, Work
-from precast_build.kernels.templates.epilogue import DirectOutput
+from precast_build.kernels.templates.epilogue import Output
 from precast_build.kernels.templates.ir import Value
 from precast_build.kernels.templates.multipliers import Sums, Wgmma, mma_step, zeroed_sums
 from precast_build.kernels.templates.pipelines import AsyncCopyPipeline, Cursor, TmaPipeline
@@ -77,10 +77,10 @@ class _Grid:
             first_tile = ir.variable("first_tile", row_tile * schedule.tiles)
             yield Work(first_token, first_tile, ir.i32(0), self._steps)
 
-    def output(self, work: Work) -> ReducedOutput | DirectOutput:
+    def output(self, work: Work) -> Output:
         if self._schedule.reduces:
             return ReducedOutput(self.context, work, self.split)
-        return DirectOutput(self.context, work)
+        return Output(self.context, work)
 
 
 def _with_async_copies(kernel: ir.Function, format: Format, schedule: Schedule) -> None:
@@ -88,6 +88,8 @@ def _with_async_copies(kernel: ir.Function, format: Format, schedule: Schedule) 
     grid = _Grid(kernel, format, schedule, Arguments(kernel, format))
     context = grid.context
     with grid.work() as work:
+        overlap.prefetch_first_steps(context, work)
+        overlap.await_previous_kernel()
         pipeline = AsyncCopyPipeline(context, x, work)
         output, sums = grid.output(work), zeroed_sums(context)
         cursor = Cursor(context, context.slice, schedule.k_slices)
@@ -113,6 +115,7 @@ def _with_producer_warps(kernel: ir.Function, format: Format, schedule: Schedule
         pipeline.open(producer)
         if schedule.borrows_registers:
             ir.ptx("setmaxnreg.dec.sync.aligned.u32", PRODUCER_REGISTERS)
+        overlap.await_previous_kernel()
         with ir.when(producer < pipeline.producers), ir.when(ir.elected()):
             cursor = Cursor(context, producer, pipeline.producers)
             with grid.work() as work:
@@ -121,7 +124,11 @@ def _with_producer_warps(kernel: ir.Function, format: Format, schedule: Schedule
     def consume() -> None:
         if schedule.borrows_registers:
             ir.ptx("setmaxnreg.inc.sync.aligned.u32", schedule.consumer_registers)
+        if not schedule.persistent:
+            with grid.work() as work:
+                overlap.prefetch_first_steps(context, work)
         pipeline.await_opening()
+        overlap.await_previous_kernel()
         cursor = Cursor(context, context.slice, schedule.k_slices)
         multiply = _multiply_with_wgmma if schedule.template == "wgmma" else _multiply_with_mma
         with grid.work() as work:

@@ -79,7 +79,10 @@ class TmaPipeline:
             ir.ptx("mbarrier.arrive.expect_tx.shared.b64", full, expected)
             source = ir.pointer(context.weight_source(work, step))
             target = ir.u32(context.weight_slot(cursor.slot))
-            ir.ptx(BULK_COPY, target, source, ir.u32(weight_bytes), full)
+            if context.schedule.variant & 1:
+                ir.ptx(BULK_COPY + ".L2::cache_hint", target, source, ir.u32(weight_bytes), full, ir.u64(0x12F0000000000000))
+            else:
+                ir.ptx(BULK_COPY, target, source, ir.u32(weight_bytes), full)
             corner = (0, work.first_token, step * (STEP_COLUMNS // HALF_COLUMNS))
             ir.ptx(TENSOR_COPY, ir.u32(context.x_slot(cursor.slot)), self._x_map, *corner, full)
             cursor.advance()
@@ -95,8 +98,7 @@ class TmaPipeline:
 
     def release(self, slot: Value) -> None:
         # Without the fence the copy engine can overwrite a slot that a load has yet to read.
-        if not self._context.schedule.variant & 1:
-            ir.ptx("fence.proxy.async.shared::cta")
+        ir.ptx("fence.proxy.async.shared::cta")
         ir.sync_warp()
         with ir.when(ir.equal(self._context.thread.lane, 0)):
             ir.ptx("mbarrier.arrive.shared.b64", self._empty(slot))
@@ -144,7 +146,9 @@ class AsyncCopyPipeline:
         for start in range(0, context.memory.weight_slot_bytes, self._threads * CHUNK_BYTES):
             with ir.when(offset + start < self._weight_bytes):
                 operands = ir.u32(target + start), ir.pointer(source + start)
-                ir.ptx("cp.async.cg.shared.global", *operands, CHUNK_BYTES)
+                v = context.schedule.variant
+                hint = ".L2::cache_hint" * (v & 1) + ".L2::256B" * (v >> 1 & 1)
+                ir.ptx("cp.async.cg.shared.global" + hint, *operands, CHUNK_BYTES, *[ir.u64(0x12F0000000000000)] * (v & 1))
 
     def _copy_x(self) -> None:
         """Tokens past M are left as they are; columns past K are filled with zeros."""

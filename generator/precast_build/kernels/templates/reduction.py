@@ -1,19 +1,23 @@
 """Adds up the partial sums of a block's K slices and of a cluster's blocks, in a fixed order.
 
-A *piece* is one tile by one token block. Piece p belongs to block `p % split` of the cluster.
-Every warp posts its pieces to their owners' inboxes, laid out as
+A *piece* is one tile by one token block. The warps that share rows, in every slice and block, each
+hold a part of the same pieces. Piece p is finished by block `p % split`, where it has the *place*
+`p // split`, and there by slice `place % k_slices`. Each block has an inbox for those parts,
 
-    float32 [p // split][source block][source slice][32 lanes][4]
+    float32 [place][source block][source slice][row warp][32 lanes][4]
 
-and each owner adds its sources from first to last, so results repeat bit for bit.
+and adds them from the first source to the last, so results repeat bit for bit.
 """
 
 from __future__ import annotations
 
-from precast_build.kernels.layout import TILE_ROWS, ceil_div
+from dataclasses import dataclass
+
+from precast_build.kernels.layout import ceil_div
 from precast_build.kernels.schedule import PIECE_BYTES, TOKEN_BLOCK, WARP
-from precast_build.kernels.templates import epilogue, ir, numbers
+from precast_build.kernels.templates import ir
 from precast_build.kernels.templates.context import Context, Work
+from precast_build.kernels.templates.epilogue import Output, Position, RowTerms
 from precast_build.kernels.templates.ir import Value
 from precast_build.kernels.templates.multipliers import Sums
 
@@ -21,80 +25,66 @@ ASYNC_STORE = "st_async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32
 RECIPROCAL_BITS = 16
 
 
+@dataclass
 class Split:
     """The cluster that shares a tile's K. Templates without clusters have a split of one."""
 
-    def __init__(self, size: Value = 1, rank: Value = 0, reciprocal: Value = None) -> None:
-        self.size, self.rank, self.reciprocal = size, rank, reciprocal
+    size: Value = 1
+    rank: Value = 0
+    reciprocal: Value = 1 << RECIPROCAL_BITS
 
     def quotient(self, count: Value) -> Value:
-        """`count // size`, exact up to 2**13, which is more than any block has pieces."""
+        """`count // size`, exact up to 2**13, which is more than any warp has pieces."""
         return count * self.reciprocal >> RECIPROCAL_BITS
 
 
-class ReducedOutput:
+class ReducedOutput(Output):
     def __init__(self, context: Context, work: Work, split: Split) -> None:
-        self._context, self._work, self._split = context, work, split
-        self._threads = context.schedule.consumer_warps * WARP
-        self._terms = {}
-        for first in range(0, context.schedule.rows, self._threads):
-            row = ir.minimum(first + context.thread.index, context.schedule.rows - 1)
-            self._terms[first] = epilogue.fetch_row_terms(context, work.first_tile * TILE_ROWS + row)
+        super().__init__(context, work)
+        self._split, self._threads = split, context.schedule.consumer_warps * WARP
 
     def write(self, sums: Sums) -> None:
-        context = self._context
-        for first, terms in self._terms.items():
-            row = first + context.thread.index
-            with ir.when(row < context.schedule.rows):
-                ir.store("shared", self._terms_of(row), [numbers.as_bits(terms.scale), terms.bias])
-        tokens = ir.minimum(context.arguments.m - self._work.first_token, context.schedule.tokens)
-        pieces = ir.variable("pieces", ceil_div(tokens, TOKEN_BLOCK) * context.schedule.tiles)
-        ir.sync_threads(0, self._threads)  # the inbox overwrites the ring
-        if context.schedule.can_split:
+        context, schedule = self._context, self._context.schedule
+        corner = self._corner()
+        tokens = ir.minimum(context.arguments.m - self._work.first_token, schedule.tokens)
+        count = ir.variable("pieces", ceil_div(tokens, TOKEN_BLOCK) * schedule.warp_tiles)
+        # Token block by token block, so that the pieces past M come last.
+        pieces = [tile[4 * b : 4 * b + 4] for b in range(schedule.token_blocks) for tile in sums]
+        if schedule.can_split:
             ir.either(
                 self._split.size > 1,
-                lambda: self._post_in_cluster(sums, pieces),
-                lambda: self._post_in_block(sums),
+                lambda: self._post_in_cluster(pieces, count),
+                lambda: self._post_in_block(pieces),
             )
         else:
-            self._post_in_block(sums)
-        self._collect(pieces)
-
-    def _terms_of(self, row: Value) -> Value:
-        return self._context.thread.shared + self._context.memory.row_terms + row * 8
+            self._post_in_block(pieces)
+        self._by_alignment(lambda whole_words: self._collect(corner, count, whole_words))
 
     def _inbox(self, place: Value, source_block: Value, source_slice: Value, split: Value) -> Value:
-        context = self._context
-        index = (place * split + source_block) * context.schedule.k_slices + source_slice
+        context, schedule = self._context, self._context.schedule
+        source = (place * split + source_block) * schedule.k_slices + source_slice
+        index = source * schedule.row_warps + context.row_warp
         return context.thread.shared + index * PIECE_BYTES + context.thread.lane * 16
 
-    def _pieces(self, sums: Sums) -> list[tuple[Value, list[Value]]]:
-        """Numbered token block by token block, so that those past M come last."""
-        schedule = self._context.schedule
-        return [
-            (block * schedule.tiles + self._context.warp_tile + tile, sums[tile][4 * block :][:4])
-            for block in range(schedule.token_blocks)
-            for tile in range(schedule.warp_tiles)
-        ]
-
-    def _post_in_block(self, sums: Sums) -> None:
-        for piece, values in self._pieces(sums):
+    def _post_in_block(self, pieces: list[list[Value]]) -> None:
+        ir.sync_threads(0, self._threads)  # the inbox overwrites the ring
+        for piece, values in enumerate(pieces):
             ir.store("shared", self._inbox(piece, 0, self._context.slice, 1), values, "float32")
         ir.sync_threads(0, self._threads)
 
-    def _post_in_cluster(self, sums: Sums, pieces: Value) -> None:
+    def _post_in_cluster(self, pieces: list[list[Value]], count: Value) -> None:
         """Asynchronous stores count their own bytes, which spares two GPU-wide memory fences."""
         context, split = self._context, self._split
         barrier = context.inbox_barrier()
-        # Waits for every thread of the cluster but the producers, which exit.
+        # Every ring of the cluster must be done with. The producers exit, and so do not count.
         ir.ptx("barrier.cluster.arrive.relaxed.aligned")
         with ir.when(ir.equal(context.thread.index, 0)):
-            owned = split.quotient(pieces - split.rank + split.size - 1)
-            expected = owned * split.size * (context.schedule.k_slices * PIECE_BYTES)
+            places = split.quotient(count - split.rank + split.size - 1)
+            expected = places * split.size * (context.schedule.consumer_warps * PIECE_BYTES)
             ir.ptx("mbarrier.arrive.expect_tx.shared.b64", barrier, ir.u32(expected))
         ir.ptx("barrier.cluster.wait.aligned")
-        for piece, values in self._pieces(sums):
-            with ir.when(piece < pieces):
+        for piece, values in enumerate(pieces):
+            with ir.when(piece < count):
                 place = ir.variable("place", split.quotient(piece))
                 local = ir.u32(self._inbox(place, split.rank, context.slice, split.size))
                 owner = ir.u32(piece - place * split.size)
@@ -105,15 +95,11 @@ class ReducedOutput:
                 ir.ptx(ASYNC_STORE, target, *values, counter)
         ir.wait_barrier(barrier, 0)
 
-    def _collect(self, pieces: Value) -> None:
-        context, work, split = self._context, self._work, self._split
-        schedule = context.schedule
-        place = ir.variable("place", context.thread.warp)
-        first = place * split.size + split.rank
-        with ir.loop("piece", first, pieces, schedule.consumer_warps * split.size) as piece:
-            block, tile = ir.divide(piece, schedule.tiles)
-            row = ir.variable("row", epilogue.lane_row(context, tile))
-            words = ir.load("shared", "terms", 4, self._terms_of(row))
+    def _collect(self, corner: Position, count: Value, whole_words: bool) -> None:
+        context, schedule, split = self._context, self._context.schedule, self._split
+        place = ir.variable("place", context.slice)
+        first, stride = place * split.size + split.rank, schedule.k_slices * split.size
+        with ir.loop("piece", first, count, stride) as piece:
             totals = [ir.variable("total", ir.f32(0), "float32") for _ in range(4)]
             with ir.repeat("source", split.size) as source:
                 for k_slice in range(schedule.k_slices):
@@ -121,7 +107,17 @@ class ReducedOutput:
                     parts = ir.load("shared", "parts", 4, address, "float32")
                     for total, part in zip(totals, parts, strict=True):
                         ir.assign(total, total + part)
-            terms = [epilogue.RowTerms(numbers.as_float(words[i]), words[i + 1]) for i in (0, 2)]
-            token = epilogue.lane_token(context, work.first_token + block * TOKEN_BLOCK)
-            epilogue.PairWriter(context, work.first_tile * TILE_ROWS + row, token, terms).write(totals)
-            ir.assign(place, place + schedule.consumer_warps)
+            token_block, tile = ir.divide(piece, schedule.warp_tiles)
+            at = self._moved(corner, tile, token_block)
+            self._write_tile(at, self._terms_of(tile), totals, whole_words)
+            ir.assign(place, place + schedule.k_slices)
+
+    def _terms_of(self, tile: Value) -> list[RowTerms]:
+        """Registers cannot be indexed at run time, so this selects."""
+        chosen = self._terms[0]
+        for index, terms in enumerate(self._terms[1:], 1):
+            chosen = [
+                RowTerms(*(ir.select(tile >= index, *pair) for pair in zip(new, old, strict=True)))
+                for new, old in zip(terms, chosen, strict=True)
+            ]
+        return chosen

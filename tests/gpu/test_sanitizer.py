@@ -1,0 +1,42 @@
+"""compute-sanitizer on every schedule of the plainest format and of the most demanding one."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support.gpu import families
+
+# Driver allocations have exact sizes, so memcheck sees what a caching allocator would hide.
+RUN_EVERY_SCHEDULE = """
+import os, sys
+from pathlib import Path
+from precast import _driver
+from precast._bench.health import pinned_schedules, runnable_families
+from precast._bench.trial import Trial
+from precast._plans import Pack, WeightKind
+
+path = os.environ.get("PRECAST_TEST_PACK")
+pack, device = Pack(Path(path) if path else None), _driver.device(0)
+for family in runnable_families(pack, device):
+    if family["format"] in sys.argv[1:]:
+        kind = WeightKind.of_format(family["format"], 75, 128 * 34 + 50)
+        with device.current():
+            trial = Trial(pack, kind, device, 19, cold=False)
+            for schedule, split in pinned_schedules(family, 2):
+                assert trial.fault(pack.plan(kind, 0, schedule, split), 19, repeats=1) is None
+        print("ran", family["format"])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_sanitizer_finds_nothing(tool):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer is not on PATH")
+    formats = {"int4_g128_bfloat16", "uint4_g32_float16"} & {f["format"] for f in families()}
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--print-limit=5"]
+    command += [sys.executable, "-c", RUN_EVERY_SCHEDULE, *formats]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
+    assert result.stdout.count("ran ") == len(formats) > 0

@@ -1,0 +1,152 @@
+"""A call is pure: the caller's stream, no shared state, the same bits every time."""
+
+import gc
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.gpu import assert_product, random_weight, random_x, torch
+
+import precast
+from precast._plans import DTYPE_CODES
+
+BATCHES = [1, 16, 64, 300]
+
+
+@pytest.mark.parametrize("m", BATCHES)
+@pytest.mark.parametrize("k", [1024, 1000])
+@pytest.mark.parametrize("dependent", [False, True])
+def test_the_first_call_can_be_captured(m, k, dependent):
+    weight, x, graph = random_weight(520 + m, k), random_x(m, k), torch.cuda.CUDAGraph()
+    ready = precast.prepare(weight, dependent_launch=dependent)
+    with torch.cuda.graph(graph):
+        y = precast.matmul(x, ready)
+    for seed in (1, 2, 3):
+        x.copy_(random_x(m, k, seed=seed))
+        graph.replay()
+        assert torch.equal(y, precast.matmul(x, ready))
+    assert_product(y, x, weight)
+
+
+def test_freeing_a_weight_does_not_break_a_capture():
+    weight, x, graph = random_weight(64, 256), random_x(2, 256), torch.cuda.CUDAGraph()
+    ready, doomed = precast.prepare(weight), precast.prepare(random_weight(4096, 2048))
+    with torch.cuda.graph(graph):
+        del doomed
+        gc.collect()
+        y = precast.matmul(x, ready)
+    graph.replay()
+    assert_product(y, x, weight)
+
+
+def test_a_side_stream_waits_for_its_slow_producer():
+    weight, source = random_weight(512, 1024), random_x(8, 1024)
+    ready, x = precast.prepare(weight), torch.zeros_like(source)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        y = precast.matmul(x.copy_(source), ready)
+    torch.cuda.synchronize()
+    assert_product(y, source, weight)
+
+
+def test_one_layer_on_many_threads_and_streams():
+    ready = precast.prepare(random_weight(512, 8192))
+    inputs = [random_x(m, 8192, seed=m) for m in BATCHES * 2]
+    expected = [precast.matmul(x, ready) for x in inputs]
+    torch.cuda.synchronize()
+
+    def differences(x, y):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return int(sum((precast.matmul(x, ready) != y).sum() for _ in range(100)))
+
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        assert list(pool.map(differences, inputs, expected)) == [0] * len(inputs)
+
+
+@pytest.mark.parametrize(("n", "k"), [(512, 8192), (4096, 4096), (28672, 4096)])
+def test_results_repeat_bit_for_bit(n, k):
+    ready = precast.prepare(random_weight(n, k))
+    for m in BATCHES:
+        x = random_x(m, k)
+        first = precast.matmul(x, ready)
+        assert int(sum((precast.matmul(x, ready) != first).sum() for _ in range(200))) == 0
+
+
+@pytest.mark.parametrize(("n", "k"), [(512, 8192), (4096, 4096), (28672, 4096), (1000, 1056)])
+@pytest.mark.parametrize(
+    ("dtype", "group_size", "activation"),
+    [("int4", 128, torch.bfloat16), ("uint4", 128, torch.float16), ("uint4", 32, torch.bfloat16)],
+)
+def test_batch_invariance(n, k, dtype, group_size, activation):
+    weight, x = random_weight(n, k, dtype, group_size), random_x(4100, k, dtype=activation)
+    ready = precast.prepare(weight, activation=activation, batch_invariant=True)
+    whole = precast.matmul(x, ready)
+    assert_product(whole[:8], x[:8], weight)
+    for m in (1, 7, 16, 17, 33, 64, 100, 200, 1000):
+        for first in (0, 5, 3001):
+            rows = slice(first, first + m)
+            assert torch.equal(precast.matmul(x[rows], ready), whole[rows])
+
+
+@pytest.mark.parametrize("m", BATCHES)
+def test_a_chain_of_dependent_launches(m):
+    weight, results = precast.quantize(random_x(4096, 4096).float() / 64, "int4"), []
+    for dependent in (False, True):
+        ready, graph = precast.prepare(weight, dependent_launch=dependent), torch.cuda.CUDAGraph()
+        start, pair = random_x(m, 4096), [random_x(m, 4096), random_x(m, 4096)]
+        with torch.cuda.graph(graph):
+            pair[0].copy_(start)
+            for index in range(12):
+                precast.matmul(pair[index % 2], ready, out=pair[1 - index % 2])
+        for _ in range(20):
+            graph.replay()
+            results.append(pair[0].clone())
+    assert results[0].isfinite().all()
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("m", BATCHES)
+def test_a_dependent_launch_sees_weights_that_were_just_written(m):
+    weights, x = [random_weight(4096, 1024, seed=seed) for seed in (1, 2)], random_x(m, 1024)
+    expected = [precast.matmul(x, precast.prepare(weight)) for weight in weights]
+    ready = precast.prepare(weights[0], dependent_launch=True)
+    sources = [[torch.tensor(part).cuda() for part in (w._packed, w._scales)] for w in weights]
+    graph, results = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        stream = torch.cuda.current_stream().cuda_stream
+        for turn in range(20):
+            codes, scales = (part.data_ptr() for part in sources[turn % 2])
+            ready._plan.prepare(codes, scales, DTYPE_CODES["float32"], 0, ready._address, stream)
+            results.append(precast.matmul(x, ready))
+    graph.replay()
+    assert all(torch.equal(y, expected[turn % 2]) for turn, y in enumerate(results))
+
+
+FORK_AFTER_IMPORT = """
+import os, sys, torch, precast
+weight = precast.quantize(torch.ones(32, 128), "int4")
+if os.fork() == 0:
+    y = precast.matmul(torch.ones(1, 128, device="cuda").bfloat16(), precast.prepare(weight))
+    os._exit(0 if (y == 128).all() else 1)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_fork_after_import_with_no_compiler_no_home_and_no_ptx(monkeypatch, tmp_path):
+    for name, value in {"HOME": tmp_path, "PATH": tmp_path, "CUDA_DISABLE_PTX_JIT": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    subprocess.run([sys.executable, "-c", FORK_AFTER_IMPORT], check=True)
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+
+
+def test_the_weights_device_need_not_be_current():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("this needs two GPUs")
+    weight, x = random_weight(4096, 4096, group_size=64), random_x(4, 4096)
+    precast.matmul(x, precast.prepare(weight))
+    second = precast.prepare(weight, device="cuda:1")
+    assert_product(precast.matmul(x.to("cuda:1"), second).to("cuda:0"), x, weight)
+    with pytest.raises(precast.InputError, match="x is on cuda:0, but the weight is on cuda:1"):
+        precast.matmul(x, second)
