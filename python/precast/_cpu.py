@@ -31,6 +31,8 @@ def cpu_matmul(x: Any, weight: QuantizedWeight, activation: str, bias: Any, out:
         raise InputError("out is immutable: leave it unset, and use the result")
     if target.shape != y.shape:
         raise InputError(f"out has shape {list(target.shape)}: pass one of shape {list(y.shape)}")
+    if _overlaps_itself(target):
+        raise InputError("out overlaps itself, as an expanded array does: pass a contiguous out")
     for name, array in inputs.items():
         if np.shares_memory(target, array):
             raise InputError(f"out overlaps {name}: give out memory of its own")
@@ -52,6 +54,16 @@ def _view(array: Any, name: str, library: str | None, activation: str) -> NDArra
             f"convert {name}, or prepare the weight with another activation type"
         )
     return view
+
+
+def _overlaps_itself(array: NDArray[Any]) -> bool:
+    """Each axis must step over everything that the axes with shorter strides reach."""
+    reach = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return array.size > 0
+        reach += stride * (size - 1)
+    return False
 
 
 def _is_on_host(array: Any, library: str | None) -> bool:
