@@ -21,21 +21,26 @@ def _identity(result: Candidate) -> str:
     return json.dumps({key: result[key] for key in result if key not in _OUTCOME}, sort_keys=True)
 
 
+def _is_result(value: object) -> bool:
+    return isinstance(value, dict) and value.keys() >= {"version", "gpu", "schedule", "source"}
+
+
 def read_finished(path: Path) -> set[str]:
     """Drops a last line that an interruption cut short."""
     content = path.read_bytes() if path.exists() else b""
     whole = content[: content.rfind(b"\n") + 1]
     try:
-        finished = {_identity(json.loads(line)) for line in whole.splitlines()}
-        foreign = not b'{"version"'.startswith(content[len(whole) :][:10])
-    except (ValueError, TypeError):
+        results = [json.loads(line) for line in whole.splitlines()]
+        cut_short = b'{"version"'.startswith(content[len(whole) :][:10])
+        foreign = not (cut_short and all(map(_is_result, results)))
+    except ValueError:
         foreign = True
     if foreign:
         raise InputError(f"{path} does not hold results of `precast measure`: choose another file")
     if whole != content:
         with path.open("r+b") as file:
             file.truncate(len(whole))
-    return finished
+    return set(map(_identity, results))
 
 
 def pending_problems(pack: Pack, device: Device, finished: set[str]) -> Iterator[list[Candidate]]:
