@@ -18,6 +18,10 @@ from precast_build.tune.database import update_database
 from precast_build.tune.merge import pick_winners, read_results
 
 
+class NothingTimedError(BuildError):
+    """The results hold no candidate that could win."""
+
+
 def write_candidates(catalog: Catalog, architecture: Architecture, top: int, path: Path) -> None:
     candidates = {
         problem: space.ranked(problem, architecture, search)[:top]
@@ -29,7 +33,7 @@ def write_candidates(catalog: Catalog, architecture: Architecture, top: int, pat
 def merge(results: Sequence[Path], database: Path) -> None:
     timed, rejected = read_results(results)
     if not timed:
-        raise BuildError(
+        raise NothingTimedError(
             f"the results hold no timed candidate ({rejected} were rejected): "
             "see the messages of `precast measure`"
         )
@@ -43,7 +47,11 @@ def tune(catalog: Catalog, top: int, device: int, database: Path, folder: Path) 
     candidates, results = folder / "candidates.pack", folder / "results.jsonl"
     write_candidates(catalog, _architecture_of(device, catalog), top, candidates)
     _runtime("measure", str(candidates), "-o", str(results), "--device", str(device))
-    merge([results], database)
+    try:
+        merge([results], database)
+    except NothingTimedError:
+        results.unlink()  # or every later run would resume from the same rejections
+        raise
     results.unlink()  # a later run measures afresh
 
 
