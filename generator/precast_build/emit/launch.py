@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -43,4 +43,4 @@ class Launch:
             else Argument(**item)
             for item in fields["arguments"]
         ]
-        return cls(**fields | {"arguments": arguments})
+        return replace(cls(**fields), arguments=arguments)
