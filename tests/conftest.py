@@ -1,0 +1,30 @@
+"""Fixtures for several folders. tests/gpu loads this file too, so it needs nothing but pytest."""
+
+import importlib.util
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(scope="session")
+def fake_driver(tmp_path_factory):
+    """The folder that holds the stand-in for libcuda.so.1."""
+    folder = tmp_path_factory.mktemp("driver")
+    cuda = Path(*importlib.util.find_spec("nvidia.cu13").submodule_search_locations)
+    source = Path(__file__).parent / "support" / "fake_driver.cc"
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-shared", "-fPIC", source]
+    command += ["-I", cuda / "include", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1"]
+    subprocess.run(command, check=True)
+    return folder
+
+
+@pytest.fixture
+def no_driver(tmp_path):
+    """A folder whose libcuda.so.1 cannot be loaded, and so hides a real one too."""
+    (folder := tmp_path / "no-driver").mkdir()
+    (folder / "libcuda.so.1").touch()
+    return folder

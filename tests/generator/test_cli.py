@@ -1,0 +1,113 @@
+"""The `precast-build` command. test_tuner.py has `tune`."""
+
+import json
+
+import pytest
+
+from precast._plans import Pack
+from precast_build.catalog import load_catalog, render_catalog
+from precast_build.cli import main
+from precast_build.emit import compiler
+from precast_build.kernels import kernel as kernels
+from precast_build.problem import Problem
+from precast_build.tune import space
+from precast_build.tune.database import read_database
+from support import tuning
+from support.tuning import ARCHITECTURE, FORMAT, SCHEDULES, K, N, line, record
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "catalog.toml").write_text(render_catalog(tuning.catalog(m=(1, 64))))
+    monkeypatch.setenv("PRECAST_CACHE_DIR", str(compiler.cache_folder().resolve()))
+    monkeypatch.setenv("PRECAST_CATALOG", "catalog.toml")
+    monkeypatch.setenv("PRECAST_DATABASE", "database")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def run(command):
+    return main(command.split())
+
+
+def test_catalog(folder):
+    sizes = {"hidden_size": 256, "intermediate_size": 704, "vocab_size": 1000}
+    config = {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2} | sizes
+    (folder / "config.json").write_text(json.dumps(config))
+    assert run("catalog config.json -o new/model.toml --format uint4_g32 --tp 1,2") == 0
+    operators = load_catalog(folder / "new" / "model.toml").operators
+    assert {format.weight_name for item in operators for format in item.formats} == {"uint4_g32"}
+    shapes = {shape for item in operators for shape in item.shapes}
+    assert {(512, 256), (1408, 256), (256, 704), (256, 352)} <= shapes
+
+
+def test_a_build_repeats_byte_for_byte_and_holds_the_listed_kernels(folder, capsys):
+    assert run("build -o first.pack") == run("build catalog.toml -o second.pack") == 0
+    assert (folder / "first.pack").read_bytes() == (folder / "second.pack").read_bytes()
+    assert run("emit --list") == 0
+    names = capsys.readouterr().out.split()
+    assert Pack(folder / "first.pack").description["kernels"] == len(names)
+    assert {kernels.parse(name).schedule for name in names} == {None, *SCHEDULES}
+
+
+def test_merged_results_reach_the_next_build(folder):
+    (folder / "results.jsonl").write_text(line(record()) + line(record(split=2, microseconds=20)))
+    assert run("merge results.jsonl") == run("build -o tuned.pack") == 0
+    assert read_database(folder / "database") == [record()]
+    choices = Pack(folder / "tuned.pack").description["choices"]
+    assert choices == {"sm_90a": {"measured": 1, "inherited": 0, "modelled": 1}}
+
+
+def test_candidates_are_the_models_top(folder):
+    assert run("candidates -o candidates.pack --top 2") == 0
+    problems = Pack(folder / "candidates.pack").description["problems"]
+    assert [problem["m"] for problem in problems] == [1, 64]
+    for problem in problems:
+        best = space.ranked(Problem(FORMAT, N, K, problem["m"]), ARCHITECTURE, "basic")[:2]
+        assert problem["candidates"] == [
+            {"schedule": schedule.name, "split": split, "source": record(schedule).source}
+            for schedule, split in best
+        ]
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda schedule: schedule.name)
+def test_emit_shows_the_launch_facts_and_then_the_source(schedule, capsys):
+    kernel = kernels.matmul(FORMAT, schedule)
+    assert run(f"emit {kernel.name}") == 0
+    emitted = compiler.emit(kernel)
+    facts, rest = capsys.readouterr().out.split(emitted.source)
+    assert (rest, {text[:3] for text in facts.splitlines()}) == ("\n", {"// "})
+    assert f"// threads: {schedule.threads}\n" in facts
+    assert f"// shared memory: {emitted.launch.shared_bytes} bytes\n" in facts
+    for argument in emitted.launch.arguments:
+        assert f"//   {argument.type} {argument.name} = " in facts
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("emit nothing", "there is no kernel 'nothing'; `precast-build emit --list`"),
+        (f"emit matmul_{FORMAT.name}_fast", "'fast' is not a schedule"),
+        (
+            f"emit matmul_{FORMAT.name}_{SCHEDULES[0].name.replace('stages', 'stages99')}",
+            "cannot be",
+        ),
+        ("build absent.toml -o out.pack", "absent.toml: cannot read the catalog"),
+        ("merge absent.jsonl", "No such file or directory: 'absent.jsonl'"),
+        ("merge catalog.toml", "catalog.toml, line 1"),
+    ],
+)
+def test_a_mistake_is_one_line_and_writes_nothing(folder, capsys, command, message):
+    assert run(command) == 1
+    (text,) = capsys.readouterr().err.splitlines()
+    assert text.startswith("precast-build: ") and message in text
+    assert [path.name for path in folder.iterdir()] == ["catalog.toml"]
+
+
+@pytest.mark.parametrize(
+    "command", ["", "emit", "candidates -o x --top 0", "catalog m -o x --tp 1,x"]
+)
+def test_wrong_usage(command, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run(command)
+    assert capsys.readouterr().err.startswith("usage: precast-build")

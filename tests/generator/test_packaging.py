@@ -1,0 +1,90 @@
+"""The ways to a wheel. The slow ones start from a copy of the source, with nothing installed."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import venv
+
+import pytest
+
+from precast_build.build import searches
+from precast_build.catalog import load_catalog
+from precast_build.tune.database import read_database
+from support import ROOT, SMALL_CATALOG
+from support.machine import HOPPER, driver_environment
+from support.tuning import scratch_cache
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+PROBLEMS = len(searches(load_catalog(SMALL_CATALOG)))
+
+
+def test_the_wheel_and_the_generator_have_the_same_pins():
+    wheel, generator = (
+        tomllib.loads((folder / "pyproject.toml").read_text())
+        for folder in (ROOT, ROOT / "generator")
+    )
+    pins = {item for item in wheel["build-system"]["requires"] if "==" in item}
+    assert pins == {item for item in generator["project"]["dependencies"] if "==" in item}
+    assert {"apache-tvm", "apache-tvm-ffi"} <= {item.split("==")[0] for item in pins}
+    assert wheel["project"]["version"] == generator["project"]["version"]
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A repository of the working tree, at a path that needs quoting."""
+    folder = tmp_path / "the source"
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(command, cwd=ROOT, text=True).split("\0"):
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+    for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=Copy"]):
+        subprocess.run([*git, *step], cwd=folder, check=True)
+    yield folder
+    shutil.rmtree(folder)  # its environment is large
+
+
+@pytest.fixture
+def environment(tmp_path):
+    return os.environ | {
+        "PRECAST_CACHE_DIR": str(scratch_cache(tmp_path / "cache")),
+        "PRECAST_DATABASE": str(tmp_path / "database"),
+        "PRECAST_DIST": str(tmp_path / "dist"),
+    }
+
+
+def installed_choices(requirement, folder, environment):
+    """Installs it into a new environment, and returns its origins for Hopper."""
+    venv.create(folder, symlinks=True, with_pip=True)
+    subprocess.run([folder / "bin" / "pip", "install", requirement], env=environment, check=True)
+    info = json.loads(subprocess.check_output([folder / "bin" / "precast", "info", "--json"]))
+    return info["packs"][0]["choices"]["sm_90a"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["folder", "git"])
+def test_pip_install(source, environment, tmp_path, way):
+    requirement = source if way == "folder" else f"git+{source.as_uri()}"
+    environment["PRECAST_CATALOG"] = str(SMALL_CATALOG)
+    choices = installed_choices(requirement, tmp_path / "venv", environment)
+    assert choices == {"measured": 0, "inherited": 0, "modelled": PROBLEMS}
+
+
+@pytest.mark.slow
+def test_build_wheel_with_tuning(source, environment, fake_driver, tmp_path):
+    shutil.copy(SMALL_CATALOG, tmp_path / "mine.toml")
+    command = [source / "ci" / "build-wheel", "--tune", "mine.toml"]
+    with_gpu = environment | driver_environment(fake_driver) | {"PYTHON": sys.executable}
+    subprocess.run(command, cwd=tmp_path, env=with_gpu, check=True)
+    assert [item.gpu for item in read_database(tmp_path / "database")] == [HOPPER.name] * PROBLEMS
+    (wheel,) = (tmp_path / "dist").iterdir()
+    choices = installed_choices(wheel, tmp_path / "venv", environment)
+    assert choices == {"measured": PROBLEMS, "inherited": 0, "modelled": 0}
+    assert subprocess.check_output(["git", "status", "--porcelain"], cwd=source) == b""

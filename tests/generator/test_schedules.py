@@ -1,0 +1,109 @@
+"""Names, legality and the search space."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from precast_build.architectures import ARCHITECTURES, SMALLEST_SHARED_MEMORY
+from precast_build.errors import BuildError
+from precast_build.kernels import kernel as kernels
+from precast_build.kernels.layout import STEP_COLUMNS, ceil_div
+from precast_build.kernels.schedule import Schedule, SharedMemory, why_illegal
+from precast_build.problem import FORMATS, Problem
+from precast_build.tune import space
+from support.tuning import ARCHITECTURE, FORMAT
+
+each_architecture = pytest.mark.parametrize(
+    "architecture", ARCHITECTURES.values(), ids=ARCHITECTURES
+)
+
+
+def some(template):
+    found = (s for a in ARCHITECTURES.values() for s in space.schedules(FORMAT, a, "full"))
+    return next(s for s in found if s.template == template and not s.persistent)
+
+
+@each_architecture
+def test_a_kernels_name_spells_it_out(architecture):
+    for format in FORMATS.values():
+        members = [kernels.GATHER, kernels.compare(format.activation), *kernels.preparation(format)]
+        members += [
+            kernels.matmul(format, s) for s in space.schedules(format, architecture, "full")
+        ]
+        assert [kernels.parse(kernel.name) for kernel in members] == members
+        assert len(set(members)) == len(members)
+        assert all(kernel.name.isidentifier() for kernel in members)
+
+
+def test_any_schedules_name_reads_back():
+    generator = random.Random(0)
+    for _ in range(200):
+        knobs = ("tokens", "warp_tiles", "row_warps", "k_slices", "stages", "resident_blocks")
+        sizes = {knob: generator.choice([1, 2, 3, 16, 256]) for knob in knobs}
+        schedule = replace(some(generator.choice(ARCHITECTURE.templates)), **sizes)
+        schedule = replace(schedule, persistent=generator.random() < 0.5)
+        assert Schedule.parse(schedule.name) == schedule
+
+
+@pytest.mark.parametrize("name", ["", "mma", some("mma").name + "_more", " " + some("mma").name])
+def test_another_name_is_refused_with_an_example(name):
+    with pytest.raises(BuildError, match="is not a schedule; one looks like") as raised:
+        Schedule.parse(name)
+    Schedule.parse(str(raised.value).split()[-1])
+
+
+@pytest.mark.parametrize(
+    ("template", "changes", "reason"),
+    [
+        ("mma", {"tokens": 0}, "at least 1"),
+        ("mma", {"row_warps": 0}, "at least 1"),
+        ("mma", {"stages": 1}, "at least 2 stages"),
+        ("mma", {"tokens": 12}, "multiple of 8"),
+        ("wgmma", {"tokens": 264}, "up to 256"),
+        ("wgmma", {"row_warps": 6}, "whole warpgroups"),
+        ("mma", {"persistent": True}, "persistent"),
+        ("mma", {"row_warps": 33, "k_slices": 1}, "1024 threads"),
+        ("mma", {"tokens": 256, "warp_tiles": 4}, "spill"),
+        ("decode", {"stages": 500}, "shared memory"),
+    ],
+    ids=str,
+)
+def test_why_a_schedule_is_illegal(template, changes, reason):
+    assert why_illegal(FORMAT, some(template), ARCHITECTURE) is None
+    assert reason in why_illegal(FORMAT, replace(some(template), **changes), ARCHITECTURE)
+
+
+@pytest.mark.parametrize("template", ["decode", "wgmma"])
+@pytest.mark.parametrize("name", ["sm_80", "sm_90", "sm_100", "sm_120"])
+def test_hoppers_templates_are_illegal_elsewhere(name, template):
+    assert "has only the templates" in why_illegal(FORMAT, some(template), ARCHITECTURES[name])
+
+
+@each_architecture
+def test_every_format_has_legal_schedules_and_one_within_99_kib(architecture):
+    too_large = []
+    for format in FORMATS.values():
+        basic, full = (space.schedules(format, architecture, name) for name in ("basic", "full"))
+        assert set(basic) <= set(full)
+        assert {why_illegal(format.kernel_format, s, architecture) for s in full} == {None}
+        needs = [SharedMemory(format.kernel_format, schedule).total for schedule in basic]
+        # Code for an exact architecture runs on no card with less than its own shared memory.
+        if min(needs) > (
+            architecture.shared_memory if architecture.exact else SMALLEST_SHARED_MEMORY
+        ):
+            too_large.append(format.name)
+    assert (too_large, SMALLEST_SHARED_MEMORY) == ([], 99 * 1024)
+
+
+@each_architecture
+def test_any_problem_has_distinct_candidates_that_can_run(architecture):
+    generator = random.Random(0)
+    for _ in range(50):
+        format = generator.choice(list(FORMATS.values()))
+        problem = Problem(format, *(round(2 ** generator.uniform(0, 18)) for _ in "nkm"))
+        candidates = space.ranked(problem, architecture, "full")
+        assert len(set(candidates)) == len(candidates) > 0
+        for schedule, split in candidates:
+            assert schedule in space.schedules(format, architecture, "full")
+            assert 1 <= split <= min(schedule.max_split, ceil_div(problem.k, STEP_COLUMNS))

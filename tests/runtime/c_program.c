@@ -1,0 +1,50 @@
+/* Multiplies through the C ABI at made-up addresses: c_program N K M [MISTAKE] */
+#include <precast.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define AT(index) ((void*)((uintptr_t)(index) << 40))
+#define MISTAKE(name) (argc > 4 && !strcmp(argv[4], name))
+
+static void check(precast_status status) {
+  if (status == PRECAST_OK) return;
+  fprintf(stderr, "%s\n", precast_last_error());
+  exit((int)status);
+}
+
+int main(int argc, char** argv) {
+  const int64_t n = atoll(argv[1]), k = atoll(argv[2]), m = atoll(argv[3]);
+  precast_pack* pack;
+  check(precast_pack_open(MISTAKE("path") ? "absent.pack" : NULL, &pack));
+
+  precast_weight_desc desc = {.struct_size = sizeof desc, .dtype = "int4", .n = n, .k = k};
+  desc.group_size = MISTAKE("group") ? 48 : 128;
+  desc.activation = PRECAST_BFLOAT16;
+  if (MISTAKE("size")) desc.struct_size = 0;
+  precast_plan* plan;
+  check(precast_plan_create(pack, MISTAKE("null") ? NULL : &desc, &plan));
+  precast_pack_close(pack);
+
+  precast_prepare_args prepare = {.struct_size = sizeof prepare, .codes = AT(1), .scales = AT(2)};
+  prepare.zeros = MISTAKE("zeros") ? AT(7) : NULL;
+  prepare.prepared = (char*)AT(3) + 8 * MISTAKE("alignment");
+  prepare.scale_dtype = PRECAST_FLOAT32;
+  prepare.stream = (void*)7;
+  check(precast_prepare(plan, &prepare));
+
+  const int64_t x_shape[] = {m, k}, y_shape[] = {m, n};
+  const precast_tensor x = {AT(4), x_shape, NULL, 2, PRECAST_BFLOAT16};
+  const precast_tensor y = {AT(5), y_shape, NULL, 2, PRECAST_BFLOAT16};
+  precast_matmul_args args = {.struct_size = sizeof args, .x = &x};
+  check(precast_workspace_bytes(plan, &args, &args.workspace_bytes));
+  printf("%zu %zu\n", precast_prepared_bytes(plan), args.workspace_bytes);
+  args.workspace_bytes -= MISTAKE("small workspace");
+  args.workspace = MISTAKE("shared workspace") ? AT(4) : AT(6);
+  args.prepared = prepare.prepared;
+  args.y = &y;
+  args.stream = (void*)7;
+  check(precast_matmul(plan, &args));
+  precast_plan_destroy(plan);
+  return 0;
+}

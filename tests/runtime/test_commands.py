@@ -1,0 +1,120 @@
+"""`precast info`, `check` and `bench`."""
+
+import importlib.metadata
+import json
+import re
+
+import pytest
+
+from precast_build.build import plan_families, searches
+from precast_build.catalog import load_catalog
+from precast_build.emit import toolchain
+from precast_build.tune.database import DEFAULT_DATABASE, read_database
+from support import SMALL_CATALOG
+from support.machine import ADA, HOPPER, UNKNOWN, Gpu
+from support.tuning import FORMAT, SCHEDULES
+
+CATALOG = load_catalog(SMALL_CATALOG)
+FAMILIES = plan_families(CATALOG, read_database(DEFAULT_DATABASE))
+FORMATS = sorted({family.format.name for family in FAMILIES})
+KERNELS = len({target for family in FAMILIES for target in family.targets()})
+
+
+def test_info_as_json(machine):
+    info = json.loads(machine.precast("info", "--json", gpus=[HOPPER, ADA]).stdout)
+    (pack,) = info.pop("packs")
+    assert info == {
+        "version": importlib.metadata.version("precast"),
+        "cuda": toolchain.compiler_version(),
+        "architectures": [architecture.name for architecture in CATALOG.architectures],
+        "formats": FORMATS,
+        "kernels": KERNELS,
+        "driver": "13.0",
+        "driver_error": None,
+        "gpus": [
+            {"device": "cuda:0", "name": HOPPER.name, "architecture": "sm_90"},
+            {"device": "cuda:1", "name": ADA.name, "architecture": "sm_89"},
+        ],
+    }
+    assert (pack["name"], pack["kernels"]) == ("built-in", KERNELS)
+    totals = {name: sum(counts.values()) for name, counts in pack["choices"].items()}
+    assert totals == dict.fromkeys(info["architectures"], len(searches(CATALOG)))
+    assert "cuDevicePrimaryCtxRetain" not in {call["call"] for call in machine.calls()}
+
+
+def test_info_as_text(machine):
+    lines = machine.precast("info").stdout.splitlines()
+    assert f": {KERNELS} kernels, built with CUDA " in lines[0]
+    assert lines[1] == f"formats: {', '.join(FORMATS)}"
+    assert lines[-2:] == ["driver: for CUDA 13.0", "cuda:0: Fake Hopper (sm_90)"]
+
+
+def test_info_needs_no_driver(machine, no_driver):
+    machine.driver = no_driver
+    result = machine.precast("info", "--json")
+    info = json.loads(result.stdout)
+    assert (result.returncode, info["kernels"], info["gpus"]) == (0, KERNELS, [])
+    assert info["driver_error"].startswith("no NVIDIA driver was found")
+    assert "driver: no NVIDIA driver was found" in machine.precast("info").stdout
+
+
+@pytest.mark.parametrize(("gpu", "architecture"), [(HOPPER, "sm_90a"), (UNKNOWN, "sm_120")])
+def test_check_runs_every_matmul_kernel_for_the_card(machine, gpu, architecture):
+    result = machine.precast("check", "--device", 1, gpus=[ADA, gpu])
+    families = [family for family in FAMILIES if family.architecture.name == architecture]
+    lines = [f"{family.format.name}: {len(family.schedules)} kernels ok" for family in families]
+    assert result.stdout.splitlines() == [*lines, f"Precast works on {gpu.name}."]
+    assert result.returncode == 0
+    shipped = {kernel.name for f in families for kernel, _ in f.targets() if kernel.schedule}
+    launches = machine.launches()
+    assert {launch.name for launch in launches if launch.role == "matmul"} == shipped
+    assert {launch.device for launch in launches} == {1}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("wrong", r"1 of \d+ outputs are wrong"), ("unstable", "its results differ between repeats")],
+)
+def test_check_names_a_bad_kernel(machine, fault, message):
+    bad = SCHEDULES[-1].name
+    result = machine.precast("check", **{fault: f"{FORMAT.name}_{bad}_kernel"})
+    assert result.returncode == 1
+    assert re.search(rf"^{FORMAT.name}: \d+ kernels FAILED$", result.stdout, re.M)
+    assert set(re.findall(rf"^  (\w+), split \d, M = \d+: {message}$", result.stdout, re.M)) == {
+        bad
+    }
+    assert re.search(r"^uint4_g32_float16: \d+ kernels ok$", result.stdout, re.M)
+    assert result.stdout.endswith("Precast gives WRONG results on Fake Hopper.\n")
+
+
+def test_bench_prints_the_drivers_time_and_the_choice(machine, process):
+    result = machine.precast("bench", "--shape", 300, 512, "--m", 1, 200)
+    title, *rows = result.stdout.splitlines()
+    assert title == "int4_g128_bfloat16, N = 300, K = 512, on Fake Hopper"
+    assert [" ".join(row.split()) for row in rows] == [
+        f"M = {m} {10 + c.split}.00 us {c.schedule}, split {c.split} (modelled)"
+        for m, c in zip((1, 200), process.choices(None, 300, 512, [1, 200]), strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "message"),
+    [
+        ("check", {"version": 12080}, "driver is too old"),
+        ("check", {"gpus": []}, "no GPU is visible"),
+        ("check", {"gpus": [Gpu("T4", 75, 40, 65536)]}, "use a GPU of sm_80"),
+        ("check --device 1", {}, "there is no device cuda:1"),
+        ("check --pack absent", {}, "cannot read the kernel pack absent"),
+        ("bench --format int3", {}, "there is no format 'int3': use int4_"),
+        (
+            "bench --shape 64 128 --m 1",
+            {"wrong": "matmul"},
+            "outputs are wrong: run `precast check`",
+        ),
+    ],
+)
+def test_a_failure_is_one_line(machine, arguments, settings, message):
+    result = machine.precast(*arguments.split(), **settings)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert line.startswith("precast: ") and message in line

@@ -1,0 +1,96 @@
+"""The far end of `machine.Process`: it runs the functions below as a user's program would.
+
+Requests and answers are pickles, so an error reaches the test as its own kind.
+"""
+
+import multiprocessing
+import pickle
+import sys
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+import precast
+from precast._plans import Pack, WeightKind
+from support import fake_cupy
+
+_weights = {}
+
+
+@dataclass(frozen=True)
+class Weight:
+    address: int
+    nbytes: int
+    device: str
+
+
+def prepare(n, k, format="int4_g128_bfloat16", device="cuda:0", shard=None, **options):
+    kind = WeightKind.of_format(format, n, k)
+    weight = precast.quantize(np.ones((n, k), np.float32), kind.dtype, kind.group_size)
+    weight = weight.shard(*shard) if shard else weight
+    ready = precast.prepare(weight, device, kind.activation, **options)
+    _weights[handle := Weight(ready._address, ready.nbytes, ready.device)] = ready
+    return handle
+
+
+def forget(weight):
+    del _weights[weight]
+
+
+def matmul(x, weight, bias=None, out=None, stream=0):
+    fake_cupy.stream.ptr = stream
+    return precast.matmul(x, _weights[weight], bias, out)
+
+
+def matmul_with_torch(shape, device, weight):
+    import torch
+
+    return matmul(torch.zeros(shape, dtype=torch.bfloat16, device=device), weight)
+
+
+def matmul_in_threads(xs, weight):
+    with ThreadPoolExecutor(4) as pool:
+        return list(pool.map(lambda x: matmul(x, weight), xs))
+
+
+def allocated():
+    return fake_cupy.allocated
+
+
+def explain(weight, m):
+    return precast.explain(_weights[weight], m)
+
+
+def description(pack=None):
+    return Pack(pack).description
+
+
+def choices(pack, n, k, batches, format="int4_g128_bfloat16", device=0):
+    """What `explain` would say of a pack file. It needs no weight, so any size is quick."""
+    plan = Pack(pack).plan(WeightKind.of_format(format, n, k), device)
+    return [
+        precast.Choice(**{key: value or None for key, value in plan.explain(m).items()})
+        for m in batches
+    ]
+
+
+def first_call(n, k):
+    return matmul(fake_cupy.ndarray(2**40, (1, k)), prepare(n, k))
+
+
+def in_fork(name, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(globals()[name], *arguments).result()
+
+
+def serve():
+    sys.modules["cupy"] = fake_cupy
+    while sys.stdin.buffer.peek():
+        name, arguments, keywords = pickle.load(sys.stdin.buffer)
+        try:
+            answer = globals()[name](*arguments, **keywords)
+        except Exception as error:
+            answer = error
+        pickle.dump(answer, sys.stdout.buffer)
+        sys.stdout.flush()

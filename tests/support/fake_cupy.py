@@ -1,0 +1,67 @@
+"""As much of CuPy as Precast uses. An array is only a description: nothing is at its address."""
+
+import ctypes
+from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+CPU, CUDA = 1, 2  # DLDeviceType
+_DTYPES = {"float16": (2, 16), "bfloat16": (4, 16), "float32": (2, 32), "int16": (0, 16)}
+_CAPSULE_NAME = b"dltensor"
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+
+allocated = []
+stream = SimpleNamespace(ptr=0)
+cuda = SimpleNamespace(get_current_stream=lambda: stream)
+_devices = [0]
+_exported = []  # what the capsules point to
+
+
+class _ManagedTensor(ctypes.Structure):
+    _fields_ = (
+        *(("data", c_void_p), ("device_type", c_int32), ("device_id", c_int32)),
+        *(("ndim", c_int32), ("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16)),
+        *(("shape", POINTER(c_int64)), ("strides", POINTER(c_int64)), ("byte_offset", c_uint64)),
+        *(("manager", c_void_p), ("deleter", c_void_p)),
+    )
+
+
+@dataclass(frozen=True)
+class Device:
+    id: int
+
+    def __enter__(self):
+        _devices.append(self.id)
+
+    def __exit__(self, *error):
+        _devices.pop()
+
+
+@dataclass(frozen=True)
+class ndarray:
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = None  # in elements
+    dtype: str = "bfloat16"
+    device: Device = Device(0)
+    device_type: int = CUDA
+
+    def __dlpack_device__(self):
+        return self.device_type, self.device.id
+
+    def __dlpack__(self, stream=None):
+        axes = c_int64 * len(self.shape)
+        tensor = _ManagedTensor(
+            *(self.address, *self.__dlpack_device__(), len(self.shape), *_DTYPES[self.dtype], 1),
+            *(axes(*self.shape), axes(*self.strides) if self.strides else None),
+        )
+        _exported.append(tensor)
+        return _new_capsule(ctypes.addressof(tensor), _CAPSULE_NAME, None)
+
+
+def empty(shape, dtype):
+    address = 2**50 + len(allocated) * 2**42
+    allocated.append(ndarray(address, shape, dtype=dtype, device=Device(_devices[-1])))
+    return allocated[-1]
