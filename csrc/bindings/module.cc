@@ -1,6 +1,7 @@
 // precast._native: a thin binding over the C ABI. Addresses and streams cross as integers.
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 
@@ -49,7 +50,7 @@ class Plan {
     check(precast_prepare(handle_.get(), &args));
   }
 
-  // `allocate(x, shape)` returns a new array of x's type. A `stream` of None is x's current one.
+  // `allocate(x, shape, strides)` returns a new array of x's type. A `stream` of None is x's current one.
   py::object matmul(uintptr_t prepared, py::handle x, py::handle bias, py::object out,
                     py::handle allocate, py::handle stream) const {
     const Array x_array(x, "x", device_);
@@ -62,12 +63,12 @@ class Plan {
 
     std::optional<Array> bias_array;
     if (!bias.is_none()) args.bias = bias_array.emplace(bias, "bias", device_).tensor();
-    if (out.is_none()) out = allocate(x, output_shape(*args.x));
+    if (out.is_none()) out = allocate_output(allocate, x, *args.x);
     const Array out_array(out, "out", device_);
     args.y = out_array.tensor();
     py::object workspace;
     if (args.workspace_bytes) {
-      workspace = allocate(x, py::make_tuple(args.workspace_bytes / 2));
+      workspace = allocate(x, py::make_tuple(args.workspace_bytes / 2), py::make_tuple(1));
       args.workspace = Array(workspace, "workspace", device_).tensor()->data;
     }
     precast_status status;
@@ -115,10 +116,16 @@ class Plan {
   }
 
  private:
-  py::tuple output_shape(const precast_tensor& x) const {
-    py::tuple shape(x.ndim);
-    for (int axis = 0; axis < x.ndim; ++axis) shape[axis] = axis + 1 < x.ndim ? x.shape[axis] : n_;
-    return shape;
+  py::object allocate_output(py::handle allocate, py::handle like, const precast_tensor& x) const {
+    py::tuple shape(x.ndim), strides(x.ndim);
+    int64_t stride = 1;
+    for (int axis = x.ndim - 1; axis >= 0; --axis) {
+      const int64_t size = axis + 1 < x.ndim ? x.shape[axis] : n_;
+      shape[axis] = size;
+      strides[axis] = stride;
+      stride *= std::max<int64_t>(size, 1);
+    }
+    return allocate(like, shape, strides);
   }
 
   std::unique_ptr<precast_plan, void (*)(precast_plan*)> handle_{nullptr, precast_plan_destroy};

@@ -40,7 +40,7 @@ void encode(const Argument& argument, const Variables& variables, CUtensorMap* m
   for (size_t axis = 0; axis < rank; ++axis) {
     dims[axis] = argument.dims[axis](variables);
     if (axis > 0) strides[axis - 1] = argument.byte_strides[axis - 1](variables);
-    box[axis] = static_cast<cuuint32_t>(argument.box[axis]);
+    box[axis] = static_cast<cuuint32_t>(argument.box[axis](variables));
     element_strides[axis] = 1;
   }
   const Driver& api = driver();
@@ -76,14 +76,14 @@ struct Configuration : CUlaunchConfig {
   }
   Configuration(const Configuration&) = delete;
 
-  // Blocks that start early would pile up on the few idle SMs, and then finish late. Asking for
-  // over half of an SM's shared memory keeps them to one each.
+  // Blocks that start early would pile up on the SMs that happen to be free, and then finish late.
+  // Asking for more shared memory keeps each SM to its fair number.
   void overlap_previous_kernel(const Device& device) {
     storage[numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     storage[numAttrs++].value.programmaticStreamSerializationAllowed = 1;
-    if (!getenv("NOPAD") && int64_t{gridDimX} * gridDimY * gridDimZ <= device.processors) {
-      sharedMemBytes = std::max<unsigned>(sharedMemBytes, device.shared_bytes / 2 + 1);
-    }
+    const int64_t blocks = int64_t{gridDimX} * gridDimY * gridDimZ;
+    const int64_t fair = (blocks + device.processors - 1) / device.processors;
+    sharedMemBytes = std::max<unsigned>(sharedMemBytes, device.shared_bytes / (fair + 1) + 1);
   }
 
   CUlaunchAttribute storage[2];

@@ -87,7 +87,7 @@ Argument read_argument(Reader& in) {
   argument.l2_promotion = in.integer(0, 3);
   argument.dims = in.table([&] { return in.expression(); }, kMaxTensorRank);
   argument.byte_strides = in.table([&] { return in.expression(); });
-  argument.box = in.table([&] { return in.integer(1, 256); });
+  argument.box = in.table([&] { return in.expression(); });
   const size_t rank = argument.dims.size();
   if (argument.byte_strides.size() + 1 != rank || argument.box.size() != rank) {
     throw std::invalid_argument("a tensor map's ranks differ");

@@ -20,8 +20,7 @@ struct Argument {
   enum class Kind { kInt32, kInt64, kTensorMap } kind;
   Expression value;  // a tensor map's address
   int64_t dtype = 0, swizzle = 0, l2_promotion = 0;
-  std::vector<Expression> dims, byte_strides;
-  std::vector<int64_t> box;
+  std::vector<Expression> dims, byte_strides, box;
 };
 
 struct Kernel {

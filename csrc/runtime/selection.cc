@@ -10,8 +10,8 @@ namespace precast {
 namespace {
 
 constexpr int64_t kLargestModelledM = 16384;
-// The winner at the next tuned M is a known quantity; the model must promise this much more.
-constexpr double kTrustInMeasurement = 1.08;
+// The gain that the model must promise before it replaces the choice at the next larger M.
+constexpr double kMarginOverMeasured = 1.08, kMarginOverModelled = 1.02;
 
 bool runs_on(const Family& family, const Device& device) {
   if (family.exact) return family.capability == device.capability;
@@ -110,24 +110,27 @@ const Family& find_family(const Pack& pack, const Device& device, const precast_
 std::vector<Choice> choose(const std::vector<Option>& options, const Family& family,
                            const Device& device, int64_t k, const Variables& shape) {
   const auto records = usable_records(options, family, device, shape.N, k);
+  const std::set<int64_t> limits = bucket_limits(records);
   std::vector<Choice> choices;
-  for (const int64_t m : bucket_limits(records)) {
-    const Option* best = &fastest(options, shape, m);
-    const double least = modelled(*best, shape, m);
-    const Record* source = nullptr;
-    if (const auto next = records.lower_bound(m); next != records.end()) {
-      const Record& record = *next->second;
-      const Option* winner = find_option(options, record);
-      const int64_t tokens = record.variant->tokens;
-      const bool same_tiles = (m - 1) / tokens == (record.m - 1) / tokens;
-      if (m == record.m || modelled(*winner, shape, m) <= least * kTrustInMeasurement) {
-        best = winner;
-        source = same_tiles ? &record : nullptr;
+  // Downwards: what serves a larger M is at least as fast here, which rules out cliffs.
+  for (auto m = limits.rbegin(); m != limits.rend(); ++m) {
+    if (const auto tuned = records.find(*m); tuned != records.end()) {
+      choices.push_back({*m, *find_option(options, *tuned->second), tuned->second});
+      continue;
+    }
+    Choice choice{*m, fastest(options, shape, *m), nullptr};
+    if (!choices.empty()) {
+      const Choice& above = choices.back();
+      const double margin = above.record ? kMarginOverMeasured : kMarginOverModelled;
+      if (modelled(above.option, shape, *m) <= modelled(choice.option, shape, *m) * margin) {
+        const int64_t tokens = above.option.variant->tokens;
+        const bool same_tiles = (*m - 1) / tokens == (above.largest_m - 1) / tokens;
+        choice = {*m, above.option, same_tiles ? above.record : nullptr};
       }
     }
-    choices.push_back({m, *best, source});
+    choices.push_back(choice);
   }
-  return choices;
+  return {choices.rbegin(), choices.rend()};
 }
 
 std::vector<Option> with_one_arithmetic(const std::vector<Option>& options, const Variables& shape) {

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 KIB = 1024
 SMALLEST_SHARED_MEMORY = 99 * KIB  # sm_86, sm_89 and sm_120
+# A cluster cannot span groups of SMs. These sizes reproduce what an H100 SXM can place.
+_H100_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,15 @@ class Architecture:
 
     def usable_processors(self, split: int) -> int:
         """What clusters of `split` blocks can fill. At run time the driver gives the true figure."""
-        return self.processors if split <= 2 else 120 // split * split
+        return self.processors if split <= 2 else sum(n - n % split for n in _H100_GROUPS)
 
 
 ARCHITECTURES = {
     architecture.name: architecture
     for architecture in (
         Architecture("sm_80", 80, ("mma",), 163 * KIB, 108, 1800, 2700),
-        Architecture("sm_90", 90, ("mma",), 227 * KIB, 132, 3100, 6400),
-        Architecture("sm_90a", 90, ("decode", "wgmma", "mma"), 227 * KIB, 132, 3100, 6400),
+        Architecture("sm_90", 90, ("mma",), 227 * KIB, 132, 3200, 6400),
+        Architecture("sm_90a", 90, ("decode", "wgmma", "mma"), 227 * KIB, 132, 3200, 6400),
         Architecture("sm_100", 100, ("mma",), 227 * KIB, 148, 7000, 6400),
         Architecture("sm_120", 120, ("mma",), SMALLEST_SHARED_MEMORY, 170, 1650, 1200),
     )

@@ -60,7 +60,7 @@ def _launch_facts(launch: Launch) -> list[str]:
     for argument in launch.arguments:
         value = argument.value
         if isinstance(value, TensorMap):
-            text = f"{value.data}, dims {listed(value.dims)}, box {value.box}, "
+            text = f"{value.data}, dims {listed(value.dims)}, box {listed(value.box)}, "
             text += f"byte strides {listed(value.byte_strides)}"
         else:
             text = expression.readable(value)

@@ -15,7 +15,7 @@ from precast_build.emit.compiler import Compiled, Target
 from precast_build.emit.launch import Argument, TensorMap
 from precast_build.expression import Expression
 from precast_build.kernels import kernel as kernels
-from precast_build.kernels.layout import HALF_COLUMNS, Layout
+from precast_build.kernels.layout import X_COLUMN_MULTIPLE, Layout
 from precast_build.kernels.schedule import Schedule
 from precast_build.problem import Format
 from precast_build.tune.database import Record
@@ -118,7 +118,7 @@ def _family(
     return _join(
         *(architecture.name, architecture.capability, architecture.exact),
         *(format.weight, format.group_size, format.activation),
-        *(str(Layout(format.kernel_format).total_bytes(n, k + offset)), HALF_COLUMNS),
+        *(str(Layout(format.kernel_format).total_bytes(n, k + offset)), X_COLUMN_MULTIPLE),
         _table(_join(number(kernel)) for kernel in kernels.preparation(format)),
         *(number(kernels.GATHER), number(kernels.compare(format.activation))),
         _table(map(variant, family.schedules)),

@@ -10,6 +10,7 @@ from precast import _driver, _native
 from precast._errors import InputError
 from precast._prepared import PreparedWeight
 
+Sizes = tuple[int, ...]
 Call = Callable[[Any, PreparedWeight, Any, Any], Any]  # x, weight, bias, out
 
 _NO_SYNCHRONISATION = -1  # as the `stream` of __dlpack__
@@ -34,7 +35,7 @@ def gpu_call_for(x: Any) -> Call:
         return _cupy if library == "cupy" else _jax
     if not _native.has_exchange_api(type(x)):
         return _torch_without_exchange_api
-    allocate = type(x).new_empty
+    allocate = _torch_allocator(type(x))
 
     def torch_call(x: Any, weight: PreparedWeight, bias: Any, out: Any) -> Any:
         return weight._plan.matmul(weight._address, x, bias, out, allocate, None)
@@ -42,11 +43,32 @@ def gpu_call_for(x: Any) -> Call:
     return torch_call
 
 
+def _torch_allocator(tensor_type: type) -> Callable[[Any, Sizes, Sizes], Any]:
+    """`new_empty` takes a third of a call's host time, so plain tensors use what Inductor uses."""
+    torch = sys.modules["torch"]
+
+    def new_empty(x: Any, shape: Sizes, strides: Sizes) -> Any:
+        return x.new_empty(shape)
+
+    try:
+        empty_strided = torch._C._dynamo.guards._empty_strided_cuda
+        current_device = torch._C._cuda_getDevice
+    except AttributeError:  # both are private to torch
+        return new_empty
+
+    def allocate(x: Any, shape: Sizes, strides: Sizes) -> Any:
+        if x.get_device() == current_device():
+            return empty_strided(shape, strides, x.dtype)
+        return x.new_empty(shape)
+
+    return allocate if tensor_type is torch.Tensor else new_empty
+
+
 def _call_with_capsules(
     library: str,
     arrays: tuple[Any, Any, Any],
     weight: PreparedWeight,
-    empty: Callable[[tuple[int, ...]], Any],
+    empty: Callable[[Sizes], Any],
     export: Callable[[Any], Any],
     current_stream: Callable[[], int],
 ) -> Any:
@@ -56,7 +78,7 @@ def _call_with_capsules(
     x, bias, out = arrays
     allocated = []  # the output comes first; all must live until the launch is queued
 
-    def allocate(_: Any, shape: tuple[int, ...]) -> Any:
+    def allocate(like: Any, shape: Sizes, strides: Sizes) -> Any:
         allocated.append(empty(shape))
         return export(allocated[-1])
 

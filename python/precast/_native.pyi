@@ -36,7 +36,7 @@ class Plan:
         x: Any,
         bias: Any,
         out: Any,
-        allocate: Callable[[Any, tuple[int, ...]], Any],
+        allocate: Callable[[Any, tuple[int, ...], tuple[int, ...]], Any],
         stream: int | None,
         /,
     ) -> Any: ...

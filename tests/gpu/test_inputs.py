@@ -55,7 +55,9 @@ def test_a_shape_in_no_table(dtype, group_size, activation):
 @pytest.mark.parametrize(("k", "world"), [(384, 2), (29568, 2), (29568, 4), (29568, 8), (381, 3)])
 def test_shards_cut_inside_groups(k, world, group_size):
     weight, x = random_weight(72, k, "uint4", group_size), random_x(5, k)
-    for rank, (part, values) in enumerate(zip(x.chunk(world, 1), dense(weight).chunk(world, 1), strict=True)):
+    for rank, (part, values) in enumerate(
+        zip(x.chunk(world, 1), dense(weight).chunk(world, 1), strict=True)
+    ):
         y = precast.matmul(part, precast.prepare(weight.shard(axis=1, rank=rank, world=world)))
         exact, slack = bounds(part, values)
         assert ((y - exact).abs() <= slack).all()
@@ -78,7 +80,10 @@ def test_every_scale_type(scale_dtype, group_size):
     random = np.random.default_rng(0)
     scales = torch.tensor(random.integers(1, 99, (40, 256 // (group_size or 256))) / 64)
     weight = precast.QuantizedWeight.from_codes(
-        random.integers(-8, 8, (40, 256)), scales.to(scale_dtype), dtype="int4", group_size=group_size
+        random.integers(-8, 8, (40, 256)),
+        scales.to(scale_dtype),
+        dtype="int4",
+        group_size=group_size,
     )
     x = random_x(3, 256)
     assert_product(precast.matmul(x, precast.prepare(weight)), x, weight)
@@ -144,4 +149,6 @@ def test_parameters_and_out():
 )
 def test_refusals(arguments, message):
     with pytest.raises(precast.InputError, match=message):
-        precast.matmul(weight=precast.prepare(random_weight(256, 256)), **arguments(random_x(4, 256)))
+        precast.matmul(
+            weight=precast.prepare(random_weight(256, 256)), **arguments(random_x(4, 256))
+        )

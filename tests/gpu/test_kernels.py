@@ -31,7 +31,10 @@ def cases(schedule):
 @functools.lru_cache(maxsize=256)
 def operands(format, m, n, k):
     kind = WeightKind.of_format(format, n, k)
-    weight, dtype = random_weight(n, k, kind.dtype, kind.group_size), getattr(torch, kind.activation)
+    weight, dtype = (
+        random_weight(n, k, kind.dtype, kind.group_size),
+        getattr(torch, kind.activation),
+    )
     x, bias = random_x(m, k, dtype=dtype), random_x(n, dtype=dtype, seed=1)
     ready = lay_out(weight, kind, 0, pack_under_test().plan(kind, 0))
     return kind, ready, x, bias, bounds(x, dense(weight), bias)

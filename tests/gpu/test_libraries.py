@@ -57,7 +57,9 @@ def test_jax(case):
 
 def test_torch_without_the_exchange_api(case):
     ready, x, bias, expected = case
-    assert same_bits(_torch_without_exchange_api(x, ready, torch.nn.Parameter(bias), None), expected)
+    assert same_bits(
+        _torch_without_exchange_api(x, ready, torch.nn.Parameter(bias), None), expected
+    )
 
 
 def test_numpy_is_not_sent_to_the_gpu():

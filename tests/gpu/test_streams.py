@@ -15,7 +15,7 @@ BATCHES = [1, 16, 64, 300]
 
 
 @pytest.mark.parametrize("m", BATCHES)
-@pytest.mark.parametrize("k", [1024, 1000])
+@pytest.mark.parametrize("k", [1024, 1001])
 @pytest.mark.parametrize("dependent", [False, True])
 def test_the_first_call_can_be_captured(m, k, dependent):
     weight, x, graph = random_weight(520 + m, k), random_x(m, k), torch.cuda.CUDAGraph()

@@ -14,7 +14,7 @@ class TensorMap:
     dtype: int
     dims: list[str]
     byte_strides: list[str]
-    box: list[int]
+    box: list[str]
     swizzle: int
     l2_promotion: int
 

@@ -94,7 +94,7 @@ class _HostReader:
             dtype=_TENSOR_MAP_DTYPES[str(call.attrs.descriptor_dtype)],
             dims=operands[1 : rank + 1],
             byte_strides=operands[rank + 1 : 2 * rank],
-            box=[int(size) for size in operands[2 * rank : 3 * rank]],
+            box=operands[2 * rank : 3 * rank],
             swizzle=int(call.attrs.swizzle),
             l2_promotion=int(call.attrs.l2_promotion),
         )

@@ -22,7 +22,7 @@ NAMED_BARRIERS = 15
 RESERVED_SHARED_MEMORY = 1024  # the driver takes this much for each resident block
 
 _SPELLING = re.compile(
-    r"([a-z]+)_m(\d+)_n(\d+)x(\d+)_slices(\d+)_stages(\d+)(?:_resident(\d+))?(_persistent)?(?:_v(\d+))?"
+    r"([a-z]+)_m(\d+)_n(\d+)x(\d+)_slices(\d+)_stages(\d+)(?:_resident(\d+))?(_persistent)?"
 )
 
 
@@ -36,7 +36,6 @@ class Schedule:
     stages: int  # steps that each slice keeps in shared memory
     resident_blocks: int = 1  # blocks meant to share an SM
     persistent: bool = False  # one block for each SM, walking over the tiles
-    variant: int = 0
 
     @property
     def name(self) -> str:
@@ -45,7 +44,6 @@ class Schedule:
             f"_slices{self.k_slices}_stages{self.stages}"
             + (f"_resident{self.resident_blocks}" if self.resident_blocks > 1 else "")
             + ("_persistent" if self.persistent else "")
-            + (f"_v{self.variant}" if self.variant else "")
         )
 
     @classmethod
@@ -57,7 +55,7 @@ class Schedule:
             )
         tokens, warp_rows, row_warps, k_slices, stages = map(int, match.group(2, 3, 4, 5, 6))
         sizes = (tokens, warp_rows // TILE_ROWS, row_warps, k_slices, stages, int(match[7] or 1))
-        return cls(match[1], *sizes, persistent=bool(match[8]), variant=int(match[9] or 0))
+        return cls(match[1], *sizes, persistent=bool(match[8]))
 
     @property
     def tiles(self) -> int:
@@ -178,7 +176,9 @@ class SharedMemory:
         if not schedule.reduces:
             return 0
         pieces = schedule.warp_tiles * schedule.token_blocks
-        most = max(int(ceil_div(pieces, split)) * split for split in range(1, schedule.max_split + 1))
+        most = max(
+            int(ceil_div(pieces, split)) * split for split in range(1, schedule.max_split + 1)
+        )
         return most * schedule.consumer_warps * PIECE_BYTES
 
     @property
@@ -215,7 +215,9 @@ def why_illegal(format: Format, schedule: Schedule, architecture: Architecture) 
         return "there are too few named barriers for the slices"
     if schedule.needed_registers > schedule.consumer_registers:
         return f"it would spill beyond {schedule.consumer_registers} registers"
-    needed = (SharedMemory(format, schedule).total + RESERVED_SHARED_MEMORY) * schedule.resident_blocks
+    needed = (
+        SharedMemory(format, schedule).total + RESERVED_SHARED_MEMORY
+    ) * schedule.resident_blocks
     if needed > architecture.shared_memory + RESERVED_SHARED_MEMORY:
         return f"it needs {needed} bytes of shared memory"
     return None

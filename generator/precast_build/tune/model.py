@@ -1,4 +1,7 @@
-"""The hardware model. It ranks the tuner's candidates, and the dispatcher evaluates it too."""
+"""The hardware model. It ranks the tuner's candidates, and the dispatcher evaluates it too.
+
+The constants are a least-squares fit to H100 times. Other cards scale it by their own rates.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,63 @@ from typing import Any
 from precast_build.architectures import Architecture
 from precast_build.expression import combine
 from precast_build.kernels.layout import STEP_COLUMNS, TILE_ROWS, Layout, ceil_div
-from precast_build.kernels.schedule import Schedule
+from precast_build.kernels.schedule import RESERVED_SHARED_MEMORY, Schedule, SharedMemory
 from precast_build.problem import Format
+
+PROCESSOR_REGISTERS = 65536
+WARP_SCHEDULERS = 4
+
+# One step of one block is tensor-core work, decoding and loading, which overlap only in part.
+TENSOR_WEIGHT = {"wgmma": 0.614, "decode": 1.21, "mma": 1.21}
+DECODE_NS_PER_TILE = 21.2
+SCALING_NS_PER_TILE = 6.9
+LOAD_BYTES_PER_NS = 223
+UNHIDDEN_SHARE = 0.548
+# A lone warp cannot overlap them at all.
+LONE_WARP_FACTOR = 1.2
+WGMMA_WAIT_NS = 77
+
+LAUNCH_NS = 590
+TENSOR_MAP_NS = 200
+FILL_AND_DRAIN_NS = 1500
+CLUSTER_NS = 200
+STORE_NS_PER_SUM = 0.053
+REDUCE_NS_PER_SUM = 0.014
+SEND_NS_PER_SUM = 0.135
+CONTENTION_PERCENT = 18  # what it adds when the SMs and memory are equally busy
+
+
+def _step_nanoseconds(
+    format: Format, schedule: Schedule, architecture: Architecture
+) -> tuple[int, int]:
+    """A step's share of a busy SM, and the time that one warp needs for it."""
+    memory = SharedMemory(format, schedule)
+    flops = 2 * schedule.rows * schedule.tokens * STEP_COLUMNS
+    tensor = flops / architecture.processor_flops_per_ns * TENSOR_WEIGHT[schedule.template]
+    decode = schedule.tiles * (
+        DECODE_NS_PER_TILE + SCALING_NS_PER_TILE * (not schedule.scales_sums)
+    )
+    load = (memory.weight_slot_bytes + memory.x_slot_bytes) / LOAD_BYTES_PER_NS
+    longest = max(tensor, decode, load)
+    throughput = longest + UNHIDDEN_SHARE * (tensor + decode + load - longest)
+    latency = LONE_WARP_FACTOR * (tensor + decode) * WARP_SCHEDULERS / schedule.row_warps
+    return round(throughput), round(latency) + WGMMA_WAIT_NS * (schedule.template == "wgmma")
+
+
+def _resident_blocks(format: Format, schedule: Schedule, architecture: Architecture) -> int:
+    if schedule.persistent or schedule.borrows_registers:
+        return 1
+    shared = SharedMemory(format, schedule).total + RESERVED_SHARED_MEMORY
+    by_memory = (architecture.shared_memory + RESERVED_SHARED_MEMORY) // shared
+    by_registers = PROCESSOR_REGISTERS // (schedule.threads * schedule.needed_registers)
+    return max(1, min(by_memory, by_registers))
+
+
+def _output_nanoseconds(schedule: Schedule, split: Any) -> Any:
+    sums = schedule.rows * schedule.tokens
+    parts = sums * schedule.k_slices * schedule.reduces
+    shared_out = round(sums * STORE_NS_PER_SUM) + round(parts * SEND_NS_PER_SUM) * (split - 1)
+    return round(parts * REDUCE_NS_PER_SUM) + shared_out // split
 
 
 def modelled_nanoseconds(
@@ -21,19 +79,22 @@ def modelled_nanoseconds(
     split: Any,
     processors: Any,
 ) -> Any:
-    block_bytes = Layout(format.kernel_format).block_bytes
+    """The last five are ints, or `Expression`s. `processors` is how many SMs the split can fill."""
+    format = format.kernel_format
+    throughput, latency = _step_nanoseconds(format, schedule, architecture)
     steps = ceil_div(k, STEP_COLUMNS)
-    blocks = ceil_div(m, schedule.tokens) * ceil_div(n, schedule.rows) * split
-    waves = ceil_div(blocks, processors)
-    turns = ceil_div(ceil_div(steps, split), schedule.k_slices)
-    flops = 2 * schedule.rows * schedule.tokens * STEP_COLUMNS
-    tensor = (
-        flops / architecture.processor_flops_per_ns * (1 if schedule.template == "wgmma" else 1.6)
-    )
-    decode = schedule.tiles * (22 if schedule.scales_sums else 30)
-    ingest = (schedule.tiles * block_bytes + schedule.tokens * 256) / 60
-    step = int(max(tensor + decode / 4, decode + tensor / 4, ingest) * schedule.k_slices)
-    tail = (300 if schedule.persistent else 1000) + schedule.rows * schedule.tokens // 16
-    busy = waves * (turns * step + tail + combine("min", split - 1, 1) * 500)
-    memory = ceil_div(n, TILE_ROWS) * steps * block_bytes // architecture.memory_bytes_per_ns
-    return combine("max", busy, memory) + busy // 8 + 1000
+    share = ceil_div(steps, split)
+    waves = ceil_div(ceil_div(m, schedule.tokens) * ceil_div(n, schedule.rows) * split, processors)
+    rounds = ceil_div(waves, _resident_blocks(format, schedule, architecture))
+    turns = ceil_div(share, schedule.k_slices)
+    busy = combine("max", waves * share * throughput, rounds * turns * latency)
+
+    weight_bytes = ceil_div(n, TILE_ROWS) * steps * Layout(format).block_bytes
+    memory = weight_bytes // architecture.memory_bytes_per_ns
+    longer, shorter = combine("max", busy, memory), combine("min", busy, memory)
+    contention = shorter * CONTENTION_PERCENT // longer * shorter // 100
+
+    start = FILL_AND_DRAIN_NS + CLUSTER_NS * combine("min", split - 1, 1)
+    overhead = LAUNCH_NS + TENSOR_MAP_NS * schedule.uses_tma
+    overhead += start if schedule.persistent else rounds * start
+    return overhead + longer + contention + waves * _output_nanoseconds(schedule, split)

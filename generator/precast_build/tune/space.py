@@ -14,16 +14,49 @@ from precast_build.tune.model import modelled_nanoseconds
 
 # Stages are the most that help; a format gets as many of them as fit.
 _PORTABLE = """
-mma_m8_n32x1_slices8_stages2
-mma_m16_n32x4_slices2_stages3
-mma_m64_n32x8_slices1_stages3
+    mma_m8_n32x1_slices8_stages3
+    mma_m16_n32x1_slices4_stages4
+    mma_m16_n32x4_slices2_stages3
+    mma_m32_n32x2_slices2_stages3
+    mma_m64_n32x4_slices1_stages3
+    mma_m64_n32x8_slices1_stages3
 """
+# Those with one slice share an arithmetic from 16 tokens to 256, which batch invariance needs.
 _HOPPER_BASIC = """
-decode_m16_n32x1_slices8_stages4
-wgmma_m64_n16x8_slices1_stages8
-wgmma_m128_n32x8_slices1_stages4_persistent
+    mma_m8_n32x1_slices8_stages3
+    decode_m16_n32x1_slices8_stages2
+    decode_m16_n32x7_slices2_stages2
+    wgmma_m16_n16x4_slices1_stages6_resident2
+    wgmma_m32_n16x4_slices4_stages4
+    wgmma_m64_n16x4_slices1_stages5_resident2
+    wgmma_m64_n16x8_slices2_stages4
+    wgmma_m128_n16x8_slices1_stages5
+    wgmma_m256_n16x8_slices1_stages3_persistent
 """
+# Mostly further tile heights, so that some tiling of any N comes close to one block for each SM.
 _HOPPER_FULL = """
+    mma_m8_n16x1_slices8_stages4
+    mma_m8_n48x1_slices4_stages3
+    mma_m8_n32x2_slices4_stages3
+    mma_m8_n32x7_slices2_stages3
+    decode_m16_n16x1_slices8_stages2
+    decode_m16_n48x1_slices8_stages2
+    decode_m16_n32x2_slices4_stages3
+    decode_m16_n16x5_slices4_stages2
+    decode_m16_n32x3_slices4_stages2
+    decode_m32_n32x1_slices8_stages2
+    wgmma_m32_n16x8_slices2_stages3
+    wgmma_m32_n16x12_slices1_stages5
+    wgmma_m32_n16x16_slices1_stages4_persistent
+    wgmma_m64_n16x4_slices3_stages3
+    wgmma_m64_n16x12_slices1_stages7
+    wgmma_m64_n16x16_slices1_stages6_persistent
+    wgmma_m128_n16x4_slices2_stages3
+    wgmma_m128_n16x12_slices1_stages5
+    wgmma_m128_n16x12_slices1_stages5_persistent
+    wgmma_m128_n32x8_slices1_stages4_persistent
+    wgmma_m176_n16x8_slices1_stages4_persistent
+    wgmma_m256_n16x8_slices1_stages3
 """
 
 

@@ -7,6 +7,7 @@ import itertools
 import json
 import statistics
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from precast._errors import PrecastError, UnsupportedError
 from precast._plans import Pack, WeightKind
 
 ROUNDS = 3
+POWER_HUNGRY_M = 128
+REST_RATIO = 1.5
 
 
 def _send(event: str, value: Any) -> None:
@@ -40,11 +43,14 @@ def _measure(pack: Pack, trial: Trial, ordinal: int, candidates: list[Candidate]
             _send("result", candidate | {"error": fault})
         else:
             timers.append((candidate, trial.timer(plan, candidate["m"]), list[float]()))
-    # Taking turns shares out the slow-down that the power limit brings to large products.
+    # Large products hit the power limit. Rests keep it away, and turns share out what is left.
     for turn in range(ROUNDS):
         for candidate, timer, times in timers[:: -1 if turn % 2 else 1]:
             _send("running", candidate)
+            start = time.perf_counter()
             times.append(timer())
+            if candidate["m"] >= POWER_HUNGRY_M:
+                time.sleep(REST_RATIO * (time.perf_counter() - start))
     for candidate, _, times in timers:
         _send("result", candidate | {"microseconds": round(statistics.median(times), 2)})
 

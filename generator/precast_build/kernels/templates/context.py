@@ -12,9 +12,9 @@ from precast_build.problem import Format
 
 
 class Arguments:
-    """The dispatcher's variables. Strides count elements, and K is a multiple of 64."""
+    """The dispatcher's variables. Strides count elements, and K is a multiple of 8."""
 
-    def __init__(self, kernel: ir.Function, format: Format) -> None:
+    def __init__(self, kernel: ir.Function, format: Format, schedule: Schedule) -> None:
         self.m, self.n, self.k = (kernel.parameter(name, "int32") for name in "MNK")
         self.x_stride = kernel.parameter("x_stride")
         self.weight = kernel.parameter("weight")
@@ -25,6 +25,10 @@ class Arguments:
         layout = Layout(format)
         self.tiles = kernel.parameter("tiles", "int32", ceil_div(self.n, TILE_ROWS))
         self.steps = kernel.parameter("steps", "int32", ceil_div(self.k, STEP_COLUMNS))
+        # Tokens are dealt out evenly, since the copy engine is slow to fill rows past the end of x.
+        self.token_tiles = ceil_div(self.m, schedule.tokens)
+        even_share = ceil_div(self.m, self.token_tiles)
+        self.tile_tokens = kernel.parameter("tile_tokens", "int32", even_share)
         tiles, steps = ir.i64(self.tiles), ir.i64(self.steps)
         self.step_bytes = kernel.parameter("step_bytes", value=tiles * layout.block_bytes)
         row_scales = self.weight + layout.row_scales_offset(tiles, steps)
@@ -45,7 +49,12 @@ class Context:
     def __init__(
         self, format: Format, schedule: Schedule, arguments: Arguments, thread: ir.Thread
     ) -> None:
-        self.format, self.schedule, self.arguments, self.thread = format, schedule, arguments, thread
+        self.format, self.schedule, self.arguments, self.thread = (
+            format,
+            schedule,
+            arguments,
+            thread,
+        )
         self.layout, self.memory = Layout(format), SharedMemory(format, schedule)
         slice_index, row_warp = ir.divide(thread.warp, schedule.row_warps)
         self.slice = ir.variable("slice", slice_index) if schedule.k_slices > 1 else ir.i32(0)
@@ -65,6 +74,10 @@ class Context:
 
     def inbox_barrier(self) -> Value:
         return ir.u32(self.thread.shared + self.memory.inbox_barrier)
+
+    def tokens(self, work: Work) -> Value:
+        """The tile's other token slots hold junk, whose sums are never stored."""
+        return ir.minimum(self.arguments.tile_tokens, self.arguments.m - work.first_token)
 
     def weight_source(self, work: Work, step: Value) -> Value:
         first = self.arguments.weight + ir.i64(work.first_tile) * self.layout.block_bytes

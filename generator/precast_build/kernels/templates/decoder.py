@@ -93,7 +93,9 @@ class BlockDecoder:
             return ir.u32((high_byte << 8 | SYMMETRIC_ZERO << position) * BOTH_HALVES)
         byte = group % 2 * 2 + row
         key = ("zero", group, row)
-        return self._permuted(key, self._zeros[group // 2], ir.u32(high_byte), 0x4040 | byte * 0x101)
+        return self._permuted(
+            key, self._zeros[group // 2], ir.u32(high_byte), 0x4040 | byte * 0x101
+        )
 
     def _scale_pair(self, group: int, row: int) -> Value:
         word = self._scales[group]

@@ -71,7 +71,7 @@ class Output:
         return Position(
             ir.variable("corner", address, "int64"),
             ir.variable("rows_left", arguments.n - row),
-            ir.variable("tokens_left", arguments.m - token),
+            ir.variable("tokens_left", self._context.tokens(self._work) - lane % 4 * 2),
         )
 
     def _moved(self, corner: Position, tile: Value, token_block: Value) -> Position:

@@ -201,7 +201,7 @@ class Function:
         return T.arg(name, getattr(T, dtype)())
 
     def tensor_map(
-        self, name: str, dims: Sequence[Value], byte_strides: Sequence[Value], box: Sequence[int]
+        self, name: str, dims: Sequence[Value], byte_strides: Sequence[Value], box: Sequence[Value]
     ) -> Value:
         """A TMA map, with the 128-byte swizzle, of the 16-bit array at the variable `name`."""
         data = T.arg(name, T.handle("uint16"))
@@ -220,7 +220,9 @@ class Function:
         resident_blocks: int = 1,
     ) -> Thread:
         T.device_entry()
-        self._scopes.enter_context(T.attr({"tirx.launch_bounds_min_blocks_per_sm": resident_blocks}))
+        self._scopes.enter_context(
+            T.attr({"tirx.launch_bounds_min_blocks_per_sm": resident_blocks})
+        )
         block = T.cta_id(list(grid))
         index = T.thread_id([threads])
         shared = None

@@ -1,8 +1,8 @@
 """The three matmul templates, each a choice of pipeline, matrix instruction and output.
 
-    decode  TMA pipeline       mma.sync  few tokens on Hopper
-    wgmma   TMA pipeline       wgmma     more tokens on Hopper
-    mma     cp.async pipeline  mma.sync  any number of tokens, from sm_80 on
+decode  TMA pipeline       mma.sync  few tokens on Hopper
+wgmma   TMA pipeline       wgmma     more tokens on Hopper
+mma     cp.async pipeline  mma.sync  any number of tokens, from sm_80 on
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from precast_build.kernels.layout import HALF_COLUMNS, STEP_COLUMNS, ceil_div
+from precast_build.kernels.layout import HALF_COLUMNS, ceil_div
 from precast_build.kernels.schedule import PRODUCER_REGISTERS, Schedule, SharedMemory
 from precast_build.kernels.templates import ir, overlap
 from precast_build.kernels.templates.context import Arguments, Context, Work
@@ -40,7 +40,7 @@ class _Grid:
         self, kernel: ir.Function, format: Format, schedule: Schedule, arguments: Arguments
     ) -> None:
         self._schedule, self._steps = schedule, arguments.steps
-        self._token_tiles = ceil_div(arguments.m, schedule.tokens)
+        self._token_tiles = arguments.token_tiles
         self._row_tiles = ceil_div(arguments.n, schedule.rows)
         self.split = Split()
         grid = [self._row_tiles, 1, self._token_tiles]
@@ -63,17 +63,20 @@ class _Grid:
     @contextmanager
     def work(self) -> Iterator[Work]:
         schedule, block = self._schedule, self.context.thread.block
+        tokens = self.context.arguments.tile_tokens
         if not schedule.persistent:
             first_step = self.split.rank * self._steps
             stop_step = ir.minimum(first_step + self._steps, self.context.arguments.steps)
-            yield Work(block[2] * schedule.tokens, block[0] * schedule.tiles, first_step, stop_step)
+            yield Work(block[2] * tokens, block[0] * schedule.tiles, first_step, stop_step)
             return
         with ir.loop("tile", block[0], self._row_tiles * self._token_tiles, self._workers) as tile:
             band_tiles = BAND_TOKENS // schedule.tokens
             band, within = ir.divide(tile, band_tiles * self._row_tiles)
             top = ir.variable("top", band * band_tiles)
-            row_tile, token_tile = ir.divide(within, ir.minimum(band_tiles, self._token_tiles - top))
-            first_token = ir.variable("first_token", (top + token_tile) * schedule.tokens)
+            row_tile, token_tile = ir.divide(
+                within, ir.minimum(band_tiles, self._token_tiles - top)
+            )
+            first_token = ir.variable("first_token", (top + token_tile) * tokens)
             first_tile = ir.variable("first_tile", row_tile * schedule.tiles)
             yield Work(first_token, first_tile, ir.i32(0), self._steps)
 
@@ -85,7 +88,7 @@ class _Grid:
 
 def _with_async_copies(kernel: ir.Function, format: Format, schedule: Schedule) -> None:
     x = kernel.parameter("x")
-    grid = _Grid(kernel, format, schedule, Arguments(kernel, format))
+    grid = _Grid(kernel, format, schedule, Arguments(kernel, format, schedule))
     context = grid.context
     with grid.work() as work:
         overlap.prefetch_first_steps(context, work)
@@ -99,12 +102,12 @@ def _with_async_copies(kernel: ir.Function, format: Format, schedule: Schedule) 
 
 
 def _with_producer_warps(kernel: ir.Function, format: Format, schedule: Schedule) -> None:
-    arguments = Arguments(kernel, format)
+    arguments = Arguments(kernel, format, schedule)
     x_map = kernel.tensor_map(
         "x",
-        dims=[HALF_COLUMNS, arguments.m, arguments.k // HALF_COLUMNS],
-        byte_strides=[arguments.x_stride * 2, HALF_COLUMNS * 2],
-        box=[HALF_COLUMNS, schedule.tokens, STEP_COLUMNS // HALF_COLUMNS],
+        dims=[arguments.k, arguments.m],
+        byte_strides=[arguments.x_stride * 2],
+        box=[HALF_COLUMNS, arguments.tile_tokens],
     )
     grid = _Grid(kernel, format, schedule, arguments)
     context = grid.context

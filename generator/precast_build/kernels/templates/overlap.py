@@ -32,15 +32,21 @@ __device__ __forceinline__ void await_previous_kernel() {
 
 def prefetch_first_steps(context: Context, work: Work) -> None:
     """The consumer warps share the job."""
-    budget = PREFETCH_BYTES * (2 if context.schedule.variant & 4 else 1)
-    steps = ceil_div(budget, context.memory.weight_slot_bytes)
+    steps = ceil_div(PREFETCH_BYTES, context.memory.weight_slot_bytes)
     first, stop = work.first_step + context.thread.warp, work.first_step + steps
     with (
         ir.when(context.arguments.dependent > 0),
         ir.when(ir.equal(context.thread.lane, 0)),
-        ir.loop("step", first, ir.minimum(stop, work.stop_step), context.schedule.consumer_warps) as step,
+        ir.loop(
+            "step", first, ir.minimum(stop, work.stop_step), context.schedule.consumer_warps
+        ) as step,
     ):
-        ir.call("prefetch_to_l2", _PREFETCH, context.weight_source(work, step), context.weight_bytes(work))
+        ir.call(
+            "prefetch_to_l2",
+            _PREFETCH,
+            context.weight_source(work, step),
+            context.weight_bytes(work),
+        )
     ir.sync_warp()
 
 

@@ -12,9 +12,10 @@ from precast_build.kernels.templates.context import Context, Work
 from precast_build.kernels.templates.ir import Value
 
 BULK_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-TENSOR_COPY = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+TENSOR_COPY = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
 CHUNK_BYTES = 16
 OPENING_BARRIER = 1
+READ_ONCE_TOKENS = 64  # such tiles are for small M, where no weight is needed twice
 
 
 class Cursor:
@@ -55,7 +56,8 @@ class TmaPipeline:
                 ir.ptx("mbarrier.init.shared.b64", self._empty(first + producer), readers)
             if context.schedule.can_split:
                 with ir.when(ir.equal(producer, 0)):
-                    ir.ptx("mbarrier.init.shared.b64", context.inbox_barrier(), ir.u32(1))
+                    writers = ir.u32(context.schedule.consumer_warps)
+                    ir.ptx("mbarrier.init.shared.b64", context.inbox_barrier(), writers)
             ir.ptx("fence.mbarrier_init.release.cluster")
         ir.sync_warp()
         ir.ptx("bar.arrive", ir.u32(OPENING_BARRIER), ir.u32(context.schedule.threads))
@@ -72,19 +74,28 @@ class TmaPipeline:
     def produce(self, work: Work, producer: Value, cursor: Cursor) -> None:
         context = self._context
         weight_bytes = ir.variable("weight_bytes", context.weight_bytes(work))
+        policy = []
+        if context.schedule.tokens <= READ_ONCE_TOKENS:
+            policy = [ir.compute("createpolicy.fractional.L2::evict_first.b64", "uint64")]
         with ir.loop("step", work.first_step + producer, work.stop_step, self.producers) as step:
             full = self._full(cursor.slot)
             ir.wait_barrier(self._empty(cursor.slot), cursor.phase ^ 1)
-            expected = ir.u32(weight_bytes + context.memory.x_slot_bytes)
+            expected = ir.u32(weight_bytes + context.arguments.tile_tokens * (STEP_COLUMNS * 2))
             ir.ptx("mbarrier.arrive.expect_tx.shared.b64", full, expected)
             source = ir.pointer(context.weight_source(work, step))
             target = ir.u32(context.weight_slot(cursor.slot))
-            if context.schedule.variant & 1:
-                ir.ptx(BULK_COPY + ".L2::cache_hint", target, source, ir.u32(weight_bytes), full, ir.u64(0x12F0000000000000))
-            else:
-                ir.ptx(BULK_COPY, target, source, ir.u32(weight_bytes), full)
-            corner = (0, work.first_token, step * (STEP_COLUMNS // HALF_COLUMNS))
-            ir.ptx(TENSOR_COPY, ir.u32(context.x_slot(cursor.slot)), self._x_map, *corner, full)
+            ir.ptx(
+                BULK_COPY + ".L2::cache_hint" * len(policy),
+                target,
+                source,
+                ir.u32(weight_bytes),
+                full,
+                *policy,
+            )
+            for half in range(2):
+                target = ir.u32(context.x_slot(cursor.slot) + half * context.schedule.tokens * 128)
+                corner = (step * STEP_COLUMNS + half * HALF_COLUMNS, work.first_token)
+                ir.ptx(TENSOR_COPY, target, self._x_map, *corner, full)
             cursor.advance()
 
     @contextmanager
@@ -120,7 +131,7 @@ class AsyncCopyPipeline:
         self._threads = context.schedule.row_warps * WARP
         self._member = ir.variable("member", context.row_warp * WARP + context.thread.lane)
         self._weight_bytes = ir.variable("weight_bytes", context.weight_bytes(work))
-        self._tokens = ir.variable("tokens", arguments.m - work.first_token)
+        self._tokens = ir.variable("tokens", context.tokens(work))
         self._chunks_per_token = STEP_COLUMNS * 2 // CHUNK_BYTES
         self._token, self._chunk = ir.divide(self._member, self._chunks_per_token)
         row = ir.i64(work.first_token + self._token) * arguments.x_stride * 2
@@ -146,9 +157,7 @@ class AsyncCopyPipeline:
         for start in range(0, context.memory.weight_slot_bytes, self._threads * CHUNK_BYTES):
             with ir.when(offset + start < self._weight_bytes):
                 operands = ir.u32(target + start), ir.pointer(source + start)
-                v = context.schedule.variant
-                hint = ".L2::cache_hint" * (v & 1) + ".L2::256B" * (v >> 1 & 1)
-                ir.ptx("cp.async.cg.shared.global" + hint, *operands, CHUNK_BYTES, *[ir.u64(0x12F0000000000000)] * (v & 1))
+                ir.ptx("cp.async.cg.shared.global", *operands, CHUNK_BYTES)
 
     def _copy_x(self) -> None:
         """Tokens past M are left as they are; columns past K are filled with zeros."""
@@ -160,9 +169,15 @@ class AsyncCopyPipeline:
         tokens_at_once = self._threads // self._chunks_per_token
         for turn in range(ceil_div(tokens, tokens_at_once)):
             token = self._token + turn * tokens_at_once
-            with ir.when(token < ir.minimum(self._tokens, tokens)):
+            with ir.when(token < self._tokens):
                 target = half + token * 128 + (self._chunk % 8 ^ token % 8) * CHUNK_BYTES
-                ir.ptx("cp.async.cg.shared.global", ir.u32(target), ir.pointer(source), CHUNK_BYTES, size)
+                ir.ptx(
+                    "cp.async.cg.shared.global",
+                    ir.u32(target),
+                    ir.pointer(source),
+                    CHUNK_BYTES,
+                    size,
+                )
             ir.assign(source, source + context.arguments.x_stride * (2 * tokens_at_once))
 
     @contextmanager

@@ -46,7 +46,7 @@ class ReducedOutput(Output):
     def write(self, sums: Sums) -> None:
         context, schedule = self._context, self._context.schedule
         corner = self._corner()
-        tokens = ir.minimum(context.arguments.m - self._work.first_token, schedule.tokens)
+        tokens = context.tokens(self._work)
         count = ir.variable("pieces", ceil_div(tokens, TOKEN_BLOCK) * schedule.warp_tiles)
         # Token block by token block, so that the pieces past M come last.
         pieces = [tile[4 * b : 4 * b + 4] for b in range(schedule.token_blocks) for tile in sums]
@@ -78,22 +78,35 @@ class ReducedOutput(Output):
         barrier = context.inbox_barrier()
         # Every ring of the cluster must be done with. The producers exit, and so do not count.
         ir.ptx("barrier.cluster.arrive.relaxed.aligned")
-        with ir.when(ir.equal(context.thread.index, 0)):
-            places = split.quotient(count - split.rank + split.size - 1)
-            expected = places * split.size * (context.schedule.consumer_warps * PIECE_BYTES)
-            ir.ptx("mbarrier.arrive.expect_tx.shared.b64", barrier, ir.u32(expected))
         ir.ptx("barrier.cluster.wait.aligned")
         for piece, values in enumerate(pieces):
             with ir.when(piece < count):
-                place = ir.variable("place", split.quotient(piece))
-                local = ir.u32(self._inbox(place, split.rank, context.slice, split.size))
-                owner = ir.u32(piece - place * split.size)
-                target, counter = (
-                    ir.compute("mapa.shared::cluster.u32", "uint32", address, owner)
-                    for address in (local, barrier)
-                )
-                ir.ptx(ASYNC_STORE, target, *values, counter)
+                self._send(piece, values)
+        ir.sync_warp()
+        with ir.when(ir.equal(context.thread.lane, 0)):  # expects its counterparts' pieces
+            places = split.quotient(count - split.rank + split.size - 1)
+            expected = places * (split.size - 1) * PIECE_BYTES
+            ir.ptx("mbarrier.arrive.expect_tx.shared.b64", barrier, ir.u32(expected))
         ir.wait_barrier(barrier, 0)
+
+    def _send(self, piece: int, values: list[Value]) -> None:
+        context, split = self._context, self._split
+        place = ir.variable("place", split.quotient(piece))
+        owner = ir.variable("owner", piece - place * split.size)
+        address = ir.variable("address", self._inbox(place, split.rank, context.slice, split.size))
+
+        def to_another_block() -> None:
+            target, counter = (
+                ir.compute("mapa.shared::cluster.u32", "uint32", ir.u32(local), ir.u32(owner))
+                for local in (address, context.inbox_barrier())
+            )
+            ir.ptx(ASYNC_STORE, target, *values, counter)
+
+        ir.either(
+            ir.equal(owner, split.rank),
+            lambda: ir.store("shared", address, values, "float32"),
+            to_another_block,
+        )
 
     def _collect(self, corner: Position, count: Value, whole_words: bool) -> None:
         context, schedule, split = self._context, self._context.schedule, self._split

@@ -68,9 +68,13 @@ def compare(activation: str) -> ir.Function:
             lowest, highest = ir.load("global", "bounds", 2, bounds + ir.i64(cell) * 8, "float32")
             with ir.when(ir.all_of(value >= lowest, value <= highest)):
                 ir.assign(inside, inside + ir.u32(1))
-            ir.assign(checksum, checksum + bits * (ir.u32(position) * ir.u32(2654435761) | ir.u32(1)))
+            ir.assign(
+                checksum, checksum + bits * (ir.u32(position) * ir.u32(2654435761) | ir.u32(1))
+            )
         for index, partial in enumerate((inside, checksum)):
             total = ir.compute("redux_sync.add.u32", "uint32", partial, ir.u32(ir.ALL_LANES))
             with ir.when(ir.equal(thread.lane, 0)):
-                ir.ptx("red.global.add.u64", ir.pointer(report + index * 8), ir.cast("uint64", total))
+                ir.ptx(
+                    "red.global.add.u64", ir.pointer(report + index * 8), ir.cast("uint64", total)
+                )
     return kernel

@@ -1,0 +1,107 @@
+"""Times calls in CUDA graphs, with a cold L2, taking turns, from a rested clock."""
+
+from __future__ import annotations
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+
+L2_MULTIPLE = 2.5
+GRAPH_MICROSECONDS = 1000
+BURST_MICROSECONDS = 4000
+LONGEST_REST_SECONDS = 0.4
+
+Key = TypeVar("Key")
+Call = Callable[[], object]
+
+
+def copies_for_cold_l2(weight_bytes: float) -> int:
+    l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
+    return max(2, math.ceil(L2_MULTIPLE * l2_bytes / weight_bytes))
+
+
+def _elapsed(*actions: Call) -> float:
+    """Microseconds for all but the first action, which hides the host's latency."""
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    actions[0]()
+    start.record()
+    for action in actions[1:]:
+        action()
+    stop.record()
+    stop.synchronize()
+    return 1e3 * start.elapsed_time(stop)
+
+
+def _clock_mhz() -> float:
+    cycles = 300_000
+    return cycles / _elapsed(*[lambda: torch.cuda._sleep(cycles)] * 2)
+
+
+@functools.cache
+def _rested_mhz() -> float:
+    torch.cuda.synchronize()
+    time.sleep(LONGEST_REST_SECONDS)
+    return statistics.median(_clock_mhz() for _ in range(9))
+
+
+def _rest() -> None:
+    """A large product hits the power limit, and the lowered clock would slow whoever is next."""
+    deadline = time.perf_counter() + LONGEST_REST_SECONDS
+    while _clock_mhz() < 0.985 * _rested_mhz() and time.perf_counter() < deadline:
+        time.sleep(0.004)
+
+
+@functools.cache
+def _pool_owner() -> torch.cuda.CUDAGraph:
+    """It stays alive, so that all the other graphs can share its memory."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    torch.zeros(1, device="cuda")
+    graph.capture_end()
+    return graph
+
+
+def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    graph, pool = torch.cuda.CUDAGraph(), _pool_owner().pool()
+    graph.capture_begin(pool)
+    try:
+        for call in calls:
+            call()
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def start() -> None:
+    torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    _rested_mhz()
+
+
+def race(
+    contenders: Mapping[Key, Sequence[Call]], rough_microseconds: float, rounds: int = 5
+) -> dict[Key, float]:
+    """The median microseconds of a call. Each contender has a call for each copy of its weight."""
+    graphs = {}
+    for key, calls in contenders.items():
+        sequence = list(calls) * math.ceil(GRAPH_MICROSECONDS / (rough_microseconds * len(calls)))
+        replays = math.ceil(BURST_MICROSECONDS / (rough_microseconds * len(sequence)))
+        graphs[key] = _capture(sequence), replays, len(sequence)
+    times: dict[Key, list[float]] = {key: [] for key in graphs}
+    order = list(graphs)
+    for turn in range(rounds):
+        for key in order[turn % len(order) :] + order[: turn % len(order)]:
+            graph, replays, launches = graphs[key]
+            _rest()
+            times[key].append(_elapsed(*[graph.replay] * (replays + 1)) / (replays * launches))
+    return {key: statistics.median(values) for key, values in times.items()}
+
+
+def glance(calls: Sequence[Call]) -> float:
+    """A quick time for these calls together, good enough to drop the hopeless."""
+    calls[0]()
+    return _elapsed(*[_capture(calls).replay] * 2)
