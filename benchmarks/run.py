@@ -1,4 +1,4 @@
-"""Benchmarks the installed wheel, writes benchmarks/results/, and prints the tables for the docs."""
+"""Benchmarks the installed wheel, writes benchmarks/results/, and prints the docs' tables."""
 
 from __future__ import annotations
 

@@ -50,9 +50,10 @@ class Plan {
     check(precast_prepare(handle_.get(), &args));
   }
 
-  // `allocate(x, shape, strides)` returns a new array of x's type. A `stream` of None is x's current one.
+  // `allocate(shape, strides, like)` returns a new array of x's kind and dtype.
+  // A `stream` of None is x's current one.
   py::object matmul(uintptr_t prepared, py::handle x, py::handle bias, py::object out,
-                    py::handle allocate, py::handle stream) const {
+                    py::handle allocate, py::handle like, py::handle stream) const {
     const Array x_array(x, "x", device_);
     precast_matmul_args args{};
     args.struct_size = sizeof args;
@@ -63,12 +64,12 @@ class Plan {
 
     std::optional<Array> bias_array;
     if (!bias.is_none()) args.bias = bias_array.emplace(bias, "bias", device_).tensor();
-    if (out.is_none()) out = allocate_output(allocate, x, *args.x);
+    if (out.is_none()) out = allocate_output(allocate, like, *args.x);
     const Array out_array(out, "out", device_);
     args.y = out_array.tensor();
     py::object workspace;
     if (args.workspace_bytes) {
-      workspace = allocate(x, py::make_tuple(args.workspace_bytes / 2), py::make_tuple(1));
+      workspace = allocate(py::make_tuple(args.workspace_bytes / 2), py::make_tuple(1), like);
       args.workspace = Array(workspace, "workspace", device_).tensor()->data;
     }
     precast_status status;
@@ -125,7 +126,7 @@ class Plan {
       strides[axis] = stride;
       stride *= std::max<int64_t>(size, 1);
     }
-    return allocate(like, shape, strides);
+    return allocate(shape, strides, like);
   }
 
   std::unique_ptr<precast_plan, void (*)(precast_plan*)> handle_{nullptr, precast_plan_destroy};

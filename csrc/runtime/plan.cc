@@ -231,8 +231,11 @@ void Plan::gather(const Rows& x, int64_t workspace, CUstream stream) const {
 }
 
 precast_private_choice Plan::explain(int64_t m) const {
-  const Choice& chosen = choice(m);
+  Choice chosen = choice(m);
   const Variant& variant = *chosen.option.variant;
+  if (chosen.record && (m - 1) / variant.tokens != (chosen.record->m - 1) / variant.tokens) {
+    chosen.record = nullptr;  // a different grid from the one that was timed
+  }
   return {variant.kernel->name.c_str(),
           variant.schedule.c_str(),
           family_.architecture.c_str(),

@@ -32,7 +32,7 @@ class Architecture:
         return capability // 10 == self.capability // 10 and capability >= self.capability
 
     def usable_processors(self, split: int) -> int:
-        """What clusters of `split` blocks can fill. At run time the driver gives the true figure."""
+        """What clusters of `split` blocks can fill. At run time the driver is asked."""
         return self.processors if split <= 2 else sum(n - n % split for n in _H100_GROUPS)
 
 

@@ -22,7 +22,7 @@ from precast_build.models import catalog_for_model
 from precast_build.tune import steps
 from precast_build.tune.database import DEFAULT_DATABASE, read_database
 
-DEFAULT_TOP = 8
+DEFAULT_TOP = 6
 
 
 def _catalog(arguments: argparse.Namespace) -> None:
@@ -43,9 +43,9 @@ def _emit(arguments: argparse.Namespace) -> None:
         print(*sorted(names), sep="\n")
         return
     kernel = kernels.parse(arguments.kernel)
-    if kernel.format and kernel.schedule:
-        if reason := why_illegal(kernel.format, kernel.schedule, ARCHITECTURES["sm_90a"]):
-            raise BuildError(f"{kernel.name} cannot be built: {reason}")
+    format, schedule = kernel.format, kernel.schedule
+    if format and schedule and (reason := why_illegal(format, schedule, ARCHITECTURES["sm_90a"])):
+        raise BuildError(f"{kernel.name} cannot be built: {reason}")
     emitted = compiler.emit(kernel)
     print(*(f"// {line}" for line in _launch_facts(emitted.launch)), emitted.source, sep="\n")
 

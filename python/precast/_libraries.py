@@ -35,33 +35,29 @@ def gpu_call_for(x: Any) -> Call:
         return _cupy if library == "cupy" else _jax
     if not _native.has_exchange_api(type(x)):
         return _torch_without_exchange_api
-    allocate = _torch_allocator(type(x))
-
-    def torch_call(x: Any, weight: PreparedWeight, bias: Any, out: Any) -> Any:
-        return weight._plan.matmul(weight._address, x, bias, out, allocate, None)
-
-    return torch_call
-
-
-def _torch_allocator(tensor_type: type) -> Callable[[Any, Sizes, Sizes], Any]:
-    """`new_empty` takes a third of a call's host time, so plain tensors use what Inductor uses."""
+    # `new_empty` takes a third of a call's host time. Inductor's allocator is quicker, but it is
+    # private to torch, makes only plain tensors, and knows only the current device.
     torch = sys.modules["torch"]
+    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    empty_strided = getattr(guards, "_empty_strided_cuda", None)
+    if empty_strided is None or type(x) is not torch.Tensor:
+        return _torch
+    one_gpu, current_device = torch.cuda.device_count() == 1, torch.cuda.current_device
 
-    def new_empty(x: Any, shape: Sizes, strides: Sizes) -> Any:
-        return x.new_empty(shape)
+    def plain_torch(x: Any, weight: PreparedWeight, bias: Any, out: Any) -> Any:
+        if one_gpu or weight._ordinal == current_device():
+            return weight._plan.matmul(weight._address, x, bias, out, empty_strided, x.dtype, None)
+        return _torch(x, weight, bias, out)
 
-    try:
-        empty_strided = torch._C._dynamo.guards._empty_strided_cuda
-        current_device = torch._C._cuda_getDevice
-    except AttributeError:  # both are private to torch
-        return new_empty
+    return plain_torch
 
-    def allocate(x: Any, shape: Sizes, strides: Sizes) -> Any:
-        if x.get_device() == current_device():
-            return empty_strided(shape, strides, x.dtype)
-        return x.new_empty(shape)
 
-    return allocate if tensor_type is torch.Tensor else new_empty
+def _torch(x: Any, weight: PreparedWeight, bias: Any, out: Any) -> Any:
+    return weight._plan.matmul(weight._address, x, bias, out, _new_empty, x, None)
+
+
+def _new_empty(shape: Sizes, strides: Sizes, like: Any) -> Any:
+    return like.new_empty(shape)
 
 
 def _call_with_capsules(
@@ -75,21 +71,23 @@ def _call_with_capsules(
     for name, array in zip(("x", "bias", "out"), arrays, strict=True):
         if array is not None:
             _check_place(array, name, library, weight)
-    x, bias, out = arrays
     allocated = []  # the output comes first; all must live until the launch is queued
 
-    def allocate(like: Any, shape: Sizes, strides: Sizes) -> Any:
+    def allocate(shape: Sizes, strides: Sizes, like: None) -> Any:
         allocated.append(empty(shape))
         return export(allocated[-1])
 
     try:
-        capsules = [None if array is None else export(array) for array in arrays]
+        x_capsule, bias_capsule, out_capsule = (a if a is None else export(a) for a in arrays)
     except (BufferError, RuntimeError, TypeError) as error:
         raise InputError(
             f"an array cannot be read ({error}): pass dense arrays that hold data"
         ) from error
-    weight._plan.matmul(weight._address, *capsules, allocate, current_stream())  # type: ignore[call-arg]
-    return allocated[0] if out is None else out
+    stream = current_stream()
+    weight._plan.matmul(
+        weight._address, x_capsule, bias_capsule, out_capsule, allocate, None, stream
+    )
+    return allocated[0] if out_capsule is None else arrays[-1]
 
 
 def _check_place(array: Any, name: str, library: str, weight: PreparedWeight) -> None:

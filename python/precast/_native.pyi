@@ -36,7 +36,8 @@ class Plan:
         x: Any,
         bias: Any,
         out: Any,
-        allocate: Callable[[Any, tuple[int, ...], tuple[int, ...]], Any],
+        allocate: Callable[[tuple[int, ...], tuple[int, ...], Any], Any],
+        like: Any,
         stream: int | None,
         /,
     ) -> Any: ...

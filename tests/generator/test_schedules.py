@@ -88,10 +88,7 @@ def test_every_format_has_legal_schedules_and_one_within_99_kib(architecture):
         assert set(basic) <= set(full)
         assert {why_illegal(format.kernel_format, s, architecture) for s in full} == {None}
         needs = [SharedMemory(format.kernel_format, schedule).total for schedule in basic]
-        # Code for an exact architecture runs on no card with less than its own shared memory.
-        if min(needs) > (
-            architecture.shared_memory if architecture.exact else SMALLEST_SHARED_MEMORY
-        ):
+        if min(needs) > SMALLEST_SHARED_MEMORY:
             too_large.append(format.name)
     assert (too_large, SMALLEST_SHARED_MEMORY) == ([], 99 * 1024)
 

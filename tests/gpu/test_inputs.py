@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support.gpu import assert_product, bounds, dense, random_weight, random_x, torch
 
 import precast
+from support.gpu import assert_product, bounds, dense, random_weight, random_x, torch
 
 VIEWS = {
     "columns": lambda: random_x(9, 576)[:, :512],

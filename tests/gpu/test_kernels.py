@@ -4,11 +4,11 @@ import functools
 import re
 
 import pytest
-from support.gpu import bounds, dense, families, pack_under_test, random_weight, random_x, torch
 
 import precast
 from precast._plans import WeightKind
 from precast._prepared import lay_out
+from support.gpu import bounds, dense, families, pack_under_test, random_weight, random_x, torch
 
 SPLITS = (1, 2, 3, 8)
 LONG_K = 128 * 67 + 64  # more steps than any ring has slots, and half of one more

@@ -5,11 +5,11 @@ import os
 import ml_dtypes
 import numpy as np
 import pytest
-from support.gpu import random_weight, random_x, torch
 
 import precast
 from precast._host import to_numpy
 from precast._libraries import _torch_without_exchange_api
+from support.gpu import random_weight, random_x, torch
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+
 from support.gpu import families
 
 # Driver allocations have exact sizes, so memcheck sees what a caching allocator would hide.

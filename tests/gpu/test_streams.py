@@ -6,10 +6,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.gpu import assert_product, random_weight, random_x, torch
 
 import precast
 from precast._plans import DTYPE_CODES
+from support.gpu import assert_product, random_weight, random_x, torch
 
 BATCHES = [1, 16, 64, 300]
 

@@ -67,7 +67,7 @@ class Candidate(NamedTuple):
 
 @functools.cache
 def schedules(format: Format, architecture: Architecture, search: str) -> tuple[Schedule, ...]:
-    """The basic ones ship with every format. A full search adds specialists, where there are any."""
+    """The basic ones ship with every format. On Hopper a full search adds specialists."""
     if "wgmma" in architecture.templates:
         names = _HOPPER_BASIC + _HOPPER_FULL * (search == "full")
     else:  # the same code must also run on the later cards with the least shared memory

@@ -51,12 +51,12 @@ class TmaPipeline:
         with ir.when(producer < self.producers), ir.when(ir.elected()):
             ir.ptx("prefetch.tensormap", self._x_map)
             for first in range(0, context.memory.slots, self.producers):
-                readers = ir.u32(context.schedule.row_warps)
+                readers = ir.u32(context.schedule.row_warps * WARP)
                 ir.ptx("mbarrier.init.shared.b64", self._full(first + producer), ir.u32(1))
                 ir.ptx("mbarrier.init.shared.b64", self._empty(first + producer), readers)
             if context.schedule.can_split:
                 with ir.when(ir.equal(producer, 0)):
-                    writers = ir.u32(context.schedule.consumer_warps)
+                    writers = ir.u32(context.schedule.consumer_warps * WARP)
                     ir.ptx("mbarrier.init.shared.b64", context.inbox_barrier(), writers)
             ir.ptx("fence.mbarrier_init.release.cluster")
         ir.sync_warp()
@@ -110,9 +110,7 @@ class TmaPipeline:
     def release(self, slot: Value) -> None:
         # Without the fence the copy engine can overwrite a slot that a load has yet to read.
         ir.ptx("fence.proxy.async.shared::cta")
-        ir.sync_warp()
-        with ir.when(ir.equal(self._context.thread.lane, 0)):
-            ir.ptx("mbarrier.arrive.shared.b64", self._empty(slot))
+        ir.ptx("mbarrier.arrive.shared.b64", self._empty(slot))
 
 
 def _turns(context: Context, work: Work) -> Value:

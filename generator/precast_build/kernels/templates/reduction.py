@@ -20,6 +20,7 @@ from precast_build.kernels.templates.context import Context, Work
 from precast_build.kernels.templates.epilogue import Output, Position, RowTerms
 from precast_build.kernels.templates.ir import Value
 from precast_build.kernels.templates.multipliers import Sums
+from precast_build.kernels.templates.pipelines import OPENING_BARRIER
 
 ASYNC_STORE = "st_async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
 RECIPROCAL_BITS = 16
@@ -41,7 +42,7 @@ class Split:
 class ReducedOutput(Output):
     def __init__(self, context: Context, work: Work, split: Split) -> None:
         super().__init__(context, work)
-        self._split, self._threads = split, context.schedule.consumer_warps * WARP
+        self._split = split
 
     def write(self, sums: Sums) -> None:
         context, schedule = self._context, self._context.schedule
@@ -67,10 +68,18 @@ class ReducedOutput(Output):
         return context.thread.shared + index * PIECE_BYTES + context.thread.lane * 16
 
     def _post_in_block(self, pieces: list[list[Value]]) -> None:
-        ir.sync_threads(0, self._threads)  # the inbox overwrites the ring
+        self._sync_consumers(0)  # the inbox overwrites the ring
         for piece, values in enumerate(pieces):
             ir.store("shared", self._inbox(piece, 0, self._context.slice, 1), values, "float32")
-        ir.sync_threads(0, self._threads)
+        self._sync_consumers(1)
+
+    def _sync_consumers(self, turn: int) -> None:
+        """Each turn has a barrier of its own, which lets compute-sanitizer tell them apart."""
+        schedule = self._context.schedule
+        if schedule.producer_warps:
+            ir.sync_threads(OPENING_BARRIER + 1 + turn, schedule.consumer_warps * WARP)
+        else:
+            ir.ptx("bar.sync", ir.u32(0))
 
     def _post_in_cluster(self, pieces: list[list[Value]], count: Value) -> None:
         """Asynchronous stores count their own bytes, which spares two GPU-wide memory fences."""
@@ -82,11 +91,11 @@ class ReducedOutput(Output):
         for piece, values in enumerate(pieces):
             with ir.when(piece < count):
                 self._send(piece, values)
-        ir.sync_warp()
         with ir.when(ir.equal(context.thread.lane, 0)):  # expects its counterparts' pieces
             places = split.quotient(count - split.rank + split.size - 1)
             expected = places * (split.size - 1) * PIECE_BYTES
-            ir.ptx("mbarrier.arrive.expect_tx.shared.b64", barrier, ir.u32(expected))
+            ir.ptx("mbarrier.expect_tx.relaxed.cta.shared.b64", barrier, ir.u32(expected))
+        ir.ptx("mbarrier.arrive.shared.b64", barrier)
         ir.wait_barrier(barrier, 0)
 
     def _send(self, piece: int, values: list[Value]) -> None:
