@@ -18,6 +18,10 @@ extern "C" {
 
 #define PRECAST_API __attribute__((visibility("default")))
 
+/* Rises when something is added. Nothing is ever removed or changed. */
+#define PRECAST_ABI_VERSION 1
+PRECAST_API int precast_abi_version(void);
+
 typedef enum precast_status {
   PRECAST_OK = 0,
   PRECAST_INPUT_ERROR = 1,       /* a wrong dtype, shape, device or value */
@@ -90,6 +94,7 @@ typedef struct precast_prepare_args {
 PRECAST_API precast_status precast_prepare(const precast_plan* plan,
                                            const precast_prepare_args* args);
 
+/* This struct never grows. */
 typedef struct precast_tensor {
   void* data;
   const int64_t* shape;
@@ -109,7 +114,8 @@ typedef struct precast_matmul_args {
   void* stream;
 } precast_matmul_args;
 
-/* The workspace that precast_matmul needs. Only `args->x` has to be set. It is usually 0. */
+/* The workspace that precast_matmul needs. It is usually 0. Only `args->x` has to be set, and its
+ * data may be NULL, which stands for an address that is aligned to 16 bytes. */
 PRECAST_API precast_status precast_workspace_bytes(const precast_plan* plan,
                                                    const precast_matmul_args* args, size_t* bytes);
 

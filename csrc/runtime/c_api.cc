@@ -54,6 +54,8 @@ precast_status create_plan(const precast_pack* pack, const precast_weight_desc* 
 
 }  // namespace
 
+int precast_abi_version() { return PRECAST_ABI_VERSION; }
+
 const char* precast_last_error() { return last_error.c_str(); }
 
 precast_status precast_pack_open(const char* path, precast_pack** pack) {

@@ -158,12 +158,15 @@ void Plan::matmul(const precast_matmul_args& args) const {
   if (!args.x || !args.y) fail(PRECAST_INPUT_ERROR, "x or y is null: pass both");
   check_buffer(args.prepared, "prepared");
   const Rows x(*args.x, "x", activation_, weight_.K), y(*args.y, "out", activation_, weight_.N);
+  x.check_address("x");
+  y.check_address("out");
   check_output(args, x, y);
   Variables variables = padded_;
   variables.weight = address_of(args.prepared);
   Span bias_span{0, 0};
   if (args.bias) {
     const Rows bias(*args.bias, "bias", activation_, weight_.N);
+    bias.check_address("bias");
     if (args.bias->ndim != 1) {
       fail(PRECAST_INPUT_ERROR, "bias has shape ", shape_text(*args.bias),
            ": pass a bias of shape [", weight_.N, "]");

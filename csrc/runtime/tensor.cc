@@ -71,6 +71,9 @@ Rows::Rows(const precast_tensor& tensor, const char* name, int32_t dtype, int64_
       axes[rank++] = axis;
     }
   }
+}
+
+void Rows::check_address(const char* name) const {
   if (count && (!address || address % kElementBytes)) {
     fail(PRECAST_INPUT_ERROR, name, " has a null or odd address: pass an array that holds data");
   }

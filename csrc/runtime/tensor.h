@@ -28,6 +28,8 @@ struct Rows {
   // Checks the dtype, and that the last axis has `columns` elements.
   Rows(const precast_tensor& tensor, const char* name, int32_t dtype, int64_t columns);
 
+  void check_address(const char* name) const;
+
   // Whether the rows are contiguous and lie `stride()` apart without overlapping.
   bool is_matrix() const;
   int64_t stride() const { return rank ? axes[0].stride : column.size; }

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from precast._errors import InputError
 from precast._host import to_numpy
-from precast._libraries import library_of
+from precast._libraries import about_to_write, library_of
 from precast._reference import reference_matmul
 from precast._weights import QuantizedWeight
 
@@ -29,6 +29,8 @@ def cpu_matmul(x: Any, weight: QuantizedWeight, activation: str, bias: Any, out:
     target = _view(out, "out", library, activation)
     if library == "jax" or not target.flags.writeable:
         raise InputError("out is immutable: leave it unset, and use the result")
+    if library is None and not out.dtype.isnative:
+        raise InputError("out has a foreign byte order: pass an array in this machine's order")
     if target.shape != y.shape:
         raise InputError(f"out has shape {list(target.shape)}: pass one of shape {list(y.shape)}")
     if _overlaps_itself(target):
@@ -36,6 +38,7 @@ def cpu_matmul(x: Any, weight: QuantizedWeight, activation: str, bias: Any, out:
     for name, array in inputs.items():
         if np.shares_memory(target, array):
             raise InputError(f"out overlaps {name}: give out memory of its own")
+    about_to_write(out)
     target[...] = y
     return out
 

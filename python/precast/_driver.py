@@ -69,6 +69,13 @@ def device_count() -> int:
     return int(_get(c_int, "cuDeviceGetCount"))
 
 
+def current_ordinal() -> int:
+    """The GPU of this thread's context. Without a context or a working driver it is 0."""
+    with suppress(DriverError):
+        return int(_get(c_int, "cuCtxGetDevice"))
+    return 0
+
+
 @dataclass(frozen=True)
 class Device:
     ordinal: int

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from precast import _driver, _native
@@ -42,18 +43,42 @@ def gpu_call_for(x: Any) -> Call:
     empty_strided = getattr(guards, "_empty_strided_cuda", None)
     if empty_strided is None or type(x) is not torch.Tensor:
         return _torch
-    one_gpu, current_device = torch.cuda.device_count() == 1, torch.cuda.current_device
+    one_gpu, current_device = torch.cuda.device_count() <= 1, torch.cuda.current_device
 
     def plain_torch(x: Any, weight: PreparedWeight, bias: Any, out: Any) -> Any:
-        if one_gpu or weight._ordinal == current_device():
-            return weight._plan.matmul(weight._address, x, bias, out, empty_strided, x.dtype, None)
-        return _torch(x, weight, bias, out)
+        if out is not None or not (one_gpu or weight._ordinal == current_device()):
+            return _torch(x, weight, bias, out)
+        if bias is not None or x.is_neg() or x.storage_offset():
+            x, bias = _as_stored(x, "x"), _as_stored(bias, "bias")
+        return weight._plan.matmul(weight._address, x, bias, None, empty_strided, x.dtype, None)
 
     return plain_torch
 
 
 def _torch(x: Any, weight: PreparedWeight, bias: Any, out: Any) -> Any:
+    x, bias, out = _as_stored(x, "x"), _as_stored(bias, "bias"), about_to_write(out)
     return weight._plan.matmul(weight._address, x, bias, out, _new_empty, x, None)
+
+
+def _as_stored(tensor: Any, name: str) -> Any:
+    """DLPack shows neither torch's lazy negation, nor that a view's storage has been freed."""
+    if not isinstance(tensor, sys.modules["torch"].Tensor):
+        return tensor
+    if (offset := tensor.storage_offset()) and tensor.numel():
+        with suppress(RuntimeError):  # such a tensor is refused when it is read
+            if tensor.data_ptr() == offset * tensor.element_size():
+                raise InputError(f"{name} has no storage: pass a tensor that holds data")
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def about_to_write(out: Any) -> Any:
+    """Tells autograd, which would otherwise use the new values for someone else's gradient."""
+    if out is not None and library_of(out) == "torch":
+        if _as_stored(out, "out") is not out:
+            raise InputError("out is a lazily negated view: pass out.resolve_neg(), or none")
+        if not out.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(out)
+    return out
 
 
 def _new_empty(shape: Sizes, strides: Sizes, like: Any) -> Any:
@@ -113,7 +138,7 @@ def _torch_without_exchange_api(x: Any, weight: PreparedWeight, bias: Any, out: 
     torch = sys.modules["torch"]
     return _call_with_capsules(
         "torch",
-        (x, bias, out),
+        (_as_stored(x, "x"), _as_stored(bias, "bias"), about_to_write(out)),
         weight,
         empty=x.new_empty,
         export=lambda tensor: torch.utils.dlpack.to_dlpack(tensor.detach()),

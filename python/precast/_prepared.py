@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import sys
 from typing import Any, NoReturn
 
 from precast import _driver, _native
@@ -61,7 +62,7 @@ class PreparedWeight:
 
 def prepare(
     weight: QuantizedWeight,
-    device: Any = "cuda:0",
+    device: Any = "cuda",
     activation: Any = "bfloat16",
     *,
     batch_invariant: bool = False,
@@ -69,7 +70,7 @@ def prepare(
 ) -> PreparedWeight:
     """Lay `weight` out on `device` and load its kernels. It is ready for any stream on return.
 
-    `device` is "cuda:N" or "cpu", or such a torch device. "cuda" alone means "cuda:0".
+    `device` is "cuda:N" or "cpu", or such a torch device. "cuda" is the current GPU.
     With `batch_invariant`, a row's result has the same bits whatever else is in the batch.
     With `dependent_launch`, a matmul may start up while the kernel before it ends.
     """
@@ -124,5 +125,13 @@ def _parse_device(device: Any) -> int | None:
     if text == "cpu":
         return None
     if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", text):
-        return int(match[1] or 0)
+        return int(match[1]) if match[1] else _current_gpu()
     raise InputError(f"device {device!r} is not understood: pass 'cuda:0', 'cuda:1', ... or 'cpu'")
+
+
+def _current_gpu() -> int:
+    """torch may put off telling the driver which GPU it has made current."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        return int(torch.cuda.current_device())
+    return _driver.current_ordinal()

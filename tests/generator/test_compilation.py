@@ -11,8 +11,8 @@ from precast_build.catalog import load_catalog
 from precast_build.emit import compiler, toolchain
 from precast_build.errors import BuildError
 from precast_build.kernels import kernel as kernels
-from precast_build.kernels.schedule import SharedMemory, why_illegal
-from precast_build.problem import FORMATS
+from precast_build.kernels.schedule import Schedule, SharedMemory, why_illegal
+from precast_build.problem import FORMATS, Format
 from precast_build.tune import space
 from support import SMALL_CATALOG
 from support.tuning import FORMAT
@@ -103,3 +103,19 @@ def test_the_basic_schedules_of_every_format_compile(architecture):
         for schedule in space.schedules(format, architecture, "basic")
     }
     assert compiler.compile_all(targets).keys() == targets
+
+
+def test_the_environment_cannot_add_compiler_flags(monkeypatch):
+    source = 'extern "C" __global__ void kernel(int* y) { *y = 1; }'
+    plain = toolchain.compile_cubin("kernel", source, "sm_80", None)
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-G")
+    assert toolchain.compile_cubin("kernel", source, "sm_80", None) == plain
+
+
+@pytest.mark.parametrize(
+    "schedule", ["mma_m16_n32x1_slices4_stages2", "wgmma_m64_n16x8_slices1_stages4"]
+)
+def test_templates_allow_a_scale_for_every_16_columns(schedule):
+    target = kernels.matmul(Format("uint4", 16, "float16"), Schedule.parse(schedule)), "sm_90a"
+    cubin = compiler.compile_all([target])[target].cubin
+    assert toolchain.count_instructions(cubin, target[0].matrix_instruction) >= 8

@@ -146,3 +146,11 @@ def test_tune_without_a_suitable_gpu(driver, tune, tmp_path, capfd, gpus, messag
     assert tune() == 1
     assert capfd.readouterr().err.startswith(f"precast-build: {message}")
     assert not (tmp_path / "database").exists()
+
+
+def test_results_of_an_older_source_are_not_resumed(measure, results):
+    assert measure().returncode == 0
+    stale = results.read_text().replace(read_lines(results)[0]["source"], "0" * 16)
+    results.write_text(stale)
+    assert "holds results of other kernel sources: choose another file" in measure().stderr
+    assert results.read_text() == stale

@@ -14,6 +14,7 @@ VIEWS = {
     "every other column": lambda: random_x(9, 1024)[:, ::2],
     "expanded rows": lambda: random_x(1, 512).expand(9, 512),
     "expanded columns": lambda: random_x(9, 1).expand(9, 512),
+    "lazily negated": lambda: torch._neg_view(random_x(9, 512)),
     "vector": lambda: random_x(512),
     "batched": lambda: random_x(2, 3, 512),
     "batched slice": lambda: random_x(4, 7, 512)[:, 2:5],
@@ -122,6 +123,27 @@ def test_activations_or_outputs_of_more_than_two_to_the_31_elements(m, n, k):
     assert_product(y[rows], x[rows], weight)
 
 
+def without_storage(x):
+    view = x[1:]
+    x.untyped_storage().resize_(0)
+    return view
+
+
+def test_autograd_notices_a_write_to_out():
+    parameter, out = torch.nn.Parameter(random_x(4, 64)), random_x(4, 64)
+    loss = (parameter * out).sum()
+    precast.matmul(random_x(4, 256), precast.prepare(random_weight(64, 256)), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_inference_mode():
+    weight = random_weight(64, 256)
+    with torch.inference_mode():
+        x, ready = random_x(4, 256), precast.prepare(weight)
+        assert_product(precast.matmul(x, ready, out=precast.matmul(x, ready)), x, weight)
+
+
 def test_parameters_and_out():
     weight, x = random_weight(64, 256), torch.nn.Parameter(random_x(4, 256))
     bias, out = torch.nn.Parameter(random_x(64)), random_x(4, 64)
@@ -137,6 +159,8 @@ def test_parameters_and_out():
         (lambda x: {"x": x.cpu()}, "x is not on a GPU"),
         (lambda x: {"x": x.to("meta")}, "x (cannot be read|is not on a GPU)"),
         (lambda x: {"x": x.to_sparse()}, "x cannot be read"),
+        (lambda x: {"x": without_storage(x)}, "x has no storage"),
+        (lambda x: {"x": x, "out": torch._neg_view(x.clone())}, "out is a lazily negated"),
         (lambda x: {"x": x[:, :128]}, "last axis must have size 256"),
         (lambda x: {"x": x[0, 0]}, "x has 0 axes"),
         (lambda x: {"x": x, "bias": x[0].cpu()}, "bias is not on a GPU"),

@@ -11,6 +11,7 @@ from support.gpu import families
 # Driver allocations have exact sizes, so memcheck sees what a caching allocator would hide.
 RUN_EVERY_SCHEDULE = """
 import os, sys
+from dataclasses import replace
 from pathlib import Path
 from precast import _driver
 from precast._bench.health import pinned_schedules, runnable_families
@@ -26,6 +27,12 @@ for family in runnable_families(pack, device):
             trial = Trial(pack, kind, device, 19, cold=False)
             for schedule, split in pinned_schedules(family, 2):
                 assert trial.fault(pack.plan(kind, 0, schedule, split), 19, repeats=1) is None
+            # More tiles than SMs, so that a persistent block reuses its ring.
+            kind = replace(kind, n=128 * device.processors + 75, k=256, dependent_launch=True)
+            schedule = "wgmma_m256_n16x8_slices1_stages3_persistent"
+            if schedule in family["schedules"]:
+                trial = Trial(pack, kind, device, 3, cold=False)
+                assert trial.fault(pack.plan(kind, 0, schedule), 3, repeats=1) is None
         print("ran", family["format"])
 """
 

@@ -124,3 +124,21 @@ def test_a_prepared_weight_describes_itself_and_cannot_be_stored():
         pickle.dumps(weight)
     with pytest.raises(InputError, match="weight is a ndarray: pass a QuantizedWeight"):
         precast.prepare(DENSE, "cpu")
+
+
+def test_an_out_that_could_only_be_written_as_a_copy_is_refused():
+    weight = precast.prepare(WEIGHT, "cpu", "float16")
+    with pytest.raises(InputError, match="foreign byte order"):
+        precast.matmul(X.astype(np.float16), weight, out=np.zeros((M, N), ">f2"))
+    with pytest.raises(InputError, match="lazily negated"):
+        precast.matmul(
+            torch.tensor(X).half(), weight, out=torch._neg_view(torch.zeros(M, N).half())
+        )
+
+
+def test_autograd_notices_a_write_to_out():
+    out = torch.ones(M, N).half()
+    loss = (torch.nn.Parameter(out.clone()) * out).sum()
+    precast.matmul(torch.tensor(X).half(), precast.prepare(WEIGHT, "cpu", "float16"), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -15,6 +15,7 @@ static void check(precast_status status) {
 
 int main(int argc, char** argv) {
   const int64_t n = atoll(argv[1]), k = atoll(argv[2]), m = atoll(argv[3]);
+  if (precast_abi_version() != PRECAST_ABI_VERSION) return 99;
   precast_pack* pack;
   check(precast_pack_open(MISTAKE("path") ? "absent.pack" : NULL, &pack));
 
@@ -34,11 +35,12 @@ int main(int argc, char** argv) {
   check(precast_prepare(plan, &prepare));
 
   const int64_t x_shape[] = {m, k}, y_shape[] = {m, n};
-  const precast_tensor x = {AT(4), x_shape, NULL, 2, PRECAST_BFLOAT16};
+  precast_tensor x = {NULL, x_shape, NULL, 2, PRECAST_BFLOAT16};
   const precast_tensor y = {AT(5), y_shape, NULL, 2, PRECAST_BFLOAT16};
   precast_matmul_args args = {.struct_size = sizeof args, .x = &x};
   check(precast_workspace_bytes(plan, &args, &args.workspace_bytes));
   printf("%zu %zu\n", precast_prepared_bytes(plan), args.workspace_bytes);
+  x.data = AT(4); /* the query needs no memory yet */
   args.workspace_bytes -= MISTAKE("small workspace");
   args.workspace = MISTAKE("shared workspace") ? AT(4) : AT(6);
   args.prepared = prepare.prepared;

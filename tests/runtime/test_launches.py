@@ -166,3 +166,16 @@ def test_threads_do_not_mix_up_their_arguments(machine, process):
 def test_a_child_that_was_forked_after_import_can_multiply(machine, process):
     assert process.in_fork("first_call", N, K).shape == (1, N)
     assert machine.launches()[-1].role == "matmul"
+
+
+def test_the_default_device_is_the_current_one(machine):
+    script = """
+import numpy, precast
+from precast import _driver
+weight = precast.quantize(numpy.ones((16, 128)), "int4")
+print(precast.prepare(weight).device)
+with _driver.device(1).current():
+    print(precast.prepare(weight).device, precast.prepare(weight, "cuda:0").device)
+"""
+    result = machine.run(machine.python, "-c", script, gpus=[HOPPER, HOPPER])
+    assert result.stdout.split() == ["cuda:0", "cuda:1", "cuda:0"]

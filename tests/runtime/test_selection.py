@@ -8,8 +8,8 @@ from precast_build.architectures import ARCHITECTURES
 from precast_build.build import build_pack
 from precast_build.emit import compiler
 from precast_build.kernels import kernel as kernels
-from precast_build.problem import Problem
 from precast_build.tune import space
+from precast_build.tune.model import modelled_nanoseconds
 from support import tuning
 from support.machine import ADA, AMPERE, BLACKWELL, HOPPER, UNKNOWN
 from support.tuning import FORMAT, SCHEDULES, K, N, record
@@ -144,9 +144,17 @@ def test_the_dispatcher_and_the_generator_read_the_model_alike(machine):
     for _ in range(40):
         n, k = random_size(generator, 2**16), 128 * random_size(generator, 256)
         m = generator.choice([8, 16, 64, 128, 1024, 4096])
-        best = space.ranked(Problem(FORMAT, n, k, m), ARCHITECTURES["sm_80"], "basic")[0]
-        (choice,) = process.choices(None, n, k, [m])
-        assert (choice.schedule, choice.split) == (best.schedule.name, best.split)
+        ampere = ARCHITECTURES["sm_80"]
+        times = {
+            schedule.name: modelled_nanoseconds(
+                FORMAT, schedule, ampere, m, n, k, 1, AMPERE.processors
+            )
+            for schedule in space.schedules(FORMAT, ampere, "basic")
+        }
+        choice, above = process.choices(None, n, k, [m, m + 1])
+        # The choice for the next larger M stands unless the model promises over 2%.
+        keeps = times[above.schedule] <= min(times.values()) * 1.02
+        assert times[choice.schedule] == (times[above.schedule] if keeps else min(times.values()))
 
 
 @pytest.mark.parametrize("gpu", [HOPPER, AMPERE], ids=lambda gpu: gpu.name)

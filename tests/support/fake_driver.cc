@@ -159,6 +159,7 @@ FAKE(cuDeviceGetName, (char* name, int size, CUdevice device), false,
 FAKE(cuDevicePrimaryCtxRetain, (CUcontext * context, CUdevice device), false,
      *context = &gpus().at(device))
 FAKE(cuCtxGetCurrent, (CUcontext * context), false, *context = current())
+FAKE(cuCtxGetDevice, (CUdevice * device), true, *device = current()->ordinal)
 FAKE(cuCtxPushCurrent_v2, (CUcontext context), false, contexts.push_back(context))
 FAKE(cuCtxPopCurrent_v2, (CUcontext * context), true, *context = current(), contexts.pop_back())
 FAKE(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode*), false, )

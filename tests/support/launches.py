@@ -51,7 +51,7 @@ class Launched(SimpleNamespace):
         assert self.shared_bytes == facts.shared_bytes
         assert self.arguments == each(map(_variable, facts.arguments))
         assert self.maps == [
-            {"dims": each(value.dims), "strides": each(value.byte_strides), "box": value.box}
+            {"dims": each(value.dims), "strides": each(value.byte_strides), "box": each(value.box)}
             for value in (argument.value for argument in facts.arguments)
             if isinstance(value, TensorMap)
         ]

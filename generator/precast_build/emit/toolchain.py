@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import importlib.util
+import os
 import re
+import shutil
 import struct
 import subprocess
 import tempfile
@@ -70,8 +72,11 @@ def count_instructions(cubin: bytes, instruction: str) -> int:
 
 
 def _run(what: str, folder: str, tool: str, *arguments: str) -> str:
+    # Flags from the environment would change a cubin without changing its cache key.
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("NVCC_")}
+    environment["NVCC_CCBIN"] = shutil.which(os.environ.get("CXX") or "c++") or "gcc"
     result = subprocess.run(
-        [find_tool(tool), *arguments], cwd=folder, capture_output=True, text=True, check=False
+        [find_tool(tool), *arguments], cwd=folder, env=environment, capture_output=True, text=True
     )
     if result.returncode:
         raise BuildError(f"{tool} failed on {what}:\n{result.stdout}{result.stderr}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -44,8 +45,9 @@ def merge(results: Sequence[Path], database: Path) -> None:
 
 def tune(catalog: Catalog, top: int, device: int, database: Path, folder: Path) -> None:
     """All three on this machine. The results in `folder` let an interrupted run resume."""
-    candidates, results = folder / "candidates.pack", folder / "results.jsonl"
+    candidates = folder / "candidates.pack"
     write_candidates(catalog, _architecture_of(device, catalog), top, candidates)
+    results = folder / f"{hashlib.sha256(candidates.read_bytes()).hexdigest()[:16]}.jsonl"
     _runtime("measure", str(candidates), "-o", str(results), "--device", str(device))
     try:
         merge([results], database)

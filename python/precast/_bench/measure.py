@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from precast import _driver
-from precast._bench.results import Candidate, pending_problems, read_finished
+from precast._bench.results import Candidate, pending_problems, read_finished, refuse_older_kernels
 from precast._errors import DriverError
 from precast._plans import Pack
 
@@ -23,6 +23,7 @@ PROGRESS_SECONDS = 10
 def measure(pack_path: Path, results_path: Path, ordinal: int, timeout: float) -> None:
     pack, device = Pack(pack_path), _driver.device(ordinal)
     pack.native.verify()
+    refuse_older_kernels(results_path, pack, device)
     total = sum(map(len, pending_problems(pack, device, read_finished(results_path))))
     print(f"{total} candidates to measure on {device.name}", flush=True)
     done, reported = 0, time.monotonic()

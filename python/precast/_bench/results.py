@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from precast._errors import InputError
 from precast._plans import Pack
 
 FORMAT_VERSION = 1
+_REQUIRED = {"version", "gpu", "architecture", "format", "schedule", "source"}
 _OUTCOME = ("microseconds", "error")
 
 Candidate = dict[str, Any]
@@ -22,7 +24,7 @@ def _identity(result: Candidate) -> str:
 
 
 def _is_result(value: object) -> bool:
-    return isinstance(value, dict) and value.keys() >= {"version", "gpu", "schedule", "source"}
+    return isinstance(value, dict) and value.keys() >= _REQUIRED
 
 
 def read_finished(path: Path) -> set[str]:
@@ -55,3 +57,13 @@ def pending_problems(pack: Pack, device: Device, finished: set[str]) -> Iterator
         candidates = [common | candidate for candidate in problem["candidates"]]
         if pending := [item for item in candidates if _identity(item) not in finished]:
             yield pending
+
+
+def refuse_older_kernels(path: Path, pack: Pack, device: Device) -> None:
+    """Times of code that no longer exists must not compete with the pack's."""
+    kernel = operator.itemgetter("architecture", "format", "schedule")
+    problems = pending_problems(pack, device, set())
+    sources = {kernel(item): item["source"] for candidates in problems for item in candidates}
+    for result in map(json.loads, read_finished(path)):
+        if sources.get(kernel(result), result["source"]) != result["source"]:
+            raise InputError(f"{path} holds results of other kernel sources: choose another file")
