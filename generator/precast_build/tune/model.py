@@ -5,6 +5,7 @@ The constants are a least-squares fit to H100 times. Other cards scale it by the
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from precast_build.architectures import Architecture
@@ -36,6 +37,7 @@ SEND_NS_PER_SUM = 0.135
 CONTENTION_PERCENT = 18  # what it adds when the SMs and memory are equally busy
 
 
+@functools.cache
 def _step_nanoseconds(
     format: Format, schedule: Schedule, architecture: Architecture
 ) -> tuple[int, int]:
@@ -53,6 +55,7 @@ def _step_nanoseconds(
     return round(throughput), round(latency) + WGMMA_WAIT_NS * (schedule.template == "wgmma")
 
 
+@functools.cache
 def _resident_blocks(format: Format, schedule: Schedule, architecture: Architecture) -> int:
     if schedule.persistent or schedule.borrows_registers:
         return 1
