@@ -1,6 +1,7 @@
 """Weight types, group sizes, activation types, and the bit stream that holds a weight's codes."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precast._errors import InputError
+from precast._host import E2M1, E4M3, E5M2, E8M0, row_chunks
 
 
 @dataclass(frozen=True)
@@ -20,18 +22,56 @@ class WeightType:
     bits: int
     min_code: int
     max_code: int
-    has_zeros: bool
+    has_zeros: bool = False  # whether it may have zero points
+    is_integer: bool = True  # otherwise a code is the position of a value in a table
+    float_type: np.dtype[Any] | None = None  # whose bit patterns the codes are
+    group_size: int | None = None  # where the format fixes it
+    scale_type: np.dtype[Any] | None = None  # likewise
 
+
+def _table_type(name: str, bits: int, **details: Any) -> WeightType:
+    return WeightType(name, bits, 0, 2**bits - 1, is_integer=False, **details)
+
+
+INTEGER_BITS = (1, 2, 3, 4, 8)
 
 WEIGHT_TYPES = {
     row.name: row
     for row in (
-        WeightType("int4", bits=4, min_code=-8, max_code=7, has_zeros=False),
-        WeightType("uint4", bits=4, min_code=0, max_code=15, has_zeros=True),
+        *(WeightType(f"int{b}", b, -(2 ** (b - 1)), 2 ** (b - 1) - 1) for b in INTEGER_BITS),
+        *(WeightType(f"uint{b}", b, 0, 2**b - 1, has_zeros=True) for b in INTEGER_BITS),
+        WeightType("ternary", 2, -1, 1),
+        _table_type("nf4", 4),
+        _table_type("table4", 4),
+        _table_type("fp4_e2m1", 4, float_type=E2M1),
+        _table_type("mxfp4", 4, float_type=E2M1, group_size=32, scale_type=E8M0),
+        _table_type("nvfp4", 4, float_type=E2M1, group_size=16, scale_type=E4M3),
+        _table_type("fp8_e4m3", 8, float_type=E4M3),
+        _table_type("fp8_e5m2", 8, float_type=E5M2),
     )
 }
 
-GROUP_SIZES = (32, 64, 128)
+# What callers may ask for. A checkpoint may bring any other size.
+GROUP_SIZES = (16, 32, 64, 128)
+
+NF4_VALUES = (
+    -1.0,
+    -0.6961928009986877,
+    -0.5250730514526367,
+    -0.39491748809814453,
+    -0.28444138169288635,
+    -0.18477343022823334,
+    -0.09105003625154495,
+    0.0,
+    0.07958029955625534,
+    0.16093020141124725,
+    0.24611230194568634,
+    0.33791524171829224,
+    0.44070982933044434,
+    0.5626170039176941,
+    0.7229568362236023,
+    1.0,
+)
 
 _ACTIVATION_NAMES = {
     "float16": "float16",
@@ -48,6 +88,16 @@ def weight_type(dtype: object) -> WeightType:
         return WEIGHT_TYPES[dtype.lower()]
     names = ", ".join(map(repr, WEIGHT_TYPES))
     raise InputError(f"dtype {dtype!r} is not a weight type: use one of {names}")
+
+
+def field_values(code_type: WeightType) -> NDArray[np.float32]:
+    """What each stored field stands for. A "table4" weight brings its own values instead."""
+    fields = np.arange(2**code_type.bits, dtype=np.uint8)
+    if code_type.float_type is not None:
+        return fields.view(code_type.float_type).astype(np.float32)
+    if code_type.name == "nf4":
+        return np.array(NF4_VALUES, np.float32)
+    return fields.astype(np.float32) + np.float32(code_type.min_code)
 
 
 def normalize_group_size(group_size: object) -> int | None:
@@ -114,6 +164,16 @@ def unpack_bits(packed: NDArray[np.uint8], bits: int, count: int) -> NDArray[np.
             lane |= packed[:, byte + 1 :: period_bytes][:, :width] << (8 - shift)
         fields[:, slot::period_fields] = lane & (2**bits - 1)
     return fields
+
+
+def pack_rows(
+    shape: tuple[int, int], bits: int, fields_of: Callable[[slice], NDArray[Any]]
+) -> NDArray[np.uint8]:
+    """Pack a matrix whose fields are made a few rows at a time, so that temporaries stay small."""
+    packed = np.empty((shape[0], packed_bytes(shape[1], bits)), np.uint8)
+    for rows in row_chunks(*shape):
+        packed[rows] = pack_bits(fields_of(rows).astype(np.uint8, copy=False), bits)
+    return packed
 
 
 def _period(bits: int) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 import ml_dtypes
@@ -11,6 +12,11 @@ from numpy.typing import NDArray
 from precast._errors import InputError
 
 BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+E2M1: np.dtype[Any] = np.dtype(ml_dtypes.float4_e2m1fn)
+E4M3: np.dtype[Any] = np.dtype(ml_dtypes.float8_e4m3fn)
+E5M2: np.dtype[Any] = np.dtype(ml_dtypes.float8_e5m2)
+E8M0: np.dtype[Any] = np.dtype(ml_dtypes.float8_e8m0fnu)
+WIDE_FLOATS: tuple[np.dtype[Any], ...] = (np.dtype(np.float16), BFLOAT16, np.dtype(np.float32))
 
 # A chunk's float32 temporaries fit a core's cache.
 CHUNK_ELEMENTS = 2**17
@@ -74,5 +80,14 @@ def row_chunks(rows: int, columns: int, elements: int = CHUNK_ELEMENTS) -> Itera
 
 def describe_first(name: str, array: NDArray[Any], bad: NDArray[np.bool_], row: int = 0) -> str:
     """The first bad element as "w[3, 5] is nan". `bad` covers the rows of `array` from `row` on."""
-    bad_row, column = divmod(int(bad.argmax()), bad.shape[1])
-    return f"{name}[{row + bad_row}, {column}] is {array[row + bad_row, column]!s}"
+    index = [int(i) for i in np.unravel_index(int(bad.argmax()), bad.shape)]
+    if not index:
+        return f"{name} is {array!s}"
+    index[0] += row
+    return f"{name}{index} is {array[tuple(index)]!s}"
+
+
+def as_int(value: object, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise InputError(f"{name} is {value!r}: pass an integer")
+    return int(value)

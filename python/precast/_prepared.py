@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from precast import _driver, _native
 from precast._errors import InputError
 from precast._formats import activation_name
+from precast._kernel_support import require_kernel, require_matrix
 from precast._plans import DTYPE_CODES, WeightKind, shared_plan
 from precast._weights import QuantizedWeight
 
@@ -80,11 +81,15 @@ def prepare(
             "from precast.quantize or QuantizedWeight.from_codes"
         )
     ordinal = _parse_device(device)
+    n, k = require_matrix(weight._parts)
+    if ordinal is not None:
+        require_kernel(weight._parts)
     kind = WeightKind(
         weight.dtype,
         weight.group_size,
         activation_name(activation),
-        *weight.shape,
+        n,
+        k,
         weight._group_offset,
         bool(batch_invariant),
         bool(dependent_launch),
@@ -99,6 +104,7 @@ def prepare(
 def lay_out(
     weight: QuantizedWeight, kind: WeightKind, ordinal: int, plan: _native.Plan
 ) -> PreparedWeight:
+    require_kernel(weight._parts)  # tuners and checks come here without `prepare`
     device = _driver.device(ordinal)
     stream = _driver.stream_of(device)
     parts = [part for part in (weight._packed, weight._scales, weight._zeros) if part is not None]

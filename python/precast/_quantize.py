@@ -8,60 +8,119 @@ from numpy.typing import NDArray
 from precast._errors import InputError
 from precast._formats import (
     WeightType,
+    field_values,
     group_count,
     normalize_group_size,
+    pack_bits,
     packed_bytes,
     weight_type,
 )
 from precast._host import BFLOAT16, describe_first, is_float, row_chunks, to_numpy
-from precast._weights import QuantizedWeight, matrix_shape, pack_codes
+from precast._parts import check_group_size
+from precast._weights import QuantizedWeight
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_FLOAT32_TINY = float(np.finfo(np.float32).tiny)
+_BFLOAT16_MAX = (2 - 2**-7) * 2.0**127
+_NVFP4_LARGEST = 6 * 448  # the largest code times the largest scale
+_USUAL_FOR_THE_TYPE: Any = object()
 
 
-def quantize(w: Any, dtype: str, group_size: int | None = 128) -> QuantizedWeight:
+def quantize(w: Any, dtype: str, group_size: int | None = _USUAL_FOR_THE_TYPE) -> QuantizedWeight:
     """Round a float matrix to the nearest low-bit values. None moves by more than half a step.
 
     Args:
         w: Finite floats [N, K], as a NumPy, torch, CuPy or JAX array on any device.
-        dtype: "int4" (symmetric) or "uint4" (with zero points).
-        group_size: 32, 64 or 128 columns a scale, where the last group may be short;
-            or None or -1 for one scale a row.
+        dtype: A weight type, such as "int4" (symmetric), "uint4" (with zero points) or "nf4".
+        group_size: 16, 32, 64 or 128 columns a scale, where the last group may be short;
+            or None or -1 for one scale a row. Left out, it is 128, or the format's own size
+            for "mxfp4" and "nvfp4".
     """
     code_type = weight_type(dtype)
+    if code_type.name == "table4":
+        raise InputError("table4 needs a table: pass it, with codes, to QuantizedWeight.from_codes")
+    if group_size is _USUAL_FOR_THE_TYPE:
+        group_size = code_type.group_size or 128
     group_size = normalize_group_size(group_size)
+    check_group_size(code_type, group_size)
     w = to_numpy(w, "w")
-    n, k = matrix_shape(w, "w")
+    if w.ndim != 2 or w.size == 0:
+        raise InputError(
+            f"w has shape {list(w.shape)}: pass a matrix [N, K] with N >= 1 and K >= 1"
+        )
     if not is_float(w.dtype):
         raise InputError(
             f"w has dtype {w.dtype}: pass floats, "
             "or use QuantizedWeight.from_codes for values that are already quantised"
         )
 
+    n, k = w.shape
     groups, group_width = group_count(k, group_size), min(group_size or k, k)
     packed = np.empty((n, packed_bytes(k, code_type.bits)), np.uint8)
-    scales = np.empty((n, groups), BFLOAT16)
+    scales = np.empty((n, groups), code_type.scale_type or BFLOAT16)
     zeros = np.empty((n, groups), np.uint8) if code_type.has_zeros else None
-    # Tiny values may underflow. What overflows float32 is reported below.
+    # Tiny values may underflow. What overflows float32 is reported by `_finite_rows`.
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+        global_scale = _nvfp4_global_scale(w) if code_type.name == "nvfp4" else None
         for rows in row_chunks(n, groups * group_width):
-            # Every range includes zero, so zeros can fill a short last group.
-            padded = np.zeros((rows.stop - rows.start, groups * group_width), np.float32)
-            padded[:, :k] = w[rows]
-            finite = np.isfinite(padded)
-            if not finite.all():
-                raise InputError(
-                    f"{describe_first('w', w, ~finite, rows.start)}: only finite values within "
-                    "float32's range can be quantised, so replace it first"
-                )
-            grouped = padded.reshape(-1, groups, group_width)
-            codes, scales[rows], chunk_zeros = _quantize_groups(grouped, code_type)
-            packed[rows] = pack_codes(codes.reshape(padded.shape)[:, :k], code_type)
-            if zeros is not None and chunk_zeros is not None:
-                zeros[rows] = chunk_zeros
+            grouped = _finite_rows(w, rows, groups * group_width).reshape(-1, groups, group_width)
+            if code_type.is_integer:
+                codes, scales[rows], chunk_zeros = _quantize_groups(grouped, code_type)
+                if zeros is not None and chunk_zeros is not None:
+                    zeros[rows] = chunk_zeros
+            else:
+                codes, scales[rows] = _quantize_to_table(grouped, code_type, global_scale)
+            fields = codes.reshape(len(codes), -1)[:, :k] - code_type.min_code
+            packed[rows] = pack_bits(fields.astype(np.uint8), code_type.bits)
     return QuantizedWeight._from_packed(
-        packed, scales, zeros, dtype=dtype, k=k, group_size=group_size
+        packed, scales, zeros, dtype=dtype, k=k, group_size=group_size, global_scale=global_scale
     )
+
+
+def _finite_rows(w: NDArray[Any], rows: slice, width: int) -> NDArray[np.float32]:
+    # Every range includes zero, so zeros can fill a short last group.
+    padded = np.zeros((rows.stop - rows.start, width), np.float32)
+    padded[:, : w.shape[1]] = w[rows]
+    finite = np.isfinite(padded)
+    if not finite.all():
+        raise InputError(
+            f"{describe_first('w', w, ~finite, rows.start)}: only finite values within "
+            "float32's range can be quantised, so replace it first"
+        )
+    return padded
+
+
+def _nvfp4_global_scale(w: NDArray[Any]) -> NDArray[np.float32]:
+    n, k = w.shape
+    farthest = max(float(np.abs(_finite_rows(w, rows, k)).max()) for rows in row_chunks(n, k))
+    return np.array(max(farthest / _NVFP4_LARGEST, _FLOAT32_TINY), np.float32)
+
+
+def _quantize_to_table(
+    values: NDArray[np.float32], code_type: WeightType, global_scale: NDArray[np.float32] | None
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The codes and scales of values [rows, groups, width], for a type with uneven levels."""
+    levels, codes = _sorted_levels(field_values(code_type))
+    factor = 1.0 if global_scale is None else float(global_scale)
+    needed = np.abs(values).max(axis=2).astype(np.float64) / (levels[-1] * factor)
+    if code_type.scale_type is None:
+        scales = np.minimum(_round_up_to_bfloat16(needed), _BFLOAT16_MAX)
+    else:
+        choices, _ = _sorted_levels(np.arange(256, dtype=np.uint8).view(code_type.scale_type))
+        scales = choices[np.searchsorted(choices[:-1], needed)]
+    steps = np.where(scales == 0, 1, scales * factor)[..., None]
+    nearest = np.searchsorted((levels[:-1] + levels[1:]) / 2, values / steps)
+    # A level beyond float32's range gives way to its neighbour towards zero.
+    overflows = np.abs(levels[nearest] * steps) > _FLOAT32_MAX
+    nearest[overflows] -= np.sign(values[overflows]).astype(np.intp)
+    return codes[nearest], scales
+
+
+def _sorted_levels(table: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
+    """A table's distinct finite values in rising order, and the first position of each."""
+    levels, positions = np.unique(table.astype(np.float64), return_index=True)
+    finite = np.isfinite(levels)
+    return levels[finite], positions[finite]
 
 
 def _quantize_groups(
@@ -80,7 +139,9 @@ def _quantize_groups(
         # The other side may overshoot the highest code by half a step.
         other_side = np.minimum(below, above)
         needed = np.maximum(farthest / -code_type.min_code, other_side / (code_type.max_code + 0.5))
-    steps = _keep_levels_finite(_round_up_to_bfloat16(needed), farthest)
+    # With one or two bits, a step can be as large as the values themselves.
+    steps = np.minimum(_round_up_to_bfloat16(needed), _BFLOAT16_MAX)
+    steps = np.minimum(_keep_levels_finite(steps, farthest), _BFLOAT16_MAX)
 
     scales = steps if code_type.has_zeros else np.where(above > below, -steps, steps)
     divisors = np.where(steps == 0, 1, scales).astype(np.float32)

@@ -41,7 +41,7 @@ def reference_matmul(
     # As in a kernel, NaN and infinity pass through without a warning.
     with np.errstate(all="ignore"):
         for channels in row_chunks(n, k, _TILE_ELEMENTS):
-            values = weight._dequantize_rows(channels.start, channels.stop).astype(np.float64)
+            values = weight._parts.dequantize_rows(channels).astype(np.float64)
             for rows in row_chunks(m, max(values.shape), _TILE_ELEMENTS):
                 tile = x_rows[rows].astype(np.float64) @ values.T
                 if bias is not None:

@@ -126,7 +126,7 @@ def test_value_that_is_not_finite_is_located(value, w_type, shown):
         ((np.ones(4), "int4"), r"w has shape \[4\]"),
         ((np.ones((0, 4)), "int4"), "N >= 1"),
         ((np.ones((2, 4), np.int8), "int4"), "from_codes"),
-        ((np.ones((2, 4)), "q4"), "use one of 'int4', 'uint4'"),
+        ((np.ones((2, 4)), "q4"), "use one of .*'int4', .*'uint4'"),
         ((np.ones((2, 4)), "int4", 0), "group_size 0"),
     ],
 )

@@ -183,9 +183,9 @@ def test_from_packed_adopts_arrays_and_checks_their_shapes():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"dtype": "int5"}, "use one of 'int4', 'uint4'"),
-        ({"group_size": 48}, "use 32, 64, 128, or None"),
-        ({"group_size": 32.0}, "use 32, 64, 128, or None"),
+        ({"dtype": "int5"}, "use one of .*'int4', .*'uint4'"),
+        ({"group_size": 48}, "use 16, 32, 64, 128, or None"),
+        ({"group_size": 32.0}, "use 16, 32, 64, 128, or None"),
         ({"codes": [1, 2]}, r"codes has shape \[2\]"),
         ({"codes": np.zeros((2, 0), np.uint8)}, "K >= 1"),
         ({"codes": [[1.0], [2.0]]}, "codes has dtype float64"),
@@ -198,10 +198,9 @@ def test_from_packed_adopts_arrays_and_checks_their_shapes():
         ({"scales": [[1.0], [np.nan]]}, r"scales\[1, 0\] is nan"),
         ({"scales": np.array([[np.inf], [1]], bfloat16)}, r"scales\[0, 0\] is inf"),
         ({"scales": [[1e39], [1.0]]}, r"scales\[0, 0\] is 1e\+39"),
-        ({"zeros": None}, "uint4 needs zero points"),
         ({"dtype": "int4"}, "int4 has no zero points"),
         ({"zeros": [8, 8]}, r"zeros has shape \[2\]"),
-        ({"zeros": [[8.0], [8.0]]}, "zeros has dtype float64"),
+        ({"zeros": [[8.0], [np.inf]]}, r"zeros\[1, 0\] is inf"),
         ({"zeros": [[8], [16]]}, r"zeros\[1, 0\] is 16"),
     ],
 )

@@ -1,0 +1,44 @@
+"""One portable weight as a safetensors file. The names of `Parts`' fields are its keys."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from precast._errors import InputError, UnsupportedError
+from precast._parts import GROUP_ARRAYS, Parts
+from precast._safetensors import SafetensorsFile, write_safetensors
+
+FORMAT_VERSION = "1"
+_VERSION_KEY, _LAYOUT_KEY = "precast_format_version", "precast_layout"
+_LAYOUT = {"dtype", "k", "group_size", "group_offset", "block_rows", "row_offset"}
+_TENSORS = {"packed", *GROUP_ARRAYS, "group_index", "table", "global_scale"}
+
+
+def save_parts(parts: Parts, path: Path) -> None:
+    layout = json.dumps({name: getattr(parts, name) for name in sorted(_LAYOUT)})
+    write_safetensors(path, parts.arrays(), {_VERSION_KEY: FORMAT_VERSION, _LAYOUT_KEY: layout})
+
+
+def load_parts(path: Path) -> Parts:
+    file = SafetensorsFile(path)
+    version = file.metadata.get(_VERSION_KEY)
+    if version is None:
+        raise InputError(
+            f"{path} was not written by QuantizedWeight.save: "
+            "use precast.load_checkpoint for a model's files"
+        )
+    if version != FORMAT_VERSION:
+        raise UnsupportedError(
+            f"{path} has format version {version}, but this release reads version "
+            f"{FORMAT_VERSION}: upgrade Precast"
+        )
+    tensors: dict[str, Any] = {"zeros": None} | {name: file.read(name) for name in file.entries}
+    try:
+        layout = json.loads(file.metadata.get(_LAYOUT_KEY, "{}"))
+        if set(layout) != _LAYOUT or not {"packed", "scales"} <= set(tensors) <= _TENSORS:
+            raise ValueError(f"its parts are not those of format version {FORMAT_VERSION}")
+        parts = Parts(**tensors, **layout)
+        parts.check_values()
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged: {error}") from error
+    return parts

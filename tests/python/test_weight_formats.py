@@ -1,0 +1,242 @@
+"""Every weight format: its values, its shards, its file, and where it may run."""
+
+import dataclasses
+import json
+import pickle
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import precast
+from precast import InputError, QuantizedWeight, UnsupportedError, _prepared
+from precast._formats import NF4_VALUES, WEIGHT_TYPES
+from precast._parts import Parts
+from precast._safetensors import SafetensorsFile, write_safetensors
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+each_dtype = pytest.mark.parametrize("dtype", WEIGHT_TYPES)
+E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+FP8 = {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp8_e5m2": ml_dtypes.float8_e5m2}
+
+
+def random_codes(rng, dtype, shape):
+    """Codes, their levels, and any further arguments."""
+    if dtype in FP8:
+        codes = rng.standard_normal(shape).astype(FP8[dtype])
+        return codes, codes.astype(np.float32), {}
+    codes = rng.integers(WEIGHT_TYPES[dtype].min_code, WEIGHT_TYPES[dtype].max_code + 1, shape)
+    if dtype == "table4":
+        table = rng.standard_normal(16, np.float32)
+        return codes, table[codes], {"table": table}
+    if dtype == "nf4":
+        return codes, np.float32(NF4_VALUES)[codes], {}
+    return codes, E2M1[codes] if "fp4" in dtype else codes.astype(np.float32), {}
+
+
+def random_weight(rng, dtype, shape):
+    """A weight with a random mix of features, and its values worked out from the definition."""
+    *experts, n, k = shape
+    codes, values, options = random_codes(rng, dtype, shape)
+    size = {"mxfp4": 32, "nvfp4": 16}.get(dtype)
+    is_free, block_rows = size is None, 1
+    if is_free:
+        size, block_rows = [16, 32, 128, None][rng.integers(4)], int(rng.choice([1, 1, 5, 16]))
+    group = np.arange(k) // (size or k)
+    if is_free and size and rng.integers(2):
+        options["group_index"] = group = rng.permutation(group)
+    per_group = (*experts, -(-n // block_rows), group.max() + 1)
+
+    def spread(array):
+        return array.astype(np.float32)[..., np.arange(n) // block_rows, :][..., group]
+
+    scales = rng.uniform(-2, 2, per_group).astype(np.float16)
+    if dtype == "mxfp4":
+        scales = (2.0 ** rng.integers(-9, 9, per_group)).astype(ml_dtypes.float8_e8m0fnu)
+    elif dtype == "nvfp4":
+        scales = scales.astype(ml_dtypes.float8_e4m3fn)
+    convention = rng.integers(4) if dtype.startswith("uint") else 0
+    if convention in (1, 2):
+        zeros = rng.integers(0, 2, per_group) if convention == 1 else rng.uniform(0, 3, per_group)
+        options["zeros"], values = zeros, values - spread(zeros)
+    values = values * spread(scales)
+    if convention == 3:
+        options["offsets"] = rng.standard_normal(per_group, np.float32)
+        values = values - spread(options["offsets"])
+    if rng.integers(2):
+        options["global_scale"] = np.float32(rng.uniform(0.1, 2, experts))
+        values = values * np.reshape(options["global_scale"], (*experts, 1, 1))
+    weight = QuantizedWeight.from_codes(
+        codes, scales, dtype=dtype, group_size=size, block_rows=block_rows, **options
+    )
+    return weight, values
+
+
+def assert_holds(weight, values):
+    assert weight.shape == values.shape
+    assert_array_equal(weight.dequantize(), values, strict=True)
+    weight._parts.check_values()
+    for array in weight._parts.arrays().values():
+        assert array.flags.c_contiguous and not array.flags.writeable
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [(30, 210), (6, 30, 210)])
+def test_values_survive_any_cuts_a_file_and_a_pickle(dtype, shape, tmp_path):
+    rng = np.random.default_rng([len(shape), *dtype.encode()])
+    cuts = [(-1, 2), (-1, 3), (-1, 5), (-1, 7), (-2, 2), (-2, 3), (0, 1 if len(shape) == 2 else 3)]
+    for _ in range(6):
+        weight, values = random_weight(rng, dtype, shape)
+        assert_holds(weight, values)
+        for axis, world in rng.permutation(cuts):
+            axis, rank = axis % len(shape), rng.integers(world)
+            weight, values = weight.shard(axis, rank, world), np.split(values, world, axis)[rank]
+            assert_holds(weight, values)
+        weight.save(tmp_path / "w")
+        for again in (QuantizedWeight.load(tmp_path / "w"), pickle.loads(pickle.dumps(weight))):
+            assert_holds(again, values)
+            assert (repr(again), again.nbytes) == (repr(weight), weight.nbytes)
+    assert [path.name for path in tmp_path.iterdir()] == ["w"]
+
+
+def test_experts_are_indexed():
+    stack, values = random_weight(np.random.default_rng(0), "nvfp4", (3, 4, 40))
+    assert_array_equal([expert.dequantize() for expert in stack], values)
+    assert_holds(stack[np.int64(-1)], values[-1])
+    with pytest.raises(IndexError, match="no expert 3"):
+        stack[3]
+    with pytest.raises(InputError, match="only a stack"):
+        stack[0][0]
+    for device in ("cpu", "cuda:0"):
+        with pytest.raises(UnsupportedError, match=r"prepare each weight\[e\]"):
+            precast.prepare(stack, device)
+
+
+def test_scales_and_zero_points_are_optional_or_per_tensor():
+    def values(*arrays, **options):
+        return QuantizedWeight.from_codes(*arrays, **options).dequantize().tolist()
+
+    assert values([[-1, 0], [1, 1]], dtype="ternary") == [[-1, 0], [1, 1]]
+    assert values([[0, 3], [1, 2]], 0.5, dtype="uint2") == [[0, 1.5], [0.5, 1]]
+    assert values([[0, 3], [1, 2]], None, 2, dtype="uint2") == [[-2, 1], [-1, 0]]
+    assert values([[0, 1]], 2.0, 0.5, dtype="uint1") == [[-1, 1]]
+    assert values([[1, 15]], np.uint8([[128]]), dtype="mxfp4", group_size=32) == [[1, -12]]
+    assert values([[0x7E, 0xB8]], dtype="fp8_e4m3") == [[448, -1]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "ternary"}, r"codes\[0, 1\] is 2"),
+        ({"dtype": "table4"}, "pass both or neither"),
+        ({"dtype": "nf4", "table": np.ones(16)}, "pass both or neither"),
+        ({"dtype": "table4", "table": np.ones(8)}, r"table has shape \[8\]"),
+        ({"dtype": "fp8_e4m3", "codes": [[1, 127]]}, "NaN or infinity"),
+        ({"dtype": "mxfp4"}, "every 32 columns"),
+        ({"dtype": "nvfp4", "group_size": 16, "scales": 1.0}, "convert it to float8_e4m3fn"),
+        ({"dtype": "nf4", "offsets": 1.0}, "no zero points"),
+        ({"zeros": 1, "offsets": 1.0}, "only one"),
+        ({"group_index": [0, 1], "group_size": 32}, r"group_index\[1\] is 1"),
+        ({"group_index": [0], "group_size": 32}, r"group_index has shape \[1\]"),
+        ({"group_index": [0, 0]}, "pass a group_size"),
+        ({"block_rows": 0}, "block_rows is 0"),
+        ({"global_scale": np.nan}, "global_scale is nan"),
+        ({"global_scale": [1.0, 2.0]}, r"global_scale has shape \[2\]"),
+    ],
+)
+def test_from_codes_names_the_mistake(options, message):
+    with pytest.raises(InputError, match=message):
+        QuantizedWeight.from_codes(**({"codes": [[0, 2]], "dtype": "uint4"} | options))
+
+
+@pytest.mark.parametrize("dtype", sorted(set(WEIGHT_TYPES) - {"table4"}))
+def test_quantize_moves_nothing_by_more_than_half_the_widest_step(dtype):
+    unit = np.random.default_rng(0).uniform(-1, 1, (20, 150))
+    unit[:, ::7], unit[3] = 0, 0
+    # The widest step between levels, over the largest magnitude in a group.
+    steps = {"nf4": 0.31, "fp4_e2m1": 1 / 3, "mxfp4": 1 / 2, "nvfp4": 0.38, "ternary": 1}
+    steps |= {"fp8_e4m3": 1 / 14, "fp8_e5m2": 1 / 7}
+    step = steps.get(dtype) or 2 / (2 ** WEIGHT_TYPES[dtype].bits - 1)
+    for magnitude in (1e-30, 1, 1e30):
+        w = np.float32(unit * magnitude)
+        values = precast.quantize(w, dtype).dequantize()
+        assert np.abs(values - w).max() <= 1.01 * magnitude * step / 2
+        assert not values[w == 0].any()
+    for magnitude in (0, 1e-44, 3.4e38):
+        assert np.isfinite(precast.quantize(unit * magnitude, dtype).dequantize()).all()
+
+
+def test_files_that_cannot_be_loaded(tmp_path):
+    path = tmp_path / "w.safetensors"
+    weight = precast.quantize(np.ones((2, 8)), "uint4")
+    weight.save(path)
+    metadata, arrays = SafetensorsFile(path).metadata, weight._parts.arrays()
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(InputError, match="truncated"):
+        QuantizedWeight.load(path)
+    wider = json.dumps(json.loads(metadata["precast_layout"]) | {"k": 99})
+    for tensors, meta, kind, message in [
+        (arrays, {}, InputError, "load_checkpoint"),
+        (arrays, metadata | {"precast_format_version": "2"}, UnsupportedError, "upgrade"),
+        (arrays, metadata | {"precast_layout": wider}, InputError, "damaged: packed"),
+        (arrays | {"zeros": np.uint8([[0], [16]])}, metadata, InputError, "damaged: zeros"),
+        (arrays | {"other": np.ones(1)}, metadata, InputError, "damaged"),
+    ]:
+        write_safetensors(path, tensors, meta)
+        with pytest.raises(kind, match=message):
+            QuantizedWeight.load(path)
+    with pytest.raises(InputError, match="cannot be written"):
+        weight.save(tmp_path / "absent" / "w")
+
+
+def test_the_safetensors_package_reads_our_files(tmp_path):
+    pytest.importorskip("torch")
+    load_file = pytest.importorskip("safetensors.torch").load_file
+    weight = precast.quantize(np.ones((3, 33)), "nvfp4")
+    weight.save(tmp_path / "w")
+    assert_array_equal(load_file(tmp_path / "w")["packed"].numpy(), weight._packed)
+
+
+@each_dtype
+def test_every_format_multiplies_on_the_cpu(dtype):
+    rng = np.random.default_rng(1)
+    for _ in range(4):
+        weight, values = random_weight(rng, dtype, (7, 70))
+        x = rng.standard_normal((3, 70)).astype(np.float16)
+        y = precast.matmul(x, precast.prepare(weight, "cpu", "float16"))
+        assert_allclose(y, x.astype(np.float64) @ values.T, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "missing"),
+    [
+        *(
+            ({"dtype": name, "group_size": row.group_size}, f"the type {name}")
+            for name, row in WEIGHT_TYPES.items()
+            if name not in ("int4", "uint4", "table4")
+        ),
+        ({"dtype": "table4", "table": np.ones(16)}, "a value table"),
+        ({"group_size": 16}, "groups of 16"),
+        ({"zeros": 0.5}, "float zero points"),
+        ({"offsets": 1.0}, "offsets"),
+        ({"block_rows": 2}, "block scales"),
+        ({"global_scale": 2.0}, "a global scale"),
+        ({"group_size": 32, "group_index": np.arange(64) % 2}, "act-order"),
+    ],
+)
+def test_what_no_kernel_computes_never_reaches_one(options, missing):
+    weight = QuantizedWeight.from_codes(np.zeros((2, 64), int), **({"dtype": "uint4"} | options))
+    with pytest.raises(UnsupportedError, match=f'{missing}.*device="cpu"'):
+        precast.prepare(weight, "cuda:0")
+    with pytest.raises(UnsupportedError, match=missing):
+        _prepared.lay_out(weight, None, 0, None)
+
+
+def test_a_part_that_is_added_later_is_refused_too():
+    extended = dataclasses.make_dataclass(
+        "Extended", [("rotation", object, None)], bases=(Parts,), frozen=True
+    )
+    parts = precast.quantize(np.ones((2, 64)), "int4")._parts
+    with pytest.raises(UnsupportedError, match="rotation"):
+        precast.prepare(QuantizedWeight._of(extended(**parts.as_dict(), rotation=1)), "cuda:0")
