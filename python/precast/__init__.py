@@ -6,6 +6,7 @@ from precast._ops import Choice, explain, matmul
 from precast._prepared import PreparedWeight, prepare
 from precast._quantize import quantize
 from precast._weights import QuantizedWeight
+from precast.checkpoints import load_checkpoint
 
 __all__ = [
     "Choice",
@@ -18,6 +19,7 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "explain",
+    "load_checkpoint",
     "matmul",
     "prepare",
     "quantize",

@@ -1,0 +1,120 @@
+"""The mapping that `load_checkpoint` returns."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from numpy.typing import NDArray
+
+from precast._errors import InputError, UnsupportedError
+from precast._safetensors import as_path
+from precast._weights import QuantizedWeight
+from precast.checkpoints._awq import Awq
+from precast.checkpoints._bitnet import BitNet
+from precast.checkpoints._bitsandbytes import Bitsandbytes
+from precast.checkpoints._compressed_tensors import CompressedTensors
+from precast.checkpoints._fp8 import Fp8
+from precast.checkpoints._gptq import Gptq
+from precast.checkpoints._modelopt import ModelOpt
+from precast.checkpoints._mxfp4 import Mxfp4
+from precast.checkpoints._reader import Reader
+from precast.checkpoints._settings import Settings, find_settings
+from precast.checkpoints._tensors import FLOATS, Layer, Tensors
+
+_READERS: dict[str, type[Reader]] = {
+    "awq": Awq,
+    "bitnet": BitNet,
+    "bitsandbytes": Bitsandbytes,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "gptq": Gptq,
+    "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
+}
+
+
+class Checkpoint(Mapping[str, QuantizedWeight]):
+    """The quantised layers of a model, by name. Each lookup reads its layer from disk."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = as_path(path)
+        if not os.path.exists(self._path):  # noqa: PTH110 (never raises)
+            raise InputError(f"{self._path} does not exist: pass the folder of a downloaded model")
+        folder = self._path if self._path.is_dir() else self._path.parent
+        settings = find_settings(folder)
+        base_name = settings.get("model_file_base_name") if settings else None
+        self._tensors = Tensors(folder, self._path, base_name)
+        self._reader = self._choose_reader(settings)
+        self._layers = dict.fromkeys(sorted(self._reader.layer_names()))
+        first = next(iter(self._layers), None)
+        with _blaming(f"{self._path}, from layer {first!r} on" if first else str(self._path)):
+            self._reader.check_settings()
+            if first is None:
+                raise InputError(
+                    f"the config says {self._reader.settings.method}, but no layer has that "
+                    "format's tensors: check that the config belongs to these files"
+                )
+
+    def _choose_reader(self, settings: Settings | None) -> Reader:
+        if settings is None:
+            # gpt-oss's original files have no settings, and only they use such names.
+            if not self._tensors.layers_with("_weight.blocks"):
+                raise InputError(
+                    f"{self._path} has no quantisation settings, in config.json or a side file: "
+                    "for a model that is not quantised, use precast.quantize"
+                )
+            settings = Settings({"quant_method": "mxfp4"})
+        if settings.method not in _READERS:
+            raise UnsupportedError(
+                f"{self._path}: quant_method {settings.method!r} is not supported: "
+                f"use a checkpoint in one of {', '.join(_READERS)}"
+            )
+        return _READERS[settings.method](settings, self._tensors)
+
+    def __getitem__(self, name: str) -> QuantizedWeight:
+        with self._reading(name) as layer:
+            parts = self._reader.read(layer)
+            parts.check_values()
+        return QuantizedWeight._of(parts)
+
+    def bias(self, name: str) -> NDArray[Any] | None:
+        """A layer's bias as it is stored, [N] or [E, N], or None if it has none."""
+        with self._reading(name) as layer:
+            for stem, suffix in ((name, ".bias"), (name.removesuffix("_weight"), "_bias")):
+                if stem + suffix in self._tensors:
+                    return Layer(stem, layer.tensors).read(suffix, FLOATS)
+        return None
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[Layer]:
+        if name not in self._layers:
+            if f"{name}.weight" in self._tensors:
+                raise KeyError(f"{name} is not quantised in {self._path}")
+            raise KeyError(name)
+        with _blaming(f"layer {name!r}"):
+            yield Layer(name, self._tensors)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._layers  # Mapping's own would read the layer
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layers)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    # Mapping's own comparison would read every layer.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __repr__(self) -> str:
+        method = self._reader.settings.method
+        return f"<{method} checkpoint of {len(self)} layers at {str(self._path)!r}>"
+
+
+@contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, UnsupportedError) as error:
+        raise type(error)(f"{place}: {error}") from error.__cause__

@@ -1,0 +1,19 @@
+"""MXFP4 as gpt-oss stores it."""
+
+from precast._errors import InputError
+from precast._parts import Parts
+from precast.checkpoints._floats import fp4_parts
+from precast.checkpoints._reader import Reader
+from precast.checkpoints._tensors import Layer
+
+
+class Mxfp4(Reader):
+    def layer_names(self) -> set[str]:
+        return self.tensors.layers_with("_blocks", ".blocks", "_scales", ".scales")
+
+    def read(self, layer: Layer) -> Parts:
+        codes, scale = layer.one_of("_blocks", ".blocks"), layer.one_of("_scales", ".scales")
+        *rows, _, block_bytes = layer.shape(codes, ranks=(3, 4))
+        if block_bytes != 16:
+            raise InputError(f"its blocks have {block_bytes} bytes, but MXFP4's have 16")
+        return fp4_parts(layer, layer.read(codes, ("U8",)).reshape(*rows, -1), scale, "mxfp4")
