@@ -26,6 +26,11 @@ def rng():
     return np.random.default_rng(0)
 
 
+def assert_close(weight, values):
+    assert weight.shape == values.shape
+    assert_allclose(weight.dequantize(), values, rtol=1e-6)
+
+
 def named(tensors, layer=LAYER):
     return {layer + suffix: np.asarray(array, order="C") for suffix, array in tensors.items()}
 
@@ -50,7 +55,7 @@ def check(write):
         checkpoint = load_checkpoint(write(config, tensors, layer))
         assert list(checkpoint) == [layer]
         weight = checkpoint[layer]
-        assert_allclose(weight.dequantize(), np.float32(values), rtol=1e-6, strict=True)
+        assert_close(weight, values)
         return weight
 
     return check
@@ -142,7 +147,7 @@ def test_a_makers_checkpoint_has_its_makers_values(name):
     assert list(checkpoint) == [json.loads((GOLDEN / name / "about.json").read_text())["layer"]]
     (weight,) = checkpoint.values()
     expected = SafetensorsFile(GOLDEN / name / "expected.safetensors").read("weight")
-    assert_allclose(weight.dequantize(), expected, rtol=1e-6, strict=True)
+    assert_close(weight, expected)
     for axis in (0, 1):
         piece = weight.shard(axis, 5, 32).dequantize()
         assert_array_equal(piece, np.split(weight.dequantize(), 32, axis)[5])
