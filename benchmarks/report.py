@@ -66,7 +66,7 @@ def _peers(results: Results) -> None:
 
     def describe(cell: dict[str, float]) -> str:
         time, name = _best_peer(cell)
-        text = f"{cell['precast']:.4g} / {time:.4g} {name[:2].title()}"
+        text = f"{cell['precast']:.4g} / {time:.4g} {PEERS.get(name, name).split()[0]}"
         return f"**{text}**" if time < cell["precast"] else text
 
     shapes = next(iter(plain.values()))

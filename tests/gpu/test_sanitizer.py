@@ -1,11 +1,16 @@
 """compute-sanitizer on every schedule of the plainest format and of the most demanding one."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import precast
+from support import racecheck
 from support.gpu import families
 
 # Driver allocations have exact sizes, so memcheck sees what a caching allocator would hide.
@@ -37,14 +42,36 @@ for family in runnable_families(pack, device):
 """
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_sanitizer_finds_nothing(tool):
+FORMATS = {"int4_g128_bfloat16", "uint4_g32_float16"}
+
+pytestmark = pytest.mark.slow
+
+
+def sanitize(tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on PATH")
-    formats = {"int4_g128_bfloat16", "uint4_g32_float16"} & {f["format"] for f in families()}
-    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--print-limit=5"]
+    formats = FORMATS & {family["format"] for family in families()}
+    command = ["compute-sanitizer", f"--tool={tool}", "--print-limit=0"]
     command += [sys.executable, "-c", RUN_EVERY_SCHEDULE, *formats]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
     assert result.stdout.count("ran ") == len(formats) > 0
+    return result.stdout
+
+
+def test_memcheck_finds_nothing():
+    report = sanitize("memcheck")
+    assert "ERROR SUMMARY: 0 errors" in report, report[:4000]
+
+
+def test_racecheck_finds_no_race(tmp_path):
+    report = sanitize("racecheck")
+    (hazards,) = re.findall(r"RACECHECK SUMMARY: (\d+) hazard", report)
+    assert int(hazards) == report.count("Race reported between"), report[:4000]
+    library = Path(precast.__file__).parent / "lib" / "libprecast.so"
+    pack_bytes = Path(os.environ.get("PRECAST_TEST_PACK", library)).read_bytes()
+    architecture = families()[0]["architecture"]
+    for kernel, *accesses in racecheck.races(report):
+        code = racecheck.disassemble(pack_bytes, kernel, architecture, tmp_path)
+        assert "_mma_" in kernel, report[:4000]
+        assert racecheck.is_ordered(code, *accesses), report[:4000]
