@@ -49,9 +49,9 @@ void check_device(DLDevice actual, const char* name, int expected) {
   const bool on_gpu = actual.device_type == kDLCUDA || actual.device_type == kDLCUDAManaged;
   if (on_gpu && actual.device_id == expected) return;
   const std::string place = on_gpu ? "on cuda:" + std::to_string(actual.device_id) : "not on a GPU";
-  raise(PRECAST_INPUT_ERROR, name + (" is " + place) + ", but the weight is on cuda:" +
-                                 std::to_string(expected) + ": move " + name +
-                                 " there, or prepare the weight on its device");
+  raise(PRECAST_INPUT_ERROR, name + (" is " + place) +
+                                 ", but the weight is on cuda:" + std::to_string(expected) +
+                                 ": move " + name + " there, or prepare the weight on its device");
 }
 
 }  // namespace

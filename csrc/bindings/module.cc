@@ -36,8 +36,9 @@ class Plan {
     const precast_weight_desc desc{sizeof desc,  dtype,      n,      k,      group_size,
                                    group_offset, activation, device, options};
     precast_plan* created;
-    check(schedule ? precast_private_plan_pinned(pack.handle.get(), &desc, schedule, split, &created)
-                   : precast_plan_create(pack.handle.get(), &desc, &created));
+    check(schedule
+              ? precast_private_plan_pinned(pack.handle.get(), &desc, schedule, split, &created)
+              : precast_plan_create(pack.handle.get(), &desc, &created));
     handle_.reset(created);
   }
 
@@ -45,8 +46,9 @@ class Plan {
 
   void prepare(uintptr_t codes, uintptr_t scales, int64_t scale_dtype, uintptr_t zeros,
                uintptr_t prepared, uintptr_t stream) const {
-    const precast_prepare_args args{sizeof args,       pointer(codes),  pointer(scales), pointer(zeros),
-                                    pointer(prepared), pointer(stream), scale_dtype};
+    const precast_prepare_args args{sizeof args,    pointer(codes),    pointer(scales),
+                                    pointer(zeros), pointer(prepared), pointer(stream),
+                                    scale_dtype};
     check(precast_prepare(handle_.get(), &args));
   }
 
@@ -141,7 +143,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("has_exchange_api", &has_exchange_api);
   py::class_<Pack>(module, "Pack")
       .def(py::init<const char*>())
-      .def("description", [](const Pack& pack) { return precast_private_description(pack.handle.get()); })
+      .def("description",
+           [](const Pack& pack) { return precast_private_description(pack.handle.get()); })
       .def("verify", [](const Pack& pack) { check(precast_private_verify(pack.handle.get())); });
   py::class_<Plan>(module, "Plan")
       .def(py::init<const Pack&, const char*, int64_t, int64_t, int32_t, int32_t, int32_t, int32_t,

@@ -74,7 +74,9 @@ precast_status precast_plan_create(const precast_pack* pack, const precast_weigh
 
 void precast_plan_destroy(precast_plan* plan) { delete plan; }
 
-size_t precast_prepared_bytes(const precast_plan* plan) { return plan ? plan->prepared_bytes() : 0; }
+size_t precast_prepared_bytes(const precast_plan* plan) {
+  return plan ? plan->prepared_bytes() : 0;
+}
 
 precast_status precast_prepare(const precast_plan* plan, const precast_prepare_args* args) {
   return guarded([&] { required(plan, "plan").prepare(versioned(args, "args")); });

@@ -18,8 +18,8 @@ template <typename Function>
 Function find_function(void* library, const char* name) {
   void* const function = dlsym(library, name);
   if (!function) {
-    fail(PRECAST_DRIVER_ERROR, "the NVIDIA driver lacks ", name, ": install driver ",
-         kOldestDriver, " or later");
+    fail(PRECAST_DRIVER_ERROR, "the NVIDIA driver lacks ", name, ": install driver ", kOldestDriver,
+         " or later");
   }
   return reinterpret_cast<Function>(function);
 }
@@ -52,11 +52,9 @@ const char* remedy(CUresult result) {
     case CUDA_ERROR_NOT_INITIALIZED:
       return "CUDA cannot be used after a fork from a process that used it; "
              "start workers with the 'spawn' method";
-    case CUDA_ERROR_OUT_OF_MEMORY:
-      return "free some GPU memory";
+    case CUDA_ERROR_OUT_OF_MEMORY: return "free some GPU memory";
     case CUDA_ERROR_INVALID_HANDLE:
-    case CUDA_ERROR_INVALID_CONTEXT:
-      return "pass a live stream of the weight's own device";
+    case CUDA_ERROR_INVALID_CONTEXT: return "pass a live stream of the weight's own device";
     case CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED:
     case CUDA_ERROR_STREAM_CAPTURE_INVALIDATED:
       return "prepare weights before capturing a CUDA graph";
@@ -112,7 +110,8 @@ const Device& device(int ordinal) {
   static auto& devices = *new std::map<int, Device>;  // plans may outlive static destructors
   const std::lock_guard lock(mutex);
   const auto found = devices.find(ordinal);
-  return (found != devices.end() ? found : devices.emplace(ordinal, describe(ordinal)).first)->second;
+  return (found != devices.end() ? found : devices.emplace(ordinal, describe(ordinal)).first)
+      ->second;
 }
 
 DeviceGuard::DeviceGuard(const Device& device) {

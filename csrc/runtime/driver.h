@@ -8,12 +8,14 @@
 namespace precast {
 
 // The names are the library's own symbols: cuda.h maps the plain names differently per release.
+// clang-format off
 #define PRECAST_DRIVER_FUNCTIONS(F)                                                          \
   F(cuInit) F(cuGetErrorName) F(cuDeviceGetCount) F(cuDeviceGet) F(cuDeviceGetName)          \
   F(cuDeviceGetAttribute) F(cuDevicePrimaryCtxRetain) F(cuCtxGetCurrent)                     \
   F(cuCtxPushCurrent_v2) F(cuCtxPopCurrent_v2) F(cuModuleLoadData) F(cuModuleGetFunction)    \
   F(cuFuncSetAttribute) F(cuOccupancyMaxActiveBlocksPerMultiprocessor)                       \
   F(cuOccupancyMaxActiveClusters) F(cuTensorMapEncodeTiled) F(cuLaunchKernelEx)
+// clang-format on
 
 struct Driver {
 #define PRECAST_POINTER(name) decltype(&::name) name;

@@ -9,13 +9,14 @@
 namespace precast {
 
 // Every name that a pack may use. Addresses are integers too, and strides count elements.
+// clang-format off
 #define PRECAST_VARIABLES(V)                                                               \
   V(M) V(N) V(K) V(split) V(processors) V(group_size) V(group_offset) V(groups)            \
-  V(dependent)                                                                             \
-  V(x) V(x_stride) V(weight) V(bias) V(bias_stride) V(y) V(y_stride)                       \
+  V(dependent) V(x) V(x_stride) V(weight) V(bias) V(bias_stride) V(y) V(y_stride)          \
   V(codes) V(scales) V(zeros) V(scale_dtype)                                               \
   V(outer_stride) V(middle_stride) V(column_stride) V(middle_rows) V(inner_rows)           \
   V(bounds) V(report) V(m_period) V(n_period)
+// clang-format on
 
 struct Variables {
 #define PRECAST_FIELD(name) int64_t name = 0;

@@ -44,13 +44,13 @@ void encode(const Argument& argument, const Variables& variables, CUtensorMap* m
     element_strides[axis] = 1;
   }
   const Driver& api = driver();
-  api.check(api.cuTensorMapEncodeTiled(
-                map, static_cast<CUtensorMapDataType>(argument.dtype),
-                static_cast<cuuint32_t>(rank), reinterpret_cast<void*>(argument.value(variables)),
-                dims, strides, box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                static_cast<CUtensorMapSwizzle>(argument.swizzle),
-                static_cast<CUtensorMapL2promotion>(argument.l2_promotion),
-                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+  api.check(api.cuTensorMapEncodeTiled(map, static_cast<CUtensorMapDataType>(argument.dtype),
+                                       static_cast<cuuint32_t>(rank),
+                                       reinterpret_cast<void*>(argument.value(variables)), dims,
+                                       strides, box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                       static_cast<CUtensorMapSwizzle>(argument.swizzle),
+                                       static_cast<CUtensorMapL2promotion>(argument.l2_promotion),
+                                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
             "describing an array to the copy engine");
 }
 
@@ -103,7 +103,8 @@ LoadedKernel::LoadedKernel(const std::shared_ptr<const Pack>& pack, const Kernel
   const std::lock_guard lock(mutex);
   const std::pair key(&kernel, device.ordinal);
   auto found = loaded.find(key);
-  if (found == loaded.end()) found = loaded.emplace(key, Entry{pack, load(*pack, kernel, device)}).first;
+  if (found == loaded.end())
+    found = loaded.emplace(key, Entry{pack, load(*pack, kernel, device)}).first;
   function_ = found->second.function;
 }
 
@@ -146,9 +147,9 @@ int64_t LoadedKernel::usable_processors(int64_t split) const {
   int clusters = 0, blocks_per_processor = 0;
   api.check(api.cuOccupancyMaxActiveClusters(&clusters, function_, &configuration),
             "counting clusters");
-  api.check(api.cuOccupancyMaxActiveBlocksPerMultiprocessor(
-                &blocks_per_processor, function_, static_cast<int>(kernel_->threads),
-                kernel_->shared_bytes),
+  api.check(api.cuOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_per_processor, function_,
+                                                            static_cast<int>(kernel_->threads),
+                                                            kernel_->shared_bytes),
             "counting resident blocks");
   return std::min<int64_t>(device.processors, clusters * split / std::max(blocks_per_processor, 1));
 }

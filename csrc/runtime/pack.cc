@@ -131,13 +131,18 @@ Family read_family(Reader& in, const std::vector<Kernel>& kernels) {
   family.compare = in.reference(kernels);
   // A braced list is evaluated from left to right.
   family.variants = in.table([&] {
-    return Variant{in.reference(kernels), in.text(), in.text(), in.integer(1, kMaxInt32),
+    return Variant{in.reference(kernels),    in.text(),      in.text(), in.integer(1, kMaxInt32),
                    in.integer(1, kMaxSplit), in.expression()};
   });
   family.records = in.table([&] {
-    return Record{in.text(),     in.integer(1), in.integer(1), in.integer(1),
-                  in.integer(1, kMaxInt32),     in.reference(family.variants),
-                  in.integer(1, kMaxSplit),     in.integer(0, 1) == 1};
+    return Record{in.text(),
+                  in.integer(1),
+                  in.integer(1),
+                  in.integer(1),
+                  in.integer(1, kMaxInt32),
+                  in.reference(family.variants),
+                  in.integer(1, kMaxSplit),
+                  in.integer(0, 1) == 1};
   });
   return family;
 }

@@ -16,7 +16,8 @@ int64_t address_of(const void* pointer) { return reinterpret_cast<int64_t>(point
 int64_t ceil_div(int64_t dividend, int64_t divisor) { return (dividend + divisor - 1) / divisor; }
 
 const precast_weight_desc& checked(const precast_weight_desc& desc) {
-  if (!desc.dtype) fail(PRECAST_INPUT_ERROR, "the weight's dtype is null: pass \"int4\" or \"uint4\"");
+  if (!desc.dtype)
+    fail(PRECAST_INPUT_ERROR, "the weight's dtype is null: pass \"int4\" or \"uint4\"");
   if (std::min(desc.n, desc.k) < 1 || std::max(desc.n, desc.k) > kMaxSize) {
     fail(PRECAST_INPUT_ERROR, "the weight is [", desc.n, ", ", desc.k,
          "]: N and K must be from 1 to ", kMaxSize);
@@ -63,7 +64,8 @@ Plan::Plan(std::shared_ptr<const Pack> pack, const precast_weight_desc& desc,
   prepared_bytes_ = family_.prepared_bytes(weight_);
 
   const DeviceGuard guard(device_);
-  for (const Kernel* kernel : family_.preparation) preparation_.emplace_back(pack_, *kernel, device_);
+  for (const Kernel* kernel : family_.preparation)
+    preparation_.emplace_back(pack_, *kernel, device_);
   gather_.emplace(pack_, *family_.gather, device_);
   const std::vector<Option> options = load_options(pin);
   if (pin) {
@@ -89,8 +91,9 @@ std::vector<Option> Plan::load_options(const std::optional<Pin>& pin) const {
     }
   }
   if (options.empty()) {
-    fail(PRECAST_UNSUPPORTED_ERROR, pin ? "the schedule " + pin->schedule + " cannot run" : "no schedule fits",
-         " on ", device_.name, ", which has ", device_.shared_bytes,
+    fail(PRECAST_UNSUPPORTED_ERROR,
+         pin ? "the schedule " + pin->schedule + " cannot run" : "no schedule fits", " on ",
+         device_.name, ", which has ", device_.shared_bytes,
          " bytes of shared memory for a block: build the pack for this GPU's architecture");
   }
   return options;
@@ -104,8 +107,8 @@ const Choice& Plan::choice(int64_t m) const {
 void Plan::prepare(const precast_prepare_args& args) const {
   const bool has_zeros = family_.weight.front() == 'u';
   if (!args.codes || !args.scales || has_zeros != (args.zeros != nullptr)) {
-    fail(PRECAST_INPUT_ERROR, "a ", family_.weight, " weight is incomplete: pass codes, scales and ",
-         has_zeros ? "zeros" : "no zeros");
+    fail(PRECAST_INPUT_ERROR, "a ", family_.weight,
+         " weight is incomplete: pass codes, scales and ", has_zeros ? "zeros" : "no zeros");
   }
   if (args.scale_dtype < PRECAST_FLOAT16 || args.scale_dtype > PRECAST_FLOAT32) {
     fail(PRECAST_INPUT_ERROR, "scale_dtype is ", args.scale_dtype, ": pass a precast_dtype");
@@ -151,7 +154,8 @@ void Plan::check_output(const precast_matmul_args& args, const Rows& x, const Ro
   }
   if (y.overlaps(x)) refuse_overlap("out", "x");
   const int64_t prepared = address_of(args.prepared);
-  if (y.span.intersects({prepared, prepared + prepared_bytes_})) refuse_overlap("out", "the weight");
+  if (y.span.intersects({prepared, prepared + prepared_bytes_}))
+    refuse_overlap("out", "the weight");
 }
 
 void Plan::matmul(const precast_matmul_args& args) const {
@@ -192,7 +196,8 @@ void Plan::matmul(const precast_matmul_args& args) const {
     variables.x_stride = padded_.K;
     const Span prepared{variables.weight, variables.weight + prepared_bytes_};
     for (const Span& other : {x.span, y.span, bias_span, prepared}) {
-      if (other.intersects({variables.x, variables.x + needed})) refuse_overlap("workspace", "an argument");
+      if (other.intersects({variables.x, variables.x + needed}))
+        refuse_overlap("workspace", "an argument");
     }
     gather(x, variables.x, stream);
   }

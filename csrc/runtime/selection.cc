@@ -133,7 +133,8 @@ std::vector<Choice> choose(const std::vector<Option>& options, const Family& fam
   return {choices.rbegin(), choices.rend()};
 }
 
-std::vector<Option> with_one_arithmetic(const std::vector<Option>& options, const Variables& shape) {
+std::vector<Option> with_one_arithmetic(const std::vector<Option>& options,
+                                        const Variables& shape) {
   std::map<std::pair<std::string, int64_t>, std::vector<Option>> sets;
   for (const Option& option : options) {
     sets[{option.variant->arithmetic, option.split}].push_back(option);

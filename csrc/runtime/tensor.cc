@@ -61,7 +61,8 @@ Rows::Rows(const precast_tensor& tensor, const char* name, int32_t dtype, int64_
   for (int index = last - 1; index >= 0; --index) {
     const int64_t size = tensor.shape[index];
     if (size < 0) fail(PRECAST_INPUT_ERROR, name, " has a negative size: check its shape");
-    const Axis axis{size, tensor.strides ? tensor.strides[index] : bounded_product(count, columns, name)};
+    const Axis axis{size,
+                    tensor.strides ? tensor.strides[index] : bounded_product(count, columns, name)};
     count = bounded_product(count, size, name);
     if (size <= 1) continue;
     extend(axis);
@@ -79,9 +80,7 @@ void Rows::check_address(const char* name) const {
   }
 }
 
-bool Rows::is_matrix() const {
-  return column.stride == 1 && rank <= 1 && stride() >= column.size;
-}
+bool Rows::is_matrix() const { return column.stride == 1 && rank <= 1 && stride() >= column.size; }
 
 bool Rows::overlaps(const Rows& other) const {
   if (!span.intersects(other.span)) return false;

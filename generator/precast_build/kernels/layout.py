@@ -31,8 +31,10 @@ from precast_build.problem import Format
 TILE_ROWS = 16
 ROW_PAIRS = TILE_ROWS // 2
 STEP_COLUMNS = 128
-HALF_COLUMNS = 64  # one swizzled 128-byte row of activations
-X_COLUMN_MULTIPLE = 8  # kernels read x in 16-byte chunks
+HALF_COLUMNS = 64
+X_ROW_BYTES = HALF_COLUMNS * 2  # one token's half step, which is the span of the swizzle
+CHUNK_BYTES = 16  # the unit of a copy, and of the swizzle
+X_COLUMN_MULTIPLE = CHUNK_BYTES // 2
 FRAGMENT_COLUMNS = 16
 FRAGMENTS_PER_HALF = HALF_COLUMNS // FRAGMENT_COLUMNS
 FRAGMENTS_PER_STEP = STEP_COLUMNS // FRAGMENT_COLUMNS

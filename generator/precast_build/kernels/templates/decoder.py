@@ -10,7 +10,11 @@ from precast_build.kernels.templates.ir import Value
 
 AND_THEN_OR = 0xEA  # lop3's truth table for (a & b) | c
 BOTH_HALVES = 0x00010001
+SIGN_BIT = 0x80  # of a float's high byte
+BFLOAT16_ONES = 0x3F80 * BOTH_HALVES
+NEGATIVE_ZEROS = (SIGN_BIT << 8) * BOTH_HALVES
 SYMMETRIC_ZERO = 8
+SECOND_OPERAND = 4  # prmt numbers the bytes of its two operands from 0 to 7
 
 
 class Embedding(NamedTuple):
@@ -64,46 +68,52 @@ class BlockDecoder:
     def decode(self, fragment: int, operand: list[Value], scaled: bool) -> None:
         """Sets the four A registers to `code - zero`, times the group's scale if `scaled`."""
         group = fragment // self._layout.fragments_per_group
-        pair_type = f"{numbers.PTX_TYPE[self._dtype]}x2"
         for index, register in enumerate(operand):
             row = index % 2
             position, exponent = self._embeddings[row]
             word = self._words[fragment] >> ir.u32(4 * index - position)
             mask, base = (0xF << position) * BOTH_HALVES, (exponent << 8) * BOTH_HALVES
             ir.ptx("lop3.b32", register, word, ir.u32(mask), ir.u32(base), AND_THEN_OR)
-            self._subtract(register, self._zero(group, row))
+            self._add(register, self._zero(group, row))
             if scaled:
-                scale = self._scale_pair(group, row)
-                if self._dtype == "float16":
-                    ir.ptx(f"mul.rn.{pair_type}", register, register, scale)
-                else:
-                    ir.ptx("fma.rn.bf16x2", register, register, scale, ir.u32(0x8000 * BOTH_HALVES))
+                self._multiply(register, self._scale_pair(group, row))
 
-    def _subtract(self, register: Value, negated_zero: Value) -> None:
+    # Before sm_90, fma is bfloat16's only arithmetic.
+    def _add(self, register: Value, addend: Value) -> None:
         if self._dtype == "float16":
-            ir.ptx("add.rn.f16x2", register, register, negated_zero)
-        else:  # before sm_90, fma is bfloat16's only arithmetic
-            ir.ptx("fma.rn.bf16x2", register, register, ir.u32(0x3F80 * BOTH_HALVES), negated_zero)
+            ir.ptx("add.rn.f16x2", register, register, addend)
+        else:
+            ir.ptx("fma.rn.bf16x2", register, register, ir.u32(BFLOAT16_ONES), addend)
+
+    def _multiply(self, register: Value, factor: Value) -> None:
+        if self._dtype == "float16":
+            ir.ptx("mul.rn.f16x2", register, register, factor)
+        else:
+            ir.ptx("fma.rn.bf16x2", register, register, factor, ir.u32(NEGATIVE_ZEROS))
 
     def _zero(self, group: int, row: int) -> Value:
         """Minus the embedded zero point, in both halves."""
         position, exponent = self._embeddings[row]
-        high_byte = exponent | 0x80
+        high_byte = exponent | SIGN_BIT
         if not self._zeros:
             return ir.u32((high_byte << 8 | SYMMETRIC_ZERO << position) * BOTH_HALVES)
         byte = group % 2 * 2 + row
         key = ("zero", group, row)
         return self._permuted(
-            key, self._zeros[group // 2], ir.u32(high_byte), 0x4040 | byte * 0x101
+            key, self._zeros[group // 2], ir.u32(high_byte), (byte, SECOND_OPERAND)
         )
 
     def _scale_pair(self, group: int, row: int) -> Value:
         word = self._scales[group]
-        return self._permuted(("scale", group, row), word, word, (0x1010, 0x3232)[row])
+        return self._permuted(("scale", group, row), word, word, (2 * row, 2 * row + 1))
 
-    def _permuted(self, key: tuple[str, int, int], low: Value, high: Value, bytes_: int) -> Value:
+    def _permuted(
+        self, key: tuple[str, int, int], low: Value, high: Value, half: tuple[int, int]
+    ) -> Value:
+        """A word with these two bytes, low then high, in both halves. It is made only once."""
         if key not in self._group_terms:
-            self._group_terms[key] = ir.compute("prmt.b32", "uint32", low, high, ir.u32(bytes_))
+            selector = (half[0] | half[1] << 4) * 0x0101
+            self._group_terms[key] = ir.compute("prmt.b32", "uint32", low, high, ir.u32(selector))
         return self._group_terms[key]
 
     def scale(self, group: int, row: int) -> Value:

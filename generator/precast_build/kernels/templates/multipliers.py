@@ -8,7 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from precast_build.kernels.layout import FRAGMENT_COLUMNS, FRAGMENTS_PER_HALF, FRAGMENTS_PER_STEP
+from precast_build.kernels.layout import (
+    CHUNK_BYTES,
+    FRAGMENT_COLUMNS,
+    FRAGMENTS_PER_HALF,
+    FRAGMENTS_PER_STEP,
+    X_ROW_BYTES,
+)
 from precast_build.kernels.templates import ir, numbers
 from precast_build.kernels.templates.context import Context
 from precast_build.kernels.templates.decoder import BlockDecoder
@@ -41,11 +47,11 @@ def _load_tokens(context: Context, x_row: Value, fragment: int) -> list[list[Val
     """The B operands of this fragment and the next, for each token block."""
     lane, tokens = context.thread.lane, context.schedule.tokens
     half, chunk = divmod(fragment * 2, 8)
-    swizzled = ((chunk + lane // 8) ^ (lane % 8)) * 16
+    swizzled = ((chunk + lane // 8) ^ (lane % 8)) * CHUNK_BYTES
     operands = []
     for first_token in range(0, tokens, 8):
         operands.append(ir.registers("tokens", 4))
-        address = ir.u32(x_row + swizzled + (half * tokens + first_token) * 128)
+        address = ir.u32(x_row + swizzled + (half * tokens + first_token) * X_ROW_BYTES)
         ir.ptx("ldmatrix.sync.aligned.m8n8.x4.shared.b16", *operands[-1], address)
     return operands
 
@@ -56,7 +62,7 @@ def mma_step(context: Context, slot: Value, sums: Sums) -> None:
     element = numbers.PTX_TYPE[context.format.activation]
     instruction = f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32"
     decoders = _decoders(context, slot)
-    x_row = ir.variable("x_row", context.x_slot(slot) + context.thread.lane % 8 * 128)
+    x_row = ir.variable("x_row", context.x_slot(slot) + context.thread.lane % 8 * X_ROW_BYTES)
     weights = ir.registers("weights", 4)
     targets, tokens = sums, []
     for fragment in range(FRAGMENTS_PER_STEP):
@@ -111,7 +117,9 @@ class Wgmma:
                     decoder.decode(fragment, operand, scaled=True)
             ir.ptx("wgmma.fence.sync.aligned")
             for within, fragment in enumerate(fragments):
-                offset = half * context.schedule.tokens * 128 + within * FRAGMENT_COLUMNS * 2
+                offset = (
+                    half * context.schedule.tokens * X_ROW_BYTES + within * FRAGMENT_COLUMNS * 2
+                )
                 for sums, operand in zip(self._sums, self._operands[fragment], strict=True):
                     # The last four: accumulate, the signs of A and B, and B not transposed.
                     tail = (descriptor + ir.u64(offset >> 4), ir.true(), 1, 1, 0)

@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from precast_build.kernels.layout import HALF_COLUMNS, STEP_COLUMNS, ceil_div
+from precast_build.kernels.layout import (
+    CHUNK_BYTES,
+    HALF_COLUMNS,
+    STEP_COLUMNS,
+    X_COLUMN_MULTIPLE,
+    X_ROW_BYTES,
+    ceil_div,
+)
 from precast_build.kernels.schedule import WARP
 from precast_build.kernels.templates import ir
 from precast_build.kernels.templates.context import Context, Work
@@ -13,7 +20,7 @@ from precast_build.kernels.templates.ir import Value
 
 BULK_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
 TENSOR_COPY = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-CHUNK_BYTES = 16
+ASYNC_COPY = "cp.async.cg.shared.global"
 OPENING_BARRIER = 1
 READ_ONCE_TOKENS = 64  # such tiles are for small M, where no weight is needed twice
 
@@ -74,8 +81,9 @@ class TmaPipeline:
     def produce(self, work: Work, producer: Value, cursor: Cursor) -> None:
         context = self._context
         weight_bytes = ir.variable("weight_bytes", context.weight_bytes(work))
-        policy = []
+        copy, policy = BULK_COPY, []
         if context.schedule.tokens <= READ_ONCE_TOKENS:
+            copy += ".L2::cache_hint"
             policy = [ir.compute("createpolicy.fractional.L2::evict_first.b64", "uint64")]
         with ir.loop("step", work.first_step + producer, work.stop_step, self.producers) as step:
             full = self._full(cursor.slot)
@@ -84,16 +92,11 @@ class TmaPipeline:
             ir.ptx("mbarrier.arrive.expect_tx.shared.b64", full, expected)
             source = ir.pointer(context.weight_source(work, step))
             target = ir.u32(context.weight_slot(cursor.slot))
-            ir.ptx(
-                BULK_COPY + ".L2::cache_hint" * len(policy),
-                target,
-                source,
-                ir.u32(weight_bytes),
-                full,
-                *policy,
-            )
+            ir.ptx(copy, target, source, ir.u32(weight_bytes), full, *policy)
             for half in range(2):
-                target = ir.u32(context.x_slot(cursor.slot) + half * context.schedule.tokens * 128)
+                target = ir.u32(
+                    context.x_slot(cursor.slot) + half * context.schedule.tokens * X_ROW_BYTES
+                )
                 corner = (step * STEP_COLUMNS + half * HALF_COLUMNS, work.first_token)
                 ir.ptx(TENSOR_COPY, target, self._x_map, *corner, full)
             cursor.advance()
@@ -155,27 +158,21 @@ class AsyncCopyPipeline:
         for start in range(0, context.memory.weight_slot_bytes, self._threads * CHUNK_BYTES):
             with ir.when(offset + start < self._weight_bytes):
                 operands = ir.u32(target + start), ir.pointer(source + start)
-                ir.ptx("cp.async.cg.shared.global", *operands, CHUNK_BYTES)
+                ir.ptx(ASYNC_COPY, *operands, CHUNK_BYTES)
 
     def _copy_x(self) -> None:
         """Tokens past M are left as they are; columns past K are filled with zeros."""
         context, tokens = self._context, self._context.schedule.tokens
-        inside = self._step * STEP_COLUMNS + self._chunk * 8 < context.arguments.k
+        inside = self._step * STEP_COLUMNS + self._chunk * X_COLUMN_MULTIPLE < context.arguments.k
         size = ir.variable("size", ir.u32(ir.select(inside, CHUNK_BYTES, 0)), "uint32")
         source = ir.variable("source", self._x + ir.i64(self._step) * (STEP_COLUMNS * 2), "int64")
-        half = context.x_slot(self._filled.slot) + self._chunk // 8 * (tokens * 128)
+        half = context.x_slot(self._filled.slot) + self._chunk // 8 * (tokens * X_ROW_BYTES)
         tokens_at_once = self._threads // self._chunks_per_token
         for turn in range(ceil_div(tokens, tokens_at_once)):
             token = self._token + turn * tokens_at_once
             with ir.when(token < self._tokens):
-                target = half + token * 128 + (self._chunk % 8 ^ token % 8) * CHUNK_BYTES
-                ir.ptx(
-                    "cp.async.cg.shared.global",
-                    ir.u32(target),
-                    ir.pointer(source),
-                    CHUNK_BYTES,
-                    size,
-                )
+                target = half + token * X_ROW_BYTES + (self._chunk % 8 ^ token % 8) * CHUNK_BYTES
+                ir.ptx(ASYNC_COPY, ir.u32(target), ir.pointer(source), CHUNK_BYTES, size)
             ir.assign(source, source + context.arguments.x_stride * (2 * tokens_at_once))
 
     @contextmanager
