@@ -32,6 +32,9 @@ def _catalog(arguments: argparse.Namespace) -> None:
 
 
 def _build(arguments: argparse.Namespace) -> None:
+    if not arguments.database.is_dir():  # no error, since `tune` may be about to create it
+        notice = f"there is no database at {arguments.database}, so every choice is modelled"
+        print(f"precast-build: {notice}", file=sys.stderr)
     pack = build_pack(load_catalog(arguments.catalog), read_database(arguments.database))
     write_atomically(arguments.output, pack)
 

@@ -111,3 +111,8 @@ def test_wrong_usage(command, capsys):
     with pytest.raises(SystemExit, match="2"):
         run(command)
     assert capsys.readouterr().err.startswith("usage: precast-build")
+
+
+def test_a_build_without_its_database_says_so(capsys):
+    assert main(["build", "--database=typo", "--output=modelled.pack"]) == 0
+    assert "no database at typo, so every choice is modelled" in capsys.readouterr().err
