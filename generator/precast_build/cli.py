@@ -32,11 +32,11 @@ def _catalog(arguments: argparse.Namespace) -> None:
 
 
 def _build(arguments: argparse.Namespace) -> None:
+    catalog = load_catalog(arguments.catalog)
     if not arguments.database.is_dir():  # no error, since `tune` may be about to create it
         notice = f"there is no database at {arguments.database}, so every choice is modelled"
         print(f"precast-build: {notice}", file=sys.stderr)
-    pack = build_pack(load_catalog(arguments.catalog), read_database(arguments.database))
-    write_atomically(arguments.output, pack)
+    write_atomically(arguments.output, build_pack(catalog, read_database(arguments.database)))
 
 
 def _emit(arguments: argparse.Namespace) -> None:
