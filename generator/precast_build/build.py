@@ -95,7 +95,9 @@ def _count_origins(
 ) -> dict[str, int]:
     measured: dict[tuple[str, int, int, int], bool] = {}
     for family in families:
-        for record in family.records if family.architecture == architecture else ():
+        if family.architecture != architecture:
+            continue
+        for record in family.records:
             place = (record.format, record.n, record.k, record.m)
             measured[place] = measured.get(place, False) or family.is_current(record, compiled)
     counts = Counter(measured.values())

@@ -31,7 +31,10 @@ def read_results(paths: Iterable[Path]) -> tuple[list[Record], int]:
                 raise BuildError(
                     f"{path}, line {number}: {error}; pass files from `precast measure`"
                 ) from None
-            rejected.add(_candidate(record)) if failed else timed.append(record)
+            if failed:
+                rejected.add(_candidate(record))
+            else:
+                timed.append(record)
     # One failure anywhere outweighs a good run elsewhere.
     return [record for record in timed if _candidate(record) not in rejected], len(rejected)
 
