@@ -91,6 +91,8 @@ def _zero_points(zeros: NDArray[Any], code_type: WeightType) -> dict[str, NDArra
 
 
 def _pack(codes: NDArray[Any], code_type: WeightType) -> NDArray[np.uint8]:
+    if code_type.is_dense:
+        return _dense_bytes(codes, code_type)
     if code_type.float_type is not None and codes.dtype == code_type.float_type:
         codes = codes.view(np.uint8)
     _check_codes(codes, "codes", code_type)
@@ -101,6 +103,16 @@ def _pack(codes: NDArray[Any], code_type: WeightType) -> NDArray[np.uint8]:
         lambda rows: matrix[rows].astype(np.int16) - code_type.min_code,
     )
     return packed.reshape(*codes.shape[:-1], -1)
+
+
+def _dense_bytes(codes: NDArray[Any], code_type: WeightType) -> NDArray[np.uint8]:
+    # Other integers are refused, because they are more likely values than bit patterns.
+    if codes.dtype not in (code_type.float_type, np.dtype(np.uint16)):
+        raise InputError(
+            f"codes has dtype {codes.dtype}: pass {code_type.name} values or their bit patterns "
+            "as uint16, or round other floats with precast.quantize"
+        )
+    return _copy_floats(codes.view(code_type.name), "codes").view(np.uint8)
 
 
 def _check_integers(array: NDArray[Any], name: str) -> None:

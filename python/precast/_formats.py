@@ -1,8 +1,7 @@
-"""Weight types, group sizes, activation types, and the bit stream that holds a weight's codes."""
+"""Weight types, group sizes, and the bit stream that holds a weight's codes."""
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precast._errors import InputError
-from precast._host import E2M1, E4M3, E5M2, E8M0, row_chunks
+from precast._host import BFLOAT16, E2M1, E4M3, E5M2, E8M0, row_chunks
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,10 @@ class WeightType:
     float_type: np.dtype[Any] | None = None  # whose bit patterns the codes are
     group_size: int | None = None  # where the format fixes it
     scale_type: np.dtype[Any] | None = None  # likewise
+
+    @property
+    def is_dense(self) -> bool:
+        return self.bits == 16
 
 
 def _table_type(name: str, bits: int, **details: Any) -> WeightType:
@@ -48,6 +51,8 @@ WEIGHT_TYPES = {
         _table_type("nvfp4", 4, float_type=E2M1, group_size=16, scale_type=E4M3),
         _table_type("fp8_e4m3", 8, float_type=E4M3),
         _table_type("fp8_e5m2", 8, float_type=E5M2),
+        _table_type("float16", 16, float_type=np.dtype(np.float16)),
+        _table_type("bfloat16", 16, float_type=BFLOAT16),
     )
 }
 
@@ -73,14 +78,6 @@ NF4_VALUES = (
     1.0,
 )
 
-_ACTIVATION_NAMES = {
-    "float16": "float16",
-    "fp16": "float16",
-    "half": "float16",
-    "bfloat16": "bfloat16",
-    "bf16": "bfloat16",
-}
-
 
 def weight_type(dtype: object) -> WeightType:
     """The table row for a weight type's name, in any letter case."""
@@ -92,7 +89,7 @@ def weight_type(dtype: object) -> WeightType:
 
 def field_values(code_type: WeightType) -> NDArray[np.float32]:
     """What each stored field stands for. A "table4" weight brings its own values instead."""
-    fields = np.arange(2**code_type.bits, dtype=np.uint8)
+    fields = np.arange(2**code_type.bits, dtype=field_type(code_type.bits))
     if code_type.float_type is not None:
         return fields.view(code_type.float_type).astype(np.float32)
     if code_type.name == "nf4":
@@ -117,19 +114,22 @@ def group_count(k: int, group_size: int | None, group_offset: int = 0) -> int:
     return 1 if group_size is None else -(-(k + group_offset) // group_size)
 
 
+def column_groups(k: int, group_size: int | None, group_offset: int = 0) -> NDArray[np.intp]:
+    """The group of each of those columns."""
+    if group_size is None:
+        return np.zeros(k, np.intp)
+    return (np.arange(k, dtype=np.intp) + group_offset) // group_size
+
+
 def activation_name(value: Any) -> str:
-    """Reduce a name, or a NumPy, ml_dtypes or torch dtype, to "float16" or "bfloat16"."""
-    spelling = ""
-    if isinstance(value, str):
-        spelling = value.lower()
-    elif type(value).__module__ == "torch":
-        spelling = str(value).removeprefix("torch.")
-    else:
-        with suppress(TypeError, ValueError):
-            spelling = np.dtype(value).name
-    if spelling not in _ACTIVATION_NAMES:
-        raise InputError(f"activation type {value!r} is not supported: use 'float16' or 'bfloat16'")
-    return _ACTIVATION_NAMES[spelling]
+    from precast import _activations
+
+    return _activations.activation_name(value)
+
+
+def field_type(bits: int) -> np.dtype[Any]:
+    """The type that holds one unpacked field."""
+    return np.dtype("<u2" if bits > 8 else np.uint8)
 
 
 def packed_bytes(count: int, bits: int) -> int:
@@ -137,8 +137,10 @@ def packed_bytes(count: int, bits: int) -> int:
     return -(-count * bits // 8)
 
 
-def pack_bits(fields: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+def pack_bits(fields: NDArray[Any], bits: int) -> NDArray[np.uint8]:
     """Pack each row of fields below 2**bits into a little-endian bit stream, padded with zeros."""
+    if bits == 16:
+        return np.array(fields, field_type(bits), order="C").view(np.uint8)
     rows, count = fields.shape
     packed = np.zeros((rows, packed_bytes(count, bits)), np.uint8)
     period_fields, period_bytes = _period(bits)
@@ -152,8 +154,10 @@ def pack_bits(fields: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     return packed
 
 
-def unpack_bits(packed: NDArray[np.uint8], bits: int, count: int) -> NDArray[np.uint8]:
-    """The first `count` fields of each row's bit stream, one a byte."""
+def unpack_bits(packed: NDArray[np.uint8], bits: int, count: int) -> NDArray[Any]:
+    """The first `count` fields of each row's bit stream, one an element."""
+    if bits == 16:
+        return packed[:, : 2 * count].copy().view(field_type(bits))
     fields = np.empty((len(packed), count), np.uint8)
     period_fields, period_bytes = _period(bits)
     for slot in range(period_fields):
@@ -172,7 +176,7 @@ def pack_rows(
     """Pack a matrix whose fields are made a few rows at a time, so that temporaries stay small."""
     packed = np.empty((shape[0], packed_bytes(shape[1], bits)), np.uint8)
     for rows in row_chunks(*shape):
-        packed[rows] = pack_bits(fields_of(rows).astype(np.uint8, copy=False), bits)
+        packed[rows] = pack_bits(fields_of(rows).astype(field_type(bits), copy=False), bits)
     return packed
 
 

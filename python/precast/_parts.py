@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from precast._errors import InputError
 from precast._formats import (
     WeightType,
+    column_groups,
     field_values,
     group_count,
     packed_bytes,
@@ -79,9 +80,7 @@ class Parts:
         """The group of each column."""
         if self.group_index is not None:
             return self.group_index.astype(np.intp)
-        if self.group_size is None:
-            return np.zeros(self.k, np.intp)
-        return (np.arange(self.k, dtype=np.intp) + self.group_offset) // self.group_size
+        return column_groups(self.k, self.group_size, self.group_offset)
 
     def row_blocks(self, rows: slice = slice(None)) -> NDArray[np.intp]:
         """The block of each of these rows."""
@@ -127,6 +126,8 @@ class Parts:
             for rows in row_chunks(*matrix.shape):
                 if (matrix[rows] & (matrix[rows] >> 1) & 0x55).any():
                     raise InputError("a code stands for 2, but ternary values are -1, 0 and 1")
+        if self.code_type.is_dense:
+            check_finite(self.packed.view(self.dtype), "codes")
 
     def _check_sizes(self) -> None:
         check_group_size(self.code_type, self.group_size)
@@ -193,6 +194,10 @@ class Parts:
 
 
 def check_group_size(code_type: WeightType, group_size: int | None) -> None:
+    if code_type.is_dense and group_size is not None:
+        raise InputError(
+            f"group_size is {group_size}, but {code_type.name} weights have no groups: leave it out"
+        )
     if code_type.group_size not in (None, group_size):
         raise InputError(
             f"group_size is {group_size}, but {code_type.name} has a scale every "

@@ -32,6 +32,7 @@ def quantize(w: Any, dtype: str, group_size: int | None = _USUAL_FOR_THE_TYPE) -
     Args:
         w: Finite floats [N, K], as a NumPy, torch, CuPy or JAX array on any device.
         dtype: A weight type, such as "int4" (symmetric), "uint4" (with zero points) or "nf4".
+            "float16" and "bfloat16" give a dense weight, which has no groups.
         group_size: 16, 32, 64 or 128 columns a scale, where the last group may be short;
             or None or -1 for one scale a row. Left out, it is 128, or the format's own size
             for "mxfp4" and "nvfp4".
@@ -40,7 +41,7 @@ def quantize(w: Any, dtype: str, group_size: int | None = _USUAL_FOR_THE_TYPE) -
     if code_type.name == "table4":
         raise InputError("table4 needs a table: pass it, with codes, to QuantizedWeight.from_codes")
     if group_size is _USUAL_FOR_THE_TYPE:
-        group_size = code_type.group_size or 128
+        group_size = None if code_type.is_dense else code_type.group_size or 128
     group_size = normalize_group_size(group_size)
     check_group_size(code_type, group_size)
     w = to_numpy(w, "w")
@@ -53,6 +54,8 @@ def quantize(w: Any, dtype: str, group_size: int | None = _USUAL_FOR_THE_TYPE) -
             f"w has dtype {w.dtype}: pass floats, "
             "or use QuantizedWeight.from_codes for values that are already quantised"
         )
+    if code_type.is_dense:
+        return QuantizedWeight.from_codes(_round_to_dense(w, code_type), dtype=code_type.name)
 
     n, k = w.shape
     groups, group_width = group_count(k, group_size), min(group_size or k, k)
@@ -75,6 +78,18 @@ def quantize(w: Any, dtype: str, group_size: int | None = _USUAL_FOR_THE_TYPE) -
     return QuantizedWeight._from_packed(
         packed, scales, zeros, dtype=dtype, k=k, group_size=group_size, global_scale=global_scale
     )
+
+
+def _round_to_dense(w: NDArray[Any], code_type: WeightType) -> NDArray[Any]:
+    with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+        rounded: NDArray[Any] = w.astype(code_type.float_type, copy=False)
+        finite = np.isfinite(rounded)
+    if not finite.all():
+        raise InputError(
+            f"{describe_first('w', w, ~finite)}: only finite values within "
+            f"{code_type.name}'s range can be stored, so replace it first"
+        )
+    return rounded
 
 
 def _finite_rows(w: NDArray[Any], rows: slice, width: int) -> NDArray[np.float32]:

@@ -15,9 +15,9 @@ _TILE_ELEMENTS = 2**22
 
 
 def reference_matmul(
-    x: NDArray[Any], weight: QuantizedWeight, bias: NDArray[Any] | None
-) -> NDArray[np.float32]:
-    """x [..., K] @ weight.T + bias as float32 [..., N], summed in float64 and rounded once."""
+    x: NDArray[Any], weight: QuantizedWeight, bias: NDArray[Any] | None, dtype: Any = np.float32
+) -> NDArray[Any]:
+    """x [..., K] @ weight.T + bias as `dtype` [..., N], summed in float64 and rounded once."""
     n, k = weight.shape
     if x.ndim == 0 or x.shape[-1] != k:
         raise InputError(
@@ -35,9 +35,9 @@ def reference_matmul(
 
     m = math.prod(x.shape[:-1])
     if m == 0:
-        return np.empty((*x.shape[:-1], n), np.float32)
+        return np.empty((*x.shape[:-1], n), dtype)
     x_rows = x.reshape(m, k)
-    y = np.empty((m, n), np.float32)
+    y = np.empty((m, n), dtype)
     # As in a kernel, NaN and infinity pass through without a warning.
     with np.errstate(all="ignore"):
         for channels in row_chunks(n, k, _TILE_ELEMENTS):

@@ -19,7 +19,7 @@ from precast._slicing import take_columns, take_experts, take_rows
 
 
 class QuantizedWeight:
-    """An immutable low-bit matrix [N, K], or a stack of experts [E, N, K], in host memory.
+    """An immutable matrix [N, K], or a stack of experts [E, N, K], in host memory.
 
     Get one from `precast.quantize`, `precast.load_checkpoint` or `QuantizedWeight.from_codes`.
     """
@@ -54,6 +54,7 @@ class QuantizedWeight:
         Args:
             codes: Integers [N, K] or [E, N, K], not packed: -8..7 for "int4", 0..15 for "uint4",
                 positions in the table for "nf4" and "table4", bit patterns for float types.
+                A float type, dense "float16" and "bfloat16" included, also takes its own values.
             scales: Finite floats [N, groups] or [E, N, groups], or one number for all.
             zeros: Integer or float zero points, shaped like `scales`. For unsigned types.
             dtype: A weight type, such as "int4", "uint2", "nf4" or "fp8_e4m3".

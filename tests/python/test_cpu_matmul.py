@@ -76,7 +76,7 @@ def test_wrong_arguments(library):
         ({"bias": array(BIAS, "float32")}, "bias is float32, .*: convert bias"),
         ({"bias": bias[1:]}, r"pass a bias of shape \[5\]"),
         ({"bias": 1.0}, "bias is a float: pass a"),
-        ({"out": array(np.zeros((M, N)), "float32")}, "out is float32, .*: convert out"),
+        ({"out": array(np.zeros((M, N)), "float64")}, "out is float64: pass an array of one of"),
         ({"out": array(np.zeros((2, M, N)))}, r"pass one of shape \[6, 5\]"),
         ({"out": x[:, :N]}, "out overlaps x: give out memory of its own"),
         ({"x": x[0], "bias": bias, "out": bias}, "out overlaps bias"),

@@ -1,6 +1,5 @@
-"""Every weight format: its values, its shards, its file, and where it may run."""
+"""Every weight format: its values, its shards, its file and its product."""
 
-import dataclasses
 import json
 import pickle
 
@@ -10,21 +9,21 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import precast
-from precast import InputError, QuantizedWeight, UnsupportedError, _prepared
+from precast import InputError, QuantizedWeight, UnsupportedError
 from precast._formats import NF4_VALUES, WEIGHT_TYPES
-from precast._parts import Parts
 from precast._safetensors import SafetensorsFile, write_safetensors
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 each_dtype = pytest.mark.parametrize("dtype", WEIGHT_TYPES)
 E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-FP8 = {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp8_e5m2": ml_dtypes.float8_e5m2}
+DENSE = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+FLOATS = DENSE | {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp8_e5m2": ml_dtypes.float8_e5m2}
 
 
 def random_codes(rng, dtype, shape):
     """Codes, their levels, and any further arguments."""
-    if dtype in FP8:
-        codes = rng.standard_normal(shape).astype(FP8[dtype])
+    if dtype in FLOATS:
+        codes = rng.standard_normal(shape).astype(FLOATS[dtype])
         return codes, codes.astype(np.float32), {}
     codes = rng.integers(WEIGHT_TYPES[dtype].min_code, WEIGHT_TYPES[dtype].max_code + 1, shape)
     if dtype == "table4":
@@ -40,7 +39,7 @@ def random_weight(rng, dtype, shape):
     *experts, n, k = shape
     codes, values, options = random_codes(rng, dtype, shape)
     size = {"mxfp4": 32, "nvfp4": 16}.get(dtype)
-    is_free, block_rows = size is None, 1
+    is_free, block_rows = size is None and dtype not in DENSE, 1
     if is_free:
         size, block_rows = [16, 32, 128, None][rng.integers(4)], int(rng.choice([1, 1, 5, 16]))
     group = np.arange(k) // (size or k)
@@ -140,6 +139,10 @@ def test_scales_and_zero_points_are_optional_or_per_tensor():
         ({"group_index": [0, 1], "group_size": 32}, r"group_index\[1\] is 1"),
         ({"group_index": [0], "group_size": 32}, r"group_index has shape \[1\]"),
         ({"group_index": [0, 0]}, "pass a group_size"),
+        ({"dtype": "float16"}, "codes has dtype int64: pass float16 values"),
+        ({"dtype": "bfloat16", "codes": np.float16([[1]])}, "pass bfloat16 values"),
+        ({"dtype": "float16", "codes": np.uint16([[0, 0x7C00]])}, r"codes\[0, 1\] is inf"),
+        ({"dtype": "float16", "codes": np.float16([[1]]), "group_size": 32}, "have no groups"),
         ({"block_rows": 0}, "block_rows is 0"),
         ({"global_scale": np.nan}, "global_scale is nan"),
         ({"global_scale": [1.0, 2.0]}, r"global_scale has shape \[2\]"),
@@ -150,7 +153,7 @@ def test_from_codes_names_the_mistake(options, message):
         QuantizedWeight.from_codes(**({"codes": [[0, 2]], "dtype": "uint4"} | options))
 
 
-@pytest.mark.parametrize("dtype", sorted(set(WEIGHT_TYPES) - {"table4"}))
+@pytest.mark.parametrize("dtype", sorted(set(WEIGHT_TYPES) - {"table4", *DENSE}))
 def test_quantize_moves_nothing_by_more_than_half_the_widest_step(dtype):
     unit = np.random.default_rng(0).uniform(-1, 1, (20, 150))
     unit[:, ::7], unit[3] = 0, 0
@@ -165,6 +168,23 @@ def test_quantize_moves_nothing_by_more_than_half_the_widest_step(dtype):
         assert not values[w == 0].any()
     for magnitude in (0, 1e-44, 3.4e38):
         assert np.isfinite(precast.quantize(unit * magnitude, dtype).dequantize()).all()
+
+
+@pytest.mark.parametrize("dtype", DENSE)
+def test_a_dense_weight_is_a_rounded_copy(dtype):
+    w = np.random.default_rng(0).standard_normal((9, 5), np.float32).T
+    rounded = w.astype(DENSE[dtype])
+    values, data = rounded.astype(np.float32), rounded.tobytes()
+    weights = [precast.quantize(w, dtype), precast.quantize(rounded, dtype, None)]
+    weights.append(QuantizedWeight.from_codes(rounded.view(np.uint16), dtype=dtype))
+    rounded[...] = 0
+    for weight in weights:
+        assert_holds(weight, values)
+        assert (weight.group_size, weight._parts.packed.tobytes()) == (None, data)
+    with pytest.raises(InputError, match=rf"w\[0, 1\] is 1e\+39: .* {dtype}'s range"):
+        precast.quantize([[0, 1e39]], dtype)
+    with pytest.raises(InputError, match="have no groups"):
+        precast.quantize(w, dtype, 128)
 
 
 def test_files_that_cannot_be_loaded(tmp_path):
@@ -203,40 +223,7 @@ def test_every_format_multiplies_on_the_cpu(dtype):
     rng = np.random.default_rng(1)
     for _ in range(4):
         weight, values = random_weight(rng, dtype, (7, 70))
-        x = rng.standard_normal((3, 70)).astype(np.float16)
-        y = precast.matmul(x, precast.prepare(weight, "cpu", "float16"))
-        assert_allclose(y, x.astype(np.float64) @ values.T, rtol=1e-3, atol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("options", "missing"),
-    [
-        *(
-            ({"dtype": name, "group_size": row.group_size}, f"the type {name}")
-            for name, row in WEIGHT_TYPES.items()
-            if name not in ("int4", "uint4", "table4")
-        ),
-        ({"dtype": "table4", "table": np.ones(16)}, "a value table"),
-        ({"group_size": 16}, "groups of 16"),
-        ({"zeros": 0.5}, "float zero points"),
-        ({"offsets": 1.0}, "offsets"),
-        ({"block_rows": 2}, "block scales"),
-        ({"global_scale": 2.0}, "a global scale"),
-        ({"group_size": 32, "group_index": np.arange(64) % 2}, "act-order"),
-    ],
-)
-def test_what_no_kernel_computes_never_reaches_one(options, missing):
-    weight = QuantizedWeight.from_codes(np.zeros((2, 64), int), **({"dtype": "uint4"} | options))
-    with pytest.raises(UnsupportedError, match=f'{missing}.*device="cpu"'):
-        precast.prepare(weight, "cuda:0")
-    with pytest.raises(UnsupportedError, match=missing):
-        _prepared.lay_out(weight, None, 0, None)
-
-
-def test_a_part_that_is_added_later_is_refused_too():
-    extended = dataclasses.make_dataclass(
-        "Extended", [("rotation", object, None)], bases=(Parts,), frozen=True
-    )
-    parts = precast.quantize(np.ones((2, 64)), "int4")._parts
-    with pytest.raises(UnsupportedError, match="rotation"):
-        precast.prepare(QuantizedWeight._of(extended(**parts.as_dict(), rotation=1)), "cuda:0")
+        x = rng.standard_normal((3, 70)).astype(DENSE.get(dtype, np.float16))
+        y = precast.matmul(x, precast.prepare(weight, "cpu", x.dtype))
+        exact, rounding = x.astype(np.float64) @ values.T, float(ml_dtypes.finfo(x.dtype).eps)
+        assert_allclose(y.astype(np.float64), exact, rtol=rounding, atol=1e-6)

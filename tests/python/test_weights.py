@@ -12,7 +12,7 @@ from ml_dtypes import bfloat16, int4
 from numpy.testing import assert_array_equal
 
 from precast import InputError, QuantizedWeight, _reference
-from precast._formats import activation_name, pack_bits, unpack_bits
+from precast._formats import pack_bits, unpack_bits
 from precast._host import to_numpy
 from precast._reference import reference_matmul
 
@@ -64,23 +64,8 @@ def test_bit_stream_is_little_endian(bits):
         assert_array_equal(unpack_bits(packed, bits, count), fields, strict=True)
 
 
-def test_activation_names():
-    for value in ("float16", "FP16", "Half", np.float16, np.dtype("float16")):
-        assert activation_name(value) == "float16"
-    for value in ("BFloat16", "bf16", bfloat16, np.dtype(bfloat16)):
-        assert activation_name(value) == "bfloat16"
-    for value in ("float32", "", None, 16, np.float32, ["fp16"], object()):
-        with pytest.raises(InputError, match="use 'float16' or 'bfloat16'"):
-            activation_name(value)
-
-
-def test_torch_dtypes_and_tensors():
+def test_torch_tensors():
     torch = pytest.importorskip("torch")
-    assert activation_name(torch.half) == "float16"
-    assert activation_name(torch.bfloat16) == "bfloat16"
-    with pytest.raises(InputError, match=r"torch\.float32"):
-        activation_name(torch.float32)
-
     values = np.arange(6, dtype=np.float32).reshape(2, 3)
     for name in ("float16", "bfloat16", "float32", "float8_e4m3fn"):
         tensor = torch.nn.Parameter(torch.from_numpy(values).to(getattr(torch, name)))
