@@ -1,136 +1,145 @@
-"""Precast and its peers. Each makes copies of a layer's weight, and gives a call for each copy."""
+"""Precast, and the peers that do not come from vLLM's compiled operators."""
 
 from __future__ import annotations
 
 import functools
-import importlib.util
 import json
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import precast
-from operands import GROUP_SIZE, Layer, pack_nibbles
+from operands import Layer
+from rotation import Contender, Ways, rotate
+from rounding import BF16, column_major, pack_words
 from timing import Call, copies_for_cold_l2
-
-# From x to the contender's ways of multiplying it, of which the fastest counts.
-Contender = Callable[[torch.Tensor], list[list[Call]]]
-
-
-def _rotate(weights: tuple[Any, ...], bind: Callable[..., list[Callable[..., Any]]]) -> Contender:
-    count = copies_for_cold_l2(weights[0].nbytes)
-    copies = [[None if part is None else part.clone() for part in weights] for _ in range(count)]
-    return lambda x: [[functools.partial(way, *copy) for copy in copies] for way in bind(x)]
 
 
 def ours(layer: Layer, **options: bool) -> Contender:
-    weight = layer.portable()
+    format, weight = layer.format, layer.portable()
+    groups = {"activation_group_size": format.activation_group_size}
     copies = [
-        precast.prepare(weight, "cuda:0", layer.format.activation, **options)
-        for _ in range(copies_for_cold_l2(layer.n * layer.k / 2))
+        precast.prepare(weight, "cuda:0", format.activation, **groups, **options)
+        for _ in range(copies_for_cold_l2(layer.n * layer.k * format.bits / 8))
     ]
-    return lambda x: [[functools.partial(precast.matmul, x, copy) for copy in copies]]
+
+    def bind(x: torch.Tensor, x_scales: torch.Tensor | None) -> list[list[Call]]:
+        if x_scales is not None and format.activation_group_size:
+            x_scales = column_major(x_scales)
+        return [[functools.partial(precast.matmul, x, copy, x_scale=x_scales) for copy in copies]]
+
+    return bind
+
+
+def ours_quantizing(layer: Layer) -> Contender:
+    """An 8-bit layer that is given x in bfloat16."""
+    contender = ours(layer)
+    return lambda x, _: contender(layer.wide_x[: len(x)], None)
 
 
 def cublas(layer: Layer) -> Contender:
-    dense = layer.dequantized().to(layer.format.activation)
-    return _rotate((dense,), lambda x: [lambda w: torch.nn.functional.linear(x, w)])
+    return rotate((layer.dequantized(),), lambda x, _: [lambda w: torch.nn.functional.linear(x, w)])
 
 
 def tinygemm(layer: Layer) -> Contender:
     codes = torch._convert_weight_to_int4pack(layer.codes[:, ::2] << 4 | layer.codes[:, 1::2], 8)
-    offsets = (8 - layer.zeros.float()) * layer.scales
+    offsets = (8 - layer.zeros.float()) * layer.scales * layer.has_zeros
     terms = torch.stack([layer.scales.T, offsets.T], -1).bfloat16().contiguous()
-    return _rotate(
-        (codes, terms), lambda x: [lambda w, s: torch._weight_int4pack_mm(x, w, GROUP_SIZE, s)]
+    group_size = layer.format.group_size
+    return rotate(
+        (codes, terms), lambda x, _: [lambda w, s: torch._weight_int4pack_mm(x, w, group_size, s)]
     )
 
 
-@functools.cache
-def _vllm() -> Any:
-    """vLLM's compiled operators, without importing vLLM."""
-    package = importlib.util.find_spec("vllm")
-    if package is None:
-        raise SystemExit("the peers are missing: pip install -r benchmarks/requirements.txt")
-    torch.ops.load_library(f"{package.submodule_search_locations[0]}/_C_stable_libtorch.abi3.so")
-    return torch.ops._C
+def scaled_mm(layer: Layer) -> Contender:
+    in_blocks = layer.format.block_rows > 1
+    options = {"out_dtype": BF16, "use_fast_accum": not in_blocks}
+
+    def bind(x: torch.Tensor, x_scales: torch.Tensor) -> Ways:
+        x_scales = column_major(x_scales) if in_blocks else x_scales
+        return [lambda w, s: torch._scaled_mm(x, w, x_scales, s, **options)]
+
+    return rotate(layer.transposed_byte_operands(), bind)
 
 
-def _vllm_type(layer: Layer) -> int:
-    """The integer that names a 4-bit type with a bias of 8, or with none."""
-    return 4 << 8 | (0 if layer.format.zero_points else 8) << 17 | 1 << 50
+def deepgemm(layer: Layer) -> Contender:
+    from vllm.third_party import deep_gemm
+
+    def bind(x: torch.Tensor, x_scales: torch.Tensor) -> Ways:
+        left = (x, deep_gemm.get_mn_major_tma_aligned_tensor(x_scales))
+        y = x.new_full((len(x), layer.n), torch.nan, dtype=BF16)
+        return [lambda w, s: deep_gemm.fp8_gemm_nt(left, (w, s), y, disable_ue8m0_cast=True) or y]
+
+    return rotate((layer.byte_weights(), layer.stored_scales()), bind)
 
 
-def _words(codes: torch.Tensor) -> torch.Tensor:
-    return pack_nibbles(codes).view(torch.int32)
+def bitsandbytes(layer: Layer) -> Contender:
+    """It quantises values that are NF4 already, and so finds the layer's own codes and scales."""
+    import bitsandbytes as library
+
+    codes, state = library.functional.quantize_4bit(
+        layer.dequantized(), blocksize=layer.format.group_size, quant_type="nf4"
+    )
+
+    def multiply(x: torch.Tensor, w: torch.Tensor, absmax: torch.Tensor) -> torch.Tensor:
+        state.absmax = absmax
+        return library.matmul_4bit(x, w, state)
+
+    return rotate((codes, state.absmax), lambda x, _: [functools.partial(multiply, x)])
 
 
-def _swap_axes(tensor: torch.Tensor, outer: int, inner: int) -> torch.Tensor:
-    return tensor.reshape(-1, outer, inner).transpose(1, 2).reshape(tensor.shape)
+def _humming_layer(layer: Layer) -> Any:
+    from humming.layer import HummingLayer
 
-
-def marlin(layer: Layer) -> Contender:
-    ops, n, k = _vllm(), layer.n, layer.k
-    no_order = torch.empty(0, dtype=torch.int32, device="cuda")
-    codes = ops.gptq_marlin_repack(_words(layer.codes).T.contiguous(), no_order, k, n, 4, False)
-    scales = _swap_axes(layer.scales.T, 8, 8).to(layer.format.activation).contiguous()
-    zeros = None
-    if layer.format.zero_points:
-        zeros = _words(_swap_axes(_swap_axes(layer.zeros.T, 8, 8), 4, 2))
-    processors = torch.cuda.get_device_properties(0).multi_processor_count
-    locks = torch.zeros(processors, dtype=torch.int32, device="cuda")
-
-    def bind(x: torch.Tensor) -> list[Callable[..., Any]]:
-        # The four flags: all of K, no atomics, a float32 reduction, integer zero points.
-        rest = (None, None, locks, _vllm_type(layer), len(x), n, k, True, False, True, False)
-        return [lambda w, s, z: ops.marlin_gemm(x, None, w, None, s, None, None, z, *rest)]
-
-    return _rotate((codes, scales, zeros), bind)
-
-
-def machete(layer: Layer) -> Contender:
-    """With every schedule that it has, since its own heuristic often misses the best."""
-    ops, dtype, kind = _vllm(), layer.format.activation, _vllm_type(layer)
-    codes = ops.machete_prepack_B(_words(layer.codes).T, dtype, kind, dtype)
-    offsets = None
-    if layer.format.zero_points:
-        offsets = (-layer.scales * layer.zeros).T.to(dtype).contiguous()
-    offset_type = None if offsets is None else dtype
-    schedules = ops.machete_supported_schedules(dtype, kind, dtype, offset_type, None, None, None)
-
-    def way(x: torch.Tensor, schedule: str) -> Callable[..., Any]:
-        rest = (GROUP_SIZE, None, None, schedule)
-        return lambda w, s, z: ops.machete_mm(x, w, kind, None, s, z, *rest)
-
-    scales = layer.scales.T.to(dtype).contiguous()
-    return _rotate((codes, scales, offsets), lambda x: [way(x, name) for name in schedules])
+    format = layer.format
+    floats = {"fp8_e4m3": "float8e4m3", "mxfp4": "float4e2m1", "nvfp4": "float4e2m1"}
+    weight_type = floats.get(format.weight, f"int{format.bits}")
+    weight_config: dict[str, Any] = {"dtype": weight_type, "group_size": format.group_size or 0}
+    inputs = {"fp8_e4m3": {"dtype": "float8e4m3"}, "int8": {"dtype": "int8"}}
+    input_config: Any = inputs.get(format.activation)
+    tensors = {
+        "weight": pack_words(layer.codes, format.bits),
+        "weight_scale": layer.scales.to(layer.result_dtype),
+    }
+    if layer.has_zeros:
+        weight_config["has_zero_point"] = True
+        tensors["zero_point"] = pack_words(layer.zeros.T, format.bits).T
+    if format.weight == "mxfp4":
+        weight_config["scale_dtype"] = "float8e8m0"
+        tensors["weight_scale"] = layer.stored_scales()
+    elif format.weight == "nvfp4":
+        weight_config |= {"scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
+        tensors["weight_scale"] = layer.stored_scales()
+        tensors["weight_scale_2"] = layer.scales.new_tensor([format.scale_unit])
+    elif format.block_rows > 1:
+        weight_config["group_size_n"] = format.block_rows
+        input_config["group_size"] = format.activation_group_size
+        tensors["weight_scale"] = layer.scales[:: format.block_rows]
+    with torch.device("cuda"):
+        module = HummingLayer(
+            shape_n=layer.n,
+            shape_k=layer.k,
+            weight_config=weight_config,
+            input_config=input_config,
+            torch_dtype=layer.result_dtype,
+        )
+    module.load_from_tensors(tensors)
+    module.transform()
+    return module
 
 
 def humming(layer: Layer) -> Contender:
     """With its own choice of kernel, compiled only for the values of M that are timed."""
     from humming.forward import humming_forward
-    from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    dtype = layer.format.activation
-    weight_config: dict[str, Any] = {"dtype": "int4", "group_size": GROUP_SIZE}
-    tensors = {"weight": _words(layer.codes), "weight_scale": layer.scales.to(dtype)}
-    if layer.format.zero_points:
-        weight_config["has_zero_point"] = True
-        tensors["zero_point"] = _words(layer.zeros.T).T
-    with torch.device("cuda"):
-        module = HummingLayer(
-            shape_n=layer.n, shape_k=layer.k, weight_config=weight_config, torch_dtype=dtype
-        )
-    module.load_from_tensors(tensors)
-    module.transform()
+    module = _humming_layer(layer)
     config = module.humming_config
 
-    def bind(x: torch.Tensor) -> list[Callable[..., Any]]:
+    def bind(x: torch.Tensor, x_scales: torch.Tensor | None) -> Ways:
         choice = json.dumps(get_heuristics_config(config, shape_m=len(x)))
-        options = {"input_scale": None, "locks": module.locks, "tuning_config": choice}
+        options = {"input_scale": x_scales, "locks": module.locks, "tuning_config": choice}
         return [lambda *weights: humming_forward(config, x, *weights, **options)]
 
     names = ("weight", "weight_scale", "zero_point", "bias", "weight_scale_2")
-    return _rotate(tuple(getattr(module, name, None) for name in names), bind)
+    return rotate(tuple(getattr(module, name, None) for name in names), bind)

@@ -14,7 +14,8 @@ from collections.abc import Callable
 import torch
 
 import precast
-from operands import LLAMA_3_8B, SHAPES, Layer
+from formats import LLAMA_3_8B, SHAPES
+from operands import Layer
 
 LLAMA_3_8B_LAYERS = 32
 
@@ -45,9 +46,9 @@ def _eager_microseconds(call: Callable[[], object]) -> float:
 
 
 def _host_time(m: int) -> dict[str, float]:
-    layer = Layer("w4a16", 4096, 4096, m)
-    x, weight, dense = layer.x, precast.prepare(layer.portable()), layer.dequantized().bfloat16()
-    layer.check("precast", precast.matmul(x, weight))
+    layer = Layer("w4a16", 4096, 4096, [m])
+    x, weight, dense = layer.wide_x, precast.prepare(layer.portable()), layer.dequantized()
+    layer.check(precast.matmul(x, weight))
     calls = {
         f"eager_precast_m{m}_microseconds": lambda: precast.matmul(x, weight),
         f"eager_linear_m{m}_microseconds": lambda: torch.nn.functional.linear(x, dense),
@@ -70,7 +71,7 @@ def _free_bytes() -> int:
 
 def _prepare_model() -> dict[str, float]:
     """Each layer has host memory of its own, so that nothing is read from a CPU cache."""
-    shapes = [Layer("w4a16", n, k, 1).portable() for n, k in LLAMA_3_8B]
+    shapes = [Layer("w4a16", n, k, [1]).portable() for n, k in LLAMA_3_8B]
     weights = [_copy_of(weight) for _ in range(LLAMA_3_8B_LAYERS) for weight in shapes]
     free, start = _free_bytes(), time.perf_counter()
     prepared = [precast.prepare(weight) for weight in weights]
@@ -85,7 +86,7 @@ def _copy_of(weight: precast.QuantizedWeight) -> precast.QuantizedWeight:
 
 
 def _largest_growth(format: str) -> float:
-    weights = (Layer(format, n, k, 1).portable() for n, k in SHAPES)
+    weights = (Layer(format, n, k, [1]).portable() for n, k in SHAPES)
     return max(precast.prepare(weight).nbytes / weight.nbytes for weight in weights)
 
 

@@ -11,20 +11,19 @@ import torch
 import contenders
 import precast
 import timing
-from floor import floor_microseconds
-from operands import LLAMA_3_8B, SHAPES, Layer
-from peers import BATCHES, fastest_way
+from formats import BATCHES, LLAMA_3_8B, SHAPES
+from heats import fastest_way, rough_microseconds
+from operands import Layer, WrongResultError
+from records import Case, Outcome
 
 # Every M up to 64, and beyond that both sides of each multiple of 32, where the choice can change.
 SWEEP = sorted({*range(1, 65), *range(64, 513, 32), *range(65, 513, 32)})
 DECODER_BATCHES = (1, 16, 64)
 DECODER_LAYERS = 4  # with weights of their own, which together are far larger than L2
 
-Row = dict[str, object]
 
-
-def _row(case: str, m: int, n: int, k: int, microseconds: float) -> Row:
-    return {"peer": case, "format": "w4a16", "M": m, "N": n, "K": k, "microseconds": microseconds}
+def _row(name: str, m: int, n: int, k: int, microseconds: float) -> Outcome:
+    return Outcome(Case(name, "w4a16", m, n, k), microseconds)
 
 
 def _behind_ordinary_kernel(calls: list[timing.Call]) -> list[timing.Call]:
@@ -32,9 +31,9 @@ def _behind_ordinary_kernel(calls: list[timing.Call]) -> list[timing.Call]:
     return [lambda call=call: (other.neg_(), call()) for call in calls]
 
 
-def measure_options() -> Iterator[Row]:
+def measure_options() -> Iterator[Outcome]:
     for n, k in SHAPES:
-        layer = Layer("w4a16", n, k, max(BATCHES))
+        layer = Layer("w4a16", n, k, BATCHES)
         entrants = {
             "precast": contenders.ours(layer),
             "precast_batch_invariant": contenders.ours(layer, batch_invariant=True),
@@ -49,17 +48,18 @@ def measure_options() -> Iterator[Row]:
                     calls[f"{name}_behind_ordinary"] = _behind_ordinary_kernel(calls[name])
             else:
                 del calls["precast_dependent"]
-            for name, time in timing.race(calls, floor_microseconds(m, n, k) + 4, rounds=3).items():
+            times = timing.race(calls, rough_microseconds("w4a16", m, n, k), rounds=3)
+            for name, time in times.items():
                 yield _row(name, m, n, k, time)
 
 
-def measure_sweep() -> Iterator[Row]:
+def measure_sweep() -> Iterator[Outcome]:
     for n, k in SHAPES:
-        layer = Layer("w4a16", n, k, max(SWEEP))
+        layer = Layer("w4a16", n, k, SWEEP)
         entrant = contenders.ours(layer)
         for m in SWEEP:
             calls = {"precast": fastest_way("precast", entrant, layer, m)}
-            times = timing.race(calls, floor_microseconds(m, n, k) + 4, rounds=3)
+            times = timing.race(calls, rough_microseconds("w4a16", m, n, k), rounds=3)
             yield _row("precast", m, n, k, times["precast"])
 
 
@@ -77,8 +77,8 @@ def _decoder_layer(
     return hidden + precast.matmul(functional.silu(gate) * up, down)
 
 
-def measure_decoder_layer() -> Iterator[Row]:
-    portable = [Layer("w4a16", n, k, 1).portable() for n, k in LLAMA_3_8B]
+def measure_decoder_layer() -> Iterator[Outcome]:
+    portable = [Layer("w4a16", n, k, [1]).portable() for n, k in LLAMA_3_8B]
     stacks = {
         name: [
             [precast.prepare(weight, dependent_launch=dependent) for weight in portable]
@@ -95,6 +95,6 @@ def measure_decoder_layer() -> Iterator[Row]:
                 functools.partial(_decoder_layer, hidden, stacks[name][index], cache)
             )
         if not torch.equal(*(layers[0]() for layers in calls.values())):
-            raise SystemExit("a dependent launch changed the decoder layer's result")
+            raise WrongResultError("a dependent launch changed the decoder layer's result")
         for name, time in timing.race(calls, 80, rounds=9).items():
             yield _row(name, m, 0, 0, time)

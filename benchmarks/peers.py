@@ -1,70 +1,67 @@
-"""Precast beside its peers, on the Llama-3 shapes."""
+"""Who races Precast in each format, and how far ahead of the best of them it aims to be."""
 
 from __future__ import annotations
 
-import multiprocessing
-import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from itertools import product
+import math
+from collections.abc import Sequence
 
-import contenders
-import timing
-from floor import floor_microseconds
-from operands import SHAPES, Layer
+from formats import BATCHES
+from records import Case
 
-BATCHES = (1, 16, 64, 256, 1024, 4096)
-PEER_TOLERANCE = 2e-2  # catches a wrong call
-TINYGEMM_LARGEST_M = 16  # from there on it is several times slower than every other peer
+_ANY_M = (1, math.inf)
+_SMALL_M = (1, 64)  # beyond which this peer is never within 10% of the best
+
+# Marlin's float16 kernels ship without Hopper machine code, and tinygemm has none.
+_W4A16_FP16 = {"humming": _ANY_M, "machete": _ANY_M, "cublas": _ANY_M}
+_W4A16 = _W4A16_FP16 | {"marlin": _ANY_M, "tinygemm": (1, 16)}
+_HUMMING_AND_MARLIN = {"humming": _ANY_M, "marlin": _SMALL_M}
+_W8A8 = {"cutlass": _ANY_M, "humming": _SMALL_M}
+
+# format -> peer -> its least and greatest M
+PEERS = {
+    "w4a16": _W4A16,
+    "w4a16_zp": _W4A16,
+    "w4a16_fp16": _W4A16_FP16,
+    "w2a16": {"humming": _ANY_M},
+    "w2a8_int8": {"humming": _ANY_M},
+    "mxfp4": _HUMMING_AND_MARLIN,
+    "nvfp4": _HUMMING_AND_MARLIN,
+    "w4a8_fp8": {"humming": _ANY_M, "cutlass_w4a8": _ANY_M},
+    "nf4": {"bitsandbytes": _ANY_M},
+    "w4a8_int8": _HUMMING_AND_MARLIN,
+    "w8a16": _HUMMING_AND_MARLIN | {"machete": _ANY_M},
+    "wfp8a16": _HUMMING_AND_MARLIN,
+    "int8": _W8A8,
+    "fp8": _W8A8 | {"scaled_mm": _ANY_M},
+    "fp8_block": _W8A8 | {"deepgemm": _ANY_M, "scaled_mm": (16, math.inf)},  # it refuses M = 1
+    "bf16": {"cublas": _ANY_M},
+}
+
+# The best peer's time over Precast's, at each of BATCHES.
+_TARGETS = {
+    ("w4a16", "w4a16_zp"): (1.15, 1.25, 1.25, 1.1, 1.0, 1.0),
+    ("w2a16", "w2a8_int8"): (1.5, 1.5, 1.25, 1.05, 0.97, 0.97),
+    ("mxfp4", "nvfp4", "w4a8_fp8"): (1.2, 1.2, 1.2, 1.05, 0.97, 0.97),
+    ("nf4",): (1.5, 1.5, 3.0, 2.0, 1.0, 1.0),
+    ("w4a8_int8",): (1.15, 1.15, 1.15, 1.3, 1.3, 1.3),
+    ("w8a16", "wfp8a16"): (1.1, 1.1, 1.1, 1.05, 0.97, 0.97),
+    ("int8", "fp8", "fp8_block", "bf16"): (1.03, 1.03, 1.0, 0.97, 0.95, 0.95),
+}
+TARGETS = {
+    (format, m): target
+    for formats, row in _TARGETS.items()
+    for format in formats
+    for m, target in zip(BATCHES, row, strict=True)
+}
 
 
-def _names(format: str) -> list[str]:
-    # Marlin's float16 kernels ship without Hopper machine code, and tinygemm has none.
-    only_bfloat16 = [] if format.endswith("fp16") else ["marlin", "tinygemm"]
-    return ["precast", "humming", "machete", "cublas", *only_bfloat16]
+def entrants(format: str, m: int) -> list[str]:
+    return ["precast", *(name for name, (low, high) in PEERS[format].items() if low <= m <= high)]
 
 
-def _compile_humming(format: str, shape: tuple[int, int], batches: Sequence[int]) -> None:
-    layer = Layer(format, *shape, max(batches))
-    contender = contenders.humming(layer)
-    for m in batches:
-        contender(layer.x[:m])[0][0]()
-
-
-def fill_compiler_caches(formats: Sequence[str], batches: Sequence[int]) -> None:
-    """Humming compiles for each shape, which is quicker on every core at once."""
-    workers = min(os.cpu_count() or 1, len(SHAPES))
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        for job in [pool.submit(_compile_humming, *c, batches) for c in product(formats, SHAPES)]:
-            job.result()
-
-
-def fastest_way(
-    name: str, contender: contenders.Contender, layer: Layer, m: int
-) -> list[timing.Call]:
-    """Checked, and chosen in a race of its own, so that noise cannot flatter its final time."""
-    ways = contender(layer.x[:m])
-    if len(ways) > 1:
-        once = {index: timing.glance(way[:2]) for index, way in enumerate(ways)}
-        finalists = {index: ways[index] for index in sorted(once, key=once.__getitem__)[:4]}
-        times = timing.race(finalists, floor_microseconds(m, layer.n, layer.k) + 4, rounds=1)
-        ways = [ways[min(times, key=times.__getitem__)]]
-    layer.check(name, ways[0][0](), None if name.startswith("precast") else PEER_TOLERANCE)
-    return ways[0]
-
-
-def measure(formats: Sequence[str], batches: Sequence[int]) -> Iterator[dict[str, object]]:
-    for format, (n, k) in product(formats, SHAPES):
-        layer = Layer(format, n, k, max(batches))
-        entrants = {
-            name: getattr(contenders, "ours" if name == "precast" else name)(layer)
-            for name in _names(format)
-        }
-        for m in batches:
-            calls = {
-                name: fastest_way(name, contender, layer, m)
-                for name, contender in entrants.items()
-                if name != "tinygemm" or m <= TINYGEMM_LARGEST_M
-            }
-            for name, time in timing.race(calls, floor_microseconds(m, n, k) + 4).items():
-                yield {"peer": name, "format": format, "M": m, "N": n, "K": k, "microseconds": time}
+def heats(shapes: Sequence[tuple[int, int]], batches: Sequence[int]) -> list[list[Case]]:
+    return [
+        [Case(name, format, m, n, k) for m in batches for name in entrants(format, m)]
+        for format in PEERS
+        for n, k in shapes
+    ]

@@ -1,31 +1,57 @@
-"""Tables and the plot, from a card's results: python benchmarks/report.py RESULTS.csv"""
+"""Tables and the plot, from a card's results.
+
+python benchmarks/report.py RESULTS.csv [FORMAT ...], where each format named gets all its cells.
+"""
 
 from __future__ import annotations
 
-import csv
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import geometric_mean
 
+import narrow
+import peers
+import records
 from floor import floor_microseconds
+from formats import SHAPES
 
 # format -> M -> (N, K) -> contender -> microseconds
 Cells = dict[tuple[int, int], dict[str, float]]
 Results = dict[str, dict[int, Cells]]
 Figure = Callable[[int, tuple[int, int], dict[str, float]], float]
 
-PEERS = {"humming": "Humming", "machete": "Machete", "marlin": "Marlin", "cublas": "cuBLAS (dense)"}
+LABELS = {
+    "humming": "Humming",
+    "machete": "Machete",
+    "marlin": "Marlin",
+    "cublas": "cuBLAS (dense)",
+    "cutlass": "CUTLASS",
+    "cutlass_w4a8": "CUTLASS",
+    "deepgemm": "DeepGEMM",
+    "scaled_mm": "`_scaled_mm`",
+}
+W4A16_PEERS = ("humming", "machete", "marlin", "cublas")
+MISSING = "-"
 
 
 def _read(path: Path) -> Results:
     results: Results = defaultdict(lambda: defaultdict(lambda: defaultdict(dict)))
-    if path.exists():
-        for row in csv.DictReader(path.read_text().splitlines()):
-            cell = results[row["format"]][int(row["M"])][int(row["N"]), int(row["K"])]
-            cell[row["peer"]] = float(row["microseconds"])
+    for case, microseconds, _ in sorted(records.read(path), key=lambda outcome: outcome.case.m):
+        if microseconds is not None:
+            results[case.format][case.m][case.n, case.k][case.peer] = microseconds
     return results
+
+
+def _whole(format: str, by_m: dict[int, Cells]) -> dict[int, Cells]:
+    """The values of M at which every entrant has a time for every shape: others would mislead."""
+    return {
+        m: {shape: cells[shape] for shape in SHAPES}
+        for m, cells in by_m.items()
+        if all(cells.get(shape, {}).keys() >= set(peers.entrants(format, m)) for shape in SHAPES)
+    }
 
 
 def _best_peer(cell: dict[str, float]) -> tuple[float, str]:
@@ -54,27 +80,118 @@ def _table(title: str, header: Iterable[object], rows: dict[str, Sequence[object
         print(f"| {name} | {' | '.join(texts)} |")
 
 
-def _peers(results: Results) -> None:
-    plain = results["w4a16"]
-    rows = {f"best peer / Precast, `{name}`": _by_m(by_m, _lead) for name, by_m in results.items()}
-    rows |= {f"worst cell, `{name}`": _by_m(by_m, _lead, min) for name, by_m in results.items()}
-    rows |= {f"{label} / Precast": _by_m(plain, _ratio(p, "precast")) for p, label in PEERS.items()}
-    rows["Precast / floor"] = _by_m(plain, lambda m, s, c: c["precast"] / floor_microseconds(m, *s))
-    if half := results.get("w4a16_fp16"):
+def _leads(results: Results) -> None:
+    timed = {format: results[format] for format in peers.PEERS if format in results}
+    batches = sorted({m for by_m in timed.values() for m in by_m})
+    means, worst = {}, {}
+    for format, by_m in timed.items():
+        leads = {
+            m: {shape: _lead(m, shape, cell) for shape, cell in cells.items()}
+            for m, cells in _whole(format, by_m).items()
+        }
+        means[f"`{format}`"] = [
+            _beside_target(format, m, leads[m].values()) if m in leads else MISSING for m in batches
+        ]
+        if leads:
+            m, (n, k) = min(product(leads, SHAPES), key=lambda cell: leads[cell[0]][cell[1]])
+            lowest = [min(leads[m].values()) if m in leads else MISSING for m in batches]
+            worst[f"`{format}`"] = [*lowest, f"{m} x {n} x {k}"]
+    _table("best peer / Precast (target), at M", batches, means)
+    _table("worst cell, at M", [*batches, "worst M x N x K"], worst)
+
+
+def _beside_target(format: str, m: int, leads: Iterable[float]) -> str:
+    """A miss is in bold, with a third decimal in case two would hide it."""
+    mean, target = geometric_mean(leads), peers.TARGETS.get((format, m))
+    if target is None:
+        return f"{mean:.2f}"
+    return f"{mean:.2f} ({target})" if mean >= target else f"**{mean:.3f}** ({target})"
+
+
+def _floors(results: Results) -> None:
+    def over_floor(format: str, m: int) -> float | str:
+        cells = results[format].get(m, {})
+        times = {shape: cells.get(shape, {}).get("precast") for shape in SHAPES}
+        if None in times.values():
+            return MISSING
+        return geometric_mean(t / floor_microseconds(format, m, *s) for s, t in times.items())
+
+    formats = [format for format in peers.PEERS if format in results]
+    batches = sorted({m for format in formats for m in results[format]})
+    rows = {f"`{format}`": [over_floor(format, m) for m in batches] for format in formats}
+    _table("Precast / floor, at M", batches, rows)
+
+
+def _w4a16(plain: dict[int, Cells], half: dict[int, Cells]) -> None:
+    rows = {f"{LABELS[p]} / Precast": _by_m(plain, _ratio(p, "precast")) for p in W4A16_PEERS}
+    if half.keys() == plain.keys():
         rows["fp16 / bf16"] = _by_m(half, lambda m, s, c: c["precast"] / plain[m][s]["precast"])
-    _table("M", plain, rows)
+    _table("`w4a16`, at M", plain, rows)
 
+
+def _cells(format: str, by_m: dict[int, Cells]) -> None:
     def describe(cell: dict[str, float]) -> str:
+        ours = f"{cell['precast']:.4g}" if "precast" in cell else MISSING
+        if cell.keys() <= {"precast"}:
+            return ours
         time, name = _best_peer(cell)
-        text = f"{cell['precast']:.4g} / {time:.4g} {PEERS.get(name, name).split()[0]}"
-        return f"**{text}**" if time < cell["precast"] else text
+        text = f"{ours} / {time:.4g} {LABELS.get(name, name).split()[0]}"
+        return f"**{text}**" if time < cell.get("precast", 0) else text
 
-    shapes = next(iter(plain.values()))
-    cells = {f"{n} x {k}": [describe(plain[m][n, k]) for m in plain] for n, k in shapes}
-    _table("N x K", (f"M = {m}" for m in plain), cells)
+    shapes = dict.fromkeys(shape for cells in by_m.values() for shape in cells)
+    rows = {f"{n} x {k}": [describe(by_m[m].get((n, k), {})) for m in by_m] for n, k in shapes}
+    _table(f"`{format}`, N x K", (f"M = {m}" for m in by_m), rows)
 
 
-def _options(by_m: dict[int, Cells], peers: dict[int, Cells]) -> None:
+def _narrow(path: Path) -> None:
+    times = {case: time for case, time, _ in records.read(path) if time is not None}
+    batches = sorted({case.m for case in times if (case.n, case.k) != narrow.HEADLINE_SHAPE})
+
+    def ratios(
+        top: tuple[str, str], bottom: tuple[str, str], m: int, shapes: Iterable[tuple[int, int]]
+    ) -> list[float]:
+        """Empty if any of the times is missing."""
+        pairs = [[times.get((*who, m, *shape)) for who in (top, bottom)] for shape in shapes]
+        return [a / b for a, b in pairs] if all(map(all, pairs)) else []
+
+    def step(narrower: str, wider: str, m: int) -> str:
+        found = ratios(("precast", narrower), ("precast", wider), m, SHAPES)
+        return f"{geometric_mean(found):.2f} ({max(found):.2f})" if found else MISSING
+
+    steps = [pair for ladder in narrow.LADDERS for pair in pairwise(ladder)]
+    rows = {f"`{a}` / `{b}`": [step(a, b, m) for m in batches] for a, b in steps}
+    _table("narrower / wider time (worst shape), at M", batches, rows)
+
+    ours, dense = narrow.HEADLINE_ENTRANTS
+    leads = [ratios(dense, ours, m, [narrow.HEADLINE_SHAPE]) for m in narrow.HEADLINE_BATCHES]
+    headline = {"cuBLAS fp16 / `ternary_int8`": [lead[0] if lead else MISSING for lead in leads]}
+    _table("{} x {}, at M".format(*narrow.HEADLINE_SHAPE), narrow.HEADLINE_BATCHES, headline)
+
+    def cost(*cell: object) -> str:
+        given, made = (times.get((name, *cell)) for name in ("precast", "precast_quantizing"))
+        return f"{made - given:+.1f} ({made / given:.2f})" if given and made else MISSING
+
+    costs = {
+        f"`{format}`, {n} x {k}": [cost(format, m, n, k) for m in batches]
+        for format, (n, k) in product(narrow.QUANTIZING_FORMATS, narrow.QUANTIZING_SHAPES)
+    }
+    _table("quantising x in the call, µs (and ratio), at M", batches, costs)
+
+
+def _failures(paths: Iterable[Path]) -> None:
+    reasons = defaultdict(list)
+    for case, microseconds, failure in (
+        outcome for path in paths for outcome in records.read(path)
+    ):
+        if microseconds is None:
+            reasons[case.peer, case.format].append((case, failure))
+    for (peer, format), found in reasons.items():
+        first, failure = found[0]
+        size = f"{first.m} x {first.n} x {first.k}"
+        print(f"FAILED: {peer}, {format}, {len(found)} cases from {size}: {failure}")
+
+
+def _options(by_m: dict[int, Cells], rivals: dict[int, Cells]) -> None:
     invariant = _by_m(by_m, _ratio("precast_batch_invariant", "precast"))
     _table("M", by_m, {"batch-invariant / default": invariant})
     small = {m: cells for m, cells in by_m.items() if m <= 64}
@@ -83,9 +200,9 @@ def _options(by_m: dict[int, Cells], peers: dict[int, Cells]) -> None:
         "ordinary / dependent, back to back": _by_m(small, _ratio("precast", "precast_dependent")),
         "ordinary / dependent, each behind an ordinary kernel": _by_m(small, behind),
     }
-    if small.keys() <= peers.keys():
+    if small.keys() <= rivals.keys():
         rows["best peer / dependent, back to back"] = _by_m(
-            small, lambda m, s, c: _best_peer(peers[m][s])[0] / c["precast_dependent"]
+            small, lambda m, s, c: _best_peer(rivals[m][s])[0] / c["precast_dependent"]
         )
     _table("M", small, rows)
 
@@ -103,7 +220,8 @@ def _plot(by_m: dict[int, Cells], path: Path) -> None:
     from matplotlib.figure import Figure as Canvas
 
     canvas = Canvas(figsize=(8, 3.4), layout="constrained")
-    axes, names = canvas.subplots(), {"precast": "Precast"} | PEERS
+    axes = canvas.subplots()
+    names = {"precast": "Precast"} | {name: LABELS[name] for name in W4A16_PEERS}
     width = 0.85 / len(names)
     colours = ["#d1495b", "#00798c", "#30638e", "#66a182", "#9aa0a6"]
     for index, ((name, label), colour) in enumerate(zip(names.items(), colours, strict=True)):
@@ -121,13 +239,22 @@ def _plot(by_m: dict[int, Cells], path: Path) -> None:
     canvas.savefig(path, metadata={"Date": None})
 
 
-def report(stem: Path) -> None:
-    results = _read(Path(f"{stem}.csv"))
+def report(stem: Path, detailed_formats: Sequence[str] = ("w4a16",)) -> None:
+    peers_path, narrow_path = Path(f"{stem}.csv"), Path(f"{stem}-narrow.csv")
+    results = _read(peers_path)
     if results:
-        _peers(results)
-        _plot(results["w4a16"], Path(f"{stem}.svg"))
+        _leads(results)
+        _floors(results)
+    if plain := _whole("w4a16", results.get("w4a16", {})):
+        _w4a16(plain, _whole("w4a16_fp16", results.get("w4a16_fp16", {})))
+        _plot(plain, Path(f"{stem}.svg"))
+    for format in detailed_formats:
+        if format in results:
+            _cells(format, results[format])
+    if narrow_path.exists():
+        _narrow(narrow_path)
     if options := _read(Path(f"{stem}-options.csv")):
-        _options(options["w4a16"], results["w4a16"])
+        _options(options["w4a16"], plain)
     if decoder := _read(Path(f"{stem}-decoder.csv"))["w4a16"]:
         names = ("precast", "precast_dependent")
         rows = {name: [cells[0, 0][name] for cells in decoder.values()] for name in names}
@@ -140,7 +267,8 @@ def report(stem: Path) -> None:
         _table("M", untuned, rows)
     if (latency := Path(f"{stem}-latency.json")).exists():
         print("", latency.read_text(), sep="\n")
+    _failures([peers_path, narrow_path])
 
 
 if __name__ == "__main__":
-    report(Path(sys.argv[1]).with_suffix(""))
+    report(Path(sys.argv[1]).with_suffix(""), sys.argv[2:] or ["w4a16"])

@@ -1,66 +1,109 @@
-"""Benchmarks the installed wheel, writes benchmarks/results/, and prints the docs' tables."""
+"""Benchmarks the installed wheel, adds to benchmarks/results/, and prints the docs' tables.
+
+A new timing replaces the earlier one of the same contender, format and size. Other rows stay.
+"""
 
 from __future__ import annotations
 
 import argparse
-import csv
 import json
 import re
-from collections.abc import Iterable
+import time
+import traceback
 from pathlib import Path
 
 import torch
 
 import latency
+import narrow
 import options
 import peers
+import precompile
+import records
 import report
+import supervisor
 import timing
 import untuned
-from operands import FORMATS
+from formats import BATCHES, FORMATS, SHAPES
+from heats import CONTENDERS, Heat
 
-COLUMNS = ["peer", "format", "M", "N", "K", "microseconds", "card"]
-PARTS = ["peers", "options", "decoder", "sweep", "untuned", "latency"]
+RACES = {"peers": peers.heats, "narrow": narrow.heats}
+STUDIES = {
+    "options": options.measure_options,
+    "decoder": options.measure_decoder_layer,
+    "sweep": options.measure_sweep,
+    "untuned": untuned.measure,
+}
+PARTS = ["compile", *RACES, *STUDIES, "latency"]
 
 
-def _write(path: Path, rows: Iterable[dict[str, object]], card: str) -> None:
-    rounded = [row | {"microseconds": f"{row['microseconds']:.2f}", "card": card} for row in rows]
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rounded)
+def _shape(text: str) -> tuple[int, int]:
+    n, k = map(int, text.split("x"))
+    return n, k
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--parts",
+        nargs="+",
+        choices=PARTS,
+        default=PARTS,
+        help="`compile` fills the peers' caches on every core; without them `peers` is very slow",
+    )
+    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
+    races = parser.add_argument_group("for the parts compile, peers and narrow")
+    races.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    races.add_argument("--peers", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    races.add_argument("--shapes", nargs="+", type=_shape, default=SHAPES, metavar="NxK")
+    races.add_argument("--m", nargs="+", type=int, default=BATCHES)
+    return parser.parse_args()
+
+
+def _chosen_heats(race: str, arguments: argparse.Namespace) -> list[Heat]:
+    heats = (
+        [c for c in heat if c.format in arguments.formats and c.peer in arguments.peers]
+        for heat in RACES[race](arguments.shapes, arguments.m)
+    )
+    return [heat for heat in heats if heat]
+
+
+def _run_part(part: str, arguments: argparse.Namespace, stem: Path, card: str) -> int:
+    """Returns the number of failures."""
+    path = Path(f"{stem}.csv" if part == "peers" else f"{stem}-{part}.csv")
+    if part == "compile":
+        return precompile.fill_caches(_chosen_heats("peers", arguments))
+    if part in RACES:
+        return records.merge(path, supervisor.measure(_chosen_heats(part, arguments)), card)
+    timing.start()
+    if part in STUDIES:
+        return records.merge(path, STUDIES[part](), card)
+    figures = {name: round(value, 4) for name, value in latency.measure().items()}
+    path.with_suffix(".json").write_text(json.dumps({"card": card} | figures, indent=2) + "\n")
+    return 0
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
-    parser.add_argument("--m", nargs="+", type=int, default=peers.BATCHES)
-    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
-    arguments = parser.parse_args()
-
+    arguments = _arguments()
     card = torch.cuda.get_device_name()
     stem = arguments.output / re.sub(r"[^a-z0-9]+", "-", card.lower())
     arguments.output.mkdir(parents=True, exist_ok=True)
-    timing.start()
-    tables = {
-        "options": options.measure_options,
-        "decoder": options.measure_decoder_layer,
-        "sweep": options.measure_sweep,
-        "untuned": untuned.measure,
-    }
+    endings, failed = [], False
     for part in arguments.parts:
-        print(f"measuring: {part}", flush=True)
-        if part == "peers":
-            peers.fill_compiler_caches(arguments.formats, arguments.m)
-            _write(Path(f"{stem}.csv"), peers.measure(arguments.formats, arguments.m), card)
-        elif part == "latency":
-            figures = {name: round(value, 4) for name, value in latency.measure().items()}
-            text = json.dumps({"card": card} | figures, indent=2)
-            Path(f"{stem}-latency.json").write_text(text + "\n")
-        else:
-            _write(Path(f"{stem}-{part}.csv"), tables[part](), card)
-    report.report(stem)
+        start = time.perf_counter()
+        try:
+            failures = _run_part(part, arguments, stem, card)
+            trouble = f", FAILED in {failures} cases" if failures else ""
+        except Exception as error:
+            traceback.print_exc()
+            trouble = f", FAILED with {error!r:.300}"
+        failed |= bool(trouble)
+        endings.append(f"{part}: {time.perf_counter() - start:.0f} s{trouble}")
+        print(endings[-1], flush=True)
+    if arguments.parts != ["compile"]:
+        report.report(stem)
+        print("", *endings, sep="\n")
+    raise SystemExit(failed)
 
 
 if __name__ == "__main__":

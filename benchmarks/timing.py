@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import statistics
 import time
@@ -15,6 +16,7 @@ L2_MULTIPLE = 2.5
 GRAPH_MICROSECONDS = 1000
 BURST_MICROSECONDS = 4000
 LONGEST_REST_SECONDS = 0.4
+HIDES_HOST_MICROSECONDS = 200  # a call this long is still running when the next is issued
 
 Key = TypeVar("Key")
 Call = Callable[[], object]
@@ -77,31 +79,52 @@ def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     return graph
 
 
+@functools.cache
 def start() -> None:
     torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
     _rested_mhz()
+
+
+class _Runner:
+    """A contender's calls, in order and without end, as graphs of about a millisecond."""
+
+    def __init__(self, calls: Sequence[Call], rough_microseconds: float) -> None:
+        wanted = math.ceil(GRAPH_MICROSECONDS / rough_microseconds)
+        sequence = list(calls) * math.ceil(wanted / len(calls))
+        count = len(sequence) // wanted
+        cuts = [index * len(sequence) // count for index in range(count + 1)]
+        graphs = [(_capture(sequence[a:b]), b - a) for a, b in itertools.pairwise(cuts)]
+        for graph, _ in graphs[1:]:
+            graph.replay()  # a graph's first replay uploads it; the first graph's is never timed
+        self._graphs = itertools.cycle(graphs)
+        self._launches_in_graph = len(sequence) / count
+        self._microseconds = rough_microseconds
+
+    def burst(self) -> float:
+        """The microseconds of a call. The last result sets the length, so all run equally long."""
+        replays = math.ceil(BURST_MICROSECONDS / (self._microseconds * self._launches_in_graph))
+        graphs, launches = zip(*itertools.islice(self._graphs, 1 + replays), strict=True)
+        self._microseconds = _elapsed(*(graph.replay for graph in graphs)) / sum(launches[1:])
+        return self._microseconds
 
 
 def race(
     contenders: Mapping[Key, Sequence[Call]], rough_microseconds: float, rounds: int = 5
 ) -> dict[Key, float]:
     """The median microseconds of a call. Each contender has a call for each copy of its weight."""
-    graphs = {}
-    for key, calls in contenders.items():
-        sequence = list(calls) * math.ceil(GRAPH_MICROSECONDS / (rough_microseconds * len(calls)))
-        replays = math.ceil(BURST_MICROSECONDS / (rough_microseconds * len(sequence)))
-        graphs[key] = _capture(sequence), replays, len(sequence)
-    times: dict[Key, list[float]] = {key: [] for key in graphs}
-    order = list(graphs)
+    runners = {key: _Runner(calls, rough_microseconds) for key, calls in contenders.items()}
+    times: dict[Key, list[float]] = {key: [] for key in runners}
+    order = list(runners)
     for turn in range(rounds):
         for key in order[turn % len(order) :] + order[: turn % len(order)]:
-            graph, replays, launches = graphs[key]
             _rest()
-            times[key].append(_elapsed(*[graph.replay] * (replays + 1)) / (replays * launches))
+            times[key].append(runners[key].burst())
     return {key: statistics.median(values) for key, values in times.items()}
 
 
-def glance(calls: Sequence[Call]) -> float:
-    """A quick time for these calls together, good enough to drop the hopeless."""
+def glance(calls: Sequence[Call], rough_microseconds: float) -> float:
+    """A quick time, good enough to drop the hopeless among ways of computing one product."""
+    if rough_microseconds > HIDES_HOST_MICROSECONDS:
+        return _elapsed(*calls)
     calls[0]()
     return _elapsed(*[_capture(calls).replay] * 2)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import re
 import statistics
 from collections.abc import Iterator
+from typing import Any
 
+from operands import WrongResultError
 from precast import _driver
 from precast._bench.health import runnable_families
 from precast._bench.trial import Trial
 from precast._plans import WeightKind, built_in_pack
+from records import Case, Outcome
 
 FORMAT = "int4_g128_bfloat16"
 SHAPES = [
@@ -21,17 +23,17 @@ BATCHES = (1, 16, 64, 256, 1024)
 MOST_BLOCKS_WITH_SPLIT = 600  # several waves: beyond that a split only adds work
 
 
-def _rivals(schedules: dict[str, int], m: int, n: int) -> Iterator[tuple[str, int]]:
+def _rivals(schedules: dict[str, Any], m: int, n: int) -> Iterator[tuple[str, int]]:
     """Every schedule and split, but for tiles that are far too small or large for M."""
-    for name, max_split in schedules.items():
-        tokens, warp_rows, warps = map(int, re.findall(r"\d+", name)[:3])
+    for name, schedule in schedules.items():
+        tokens, rows = schedule["tokens"], schedule["rows"]
         if min(m, 256) // 4 <= tokens <= max(32, 2 * m):
-            tiles = -(-m // tokens) * -(-n // (warp_rows * warps))
-            most = min(max_split, max(1, MOST_BLOCKS_WITH_SPLIT // tiles))
+            tiles = -(-m // tokens) * -(-n // rows)
+            most = min(schedule["max_split"], max(1, MOST_BLOCKS_WITH_SPLIT // tiles))
             yield from ((name, split) for split in range(1, most + 1))
 
 
-def measure() -> Iterator[dict[str, object]]:
+def measure() -> Iterator[Outcome]:
     pack, device = built_in_pack(), _driver.device(0)
     (family,) = (item for item in runnable_families(pack, device) if item["format"] == FORMAT)
     for n, k in SHAPES:
@@ -45,10 +47,9 @@ def measure() -> Iterator[dict[str, object]]:
                 plans = {"precast": pack.plan(kind, 0)}
                 plans["precast_tuned"] = min(rivals, key=lambda plan, m=m: trial.timer(plan, m)())
                 if faults := [fault for plan in plans.values() if (fault := trial.fault(plan, m))]:
-                    raise SystemExit(f"at {m} x {n} x {k}: {faults}")
+                    raise WrongResultError(f"at {m} x {n} x {k}: {faults}")
                 timers = {name: trial.timer(plan, m) for name, plan in plans.items()}
                 rounds = [{name: timer() for name, timer in timers.items()} for _ in range(5)]
                 for name in plans:
                     time = statistics.median(times[name] for times in rounds)
-                    cell = {"format": "w4a16", "M": m, "N": n, "K": k, "microseconds": time}
-                    yield {"peer": name} | cell
+                    yield Outcome(Case(name, "w4a16", m, n, k), time)
