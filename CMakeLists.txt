@@ -39,9 +39,14 @@ add_library(precast SHARED
   csrc/runtime/driver.cc
   csrc/runtime/expression.cc
   csrc/runtime/launch.cc
+  csrc/runtime/layer.cc
+  csrc/runtime/operands.cc
   csrc/runtime/pack.cc
   csrc/runtime/plan.cc
+  csrc/runtime/preparation.cc
+  csrc/runtime/resolution.cc
   csrc/runtime/selection.cc
+  csrc/runtime/staging.cc
   csrc/runtime/tensor.cc)
 set_source_files_properties(csrc/runtime/built_in_pack.S PROPERTIES
   COMPILE_DEFINITIONS "PRECAST_PACK_FILE=\"${pack}\"" OBJECT_DEPENDS "${pack}")

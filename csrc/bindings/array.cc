@@ -1,5 +1,6 @@
 #include "array.h"
 
+#include <string_view>
 #include <unordered_map>
 
 #include "errors.h"
@@ -34,15 +35,26 @@ DLTensor read_capsule(py::handle capsule, const std::string& name) {
   return static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"))->dl_tensor;
 }
 
-int32_t dtype_of(DLDataType dtype, const char* name) {
-  if (dtype.code == kDLFloat && dtype.bits == 16) return PRECAST_FLOAT16;
-  if (dtype.code == kDLBfloat && dtype.bits == 16) return PRECAST_BFLOAT16;
+int32_t dtype_of(DLDataType dtype, const char* name, bool holds_nibbles) {
+  const auto is = [&](int code, int bits) {
+    return dtype.code == code && dtype.bits == bits && dtype.lanes == 1;
+  };
+  if (is(kDLBfloat, 16)) return PRECAST_BFLOAT16;
+  if (is(kDLFloat, 16)) return PRECAST_FLOAT16;
+  if (is(kDLFloat, 32)) return PRECAST_FLOAT32;
+  if (holds_nibbles && (is(kDLUInt, 8) || is(kDLInt, 8))) return PRECAST_INT4;
+  if (is(kDLInt, 8)) return PRECAST_INT8;
+  if (is(kDLInt, 32)) return PRECAST_INT32;
+  if (is(kDLFloat8_e4m3fn, 8)) return PRECAST_FLOAT8_E4M3;
+  if (is(kDLFloat8_e5m2, 8)) return PRECAST_FLOAT8_E5M2;
   const char* const kinds[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
-  const std::string kind = dtype.code <= kDLBool ? kinds[dtype.code] : "float";
+  const std::string kind = dtype.code <= kDLBool ? kinds[dtype.code] : "another kind of float";
+  const std::string_view role = name;
+  const char* const wanted = role == "x" ? "the activation type that the weight was prepared for"
+                             : role == "x_scale" ? "float32"
+                                                 : "the result's type, such as bfloat16";
   raise(PRECAST_INPUT_ERROR,
-        name + (" is " + kind) + std::to_string(dtype.bits) +
-            ": convert it to the activation type (float16 or bfloat16) that the weight was "
-            "prepared for");
+        name + (" is " + kind) + std::to_string(dtype.bits) + ": convert it to " + wanted);
 }
 
 void check_device(DLDevice actual, const char* name, int expected) {
@@ -58,7 +70,7 @@ void check_device(DLDevice actual, const char* name, int expected) {
 
 bool has_exchange_api(py::handle type) { return exchange_api(type) != nullptr; }
 
-Array::Array(py::handle object, const char* name, int device)
+Array::Array(py::handle object, const char* name, int device, bool holds_nibbles)
     : api_(exchange_api(py::type::handle_of(object))) {
   if (!api_) {
     view_ = read_capsule(object, name);
@@ -70,7 +82,7 @@ Array::Array(py::handle object, const char* name, int device)
   }
   check_device(view_.device, name, device);
   tensor_ = {static_cast<char*>(view_.data) + view_.byte_offset, view_.shape, view_.strides,
-             view_.ndim, dtype_of(view_.dtype, name)};
+             view_.ndim, dtype_of(view_.dtype, name, holds_nibbles)};
 }
 
 void* Array::current_stream() const {

@@ -11,7 +11,8 @@ namespace precast::python {
 class Array {
  public:
   // `object` has DLPack's C exchange API, or is a capsule from `__dlpack__`. It must outlive this.
-  Array(pybind11::handle object, const char* name, int device);
+  // With `holds_nibbles`, an array of signed or unsigned bytes is taken as PRECAST_INT4.
+  Array(pybind11::handle object, const char* name, int device, bool holds_nibbles = false);
 
   const precast_tensor* tensor() const { return &tensor_; }
 

@@ -1,11 +1,14 @@
 // precast._native: a thin binding over the C ABI. Addresses and streams cross as integers.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <optional>
 
 #include "array.h"
+#include "dtype.h"
 #include "errors.h"
 #include "private_api.h"
 
@@ -15,7 +18,43 @@ using namespace pybind11::literals;
 namespace precast::python {
 namespace {
 
-void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
+template <typename Element = void>
+Element* pointer(uintptr_t address) {
+  return reinterpret_cast<Element*>(address);
+}
+
+// From a dict with the struct's fields. The result points into the dict's "dtype".
+precast_weight_desc weight_desc(const py::dict& fields) {
+  precast_weight_desc desc{};
+  desc.struct_size = sizeof desc;
+  desc.dtype = PyUnicode_AsUTF8(fields["dtype"].ptr());
+  if (!desc.dtype) throw py::error_already_set();
+  const auto read = [&](auto& field, const char* name) {
+    field = fields[name].cast<std::remove_reference_t<decltype(field)>>();
+  };
+  read(desc.n, "n");
+  read(desc.k, "k");
+  read(desc.group_size, "group_size");
+  read(desc.group_offset, "group_offset");
+  read(desc.activation, "activation");
+  read(desc.device, "device");
+  read(desc.options, "options");
+  read(desc.block_rows, "block_rows");
+  read(desc.activation_group_size, "activation_group_size");
+  read(desc.ordered_columns, "ordered_columns");
+  return desc;
+}
+
+// A matrix in GPU memory that belongs to no array library.
+struct Matrix {
+  uintptr_t address;
+  int32_t dtype;
+  std::array<int64_t, 2> shape, strides;
+
+  precast_tensor tensor() const {
+    return {pointer(address), shape.data(), strides.data(), 2, dtype};
+  }
+};
 
 class Pack {
  public:
@@ -24,17 +63,27 @@ class Pack {
     check(precast_pack_open(path, &opened));
     handle.reset(opened);
   }
+
+  py::tuple resolve(const py::dict& fields) const {
+    const precast_weight_desc desc = weight_desc(fields);
+    precast_private_resolution found;
+    check(precast_private_resolve(handle.get(), &desc, &found));
+    return py::make_tuple(found.architecture, found.group_size, found.block_rows);
+  }
+
   std::unique_ptr<precast_pack, void (*)(precast_pack*)> handle{nullptr, precast_pack_close};
 };
 
 class Plan {
  public:
-  Plan(const Pack& pack, const char* dtype, int64_t n, int64_t k, int32_t group_size,
-       int32_t group_offset, int32_t activation, int32_t device, uint64_t options,
-       const char* schedule, int64_t split)
-      : n_(n), device_(device) {
-    const precast_weight_desc desc{sizeof desc,  dtype,      n,      k,      group_size,
-                                   group_offset, activation, device, options};
+  // The C ABI cannot see whether a weight's scales are all 1, so `integer_sums` vouches for that.
+  Plan(const Pack& pack, const py::dict& fields, bool integer_sums, const char* schedule,
+       int64_t split)
+      : integer_sums_(integer_sums) {
+    const precast_weight_desc desc = weight_desc(fields);
+    n_ = desc.n;
+    device_ = desc.device;
+    x_holds_nibbles_ = desc.activation == PRECAST_INT4;
     precast_plan* created;
     check(schedule
               ? precast_private_plan_pinned(pack.handle.get(), &desc, schedule, split, &created)
@@ -44,19 +93,34 @@ class Plan {
 
   size_t prepared_bytes() const { return precast_prepared_bytes(handle_.get()); }
 
-  void prepare(uintptr_t codes, uintptr_t scales, int64_t scale_dtype, uintptr_t zeros,
-               uintptr_t prepared, uintptr_t stream) const {
-    const precast_prepare_args args{sizeof args,    pointer(codes),    pointer(scales),
-                                    pointer(zeros), pointer(prepared), pointer(stream),
-                                    scale_dtype};
+  // `arrays` has the address of each array that the weight has, under its field's name.
+  void prepare(const py::dict& arrays, int64_t scale_dtype, uintptr_t prepared,
+               uintptr_t stream) const {
+    const auto address = [&](const char* name) {
+      return arrays.contains(name) ? arrays[name].cast<uintptr_t>() : 0;
+    };
+    precast_prepare_args args{};
+    args.struct_size = sizeof args;
+    args.codes = pointer(address("codes"));
+    args.scales = pointer(address("scales"));
+    args.zeros = pointer(address("zeros"));
+    args.float_zeros = pointer<float>(address("float_zeros"));
+    args.offsets = pointer<float>(address("offsets"));
+    args.table = pointer<float>(address("table"));
+    args.global_scale = pointer<float>(address("global_scale"));
+    args.column_order = pointer<int32_t>(address("column_order"));
+    args.scale_dtype = scale_dtype;
+    args.prepared = pointer(prepared);
+    args.stream = pointer(stream);
     check(precast_prepare(handle_.get(), &args));
   }
 
-  // `allocate(shape, strides, like)` returns a new array of x's kind and dtype.
-  // A `stream` of None is x's current one.
+  // `allocate(shape, strides, dtypes[code])` returns a new array of x's kind, where the code is a
+  // precast_dtype, or 0 for bytes. An `out_dtype` of 0 is unset, and a `stream` of None is x's.
   py::object matmul(uintptr_t prepared, py::handle x, py::handle bias, py::object out,
-                    py::handle allocate, py::handle like, py::handle stream) const {
-    const Array x_array(x, "x", device_);
+                    py::handle x_scale, int32_t out_dtype, py::handle allocate,
+                    const py::tuple& dtypes, py::handle stream) const {
+    const Array x_array(x, "x", device_, x_holds_nibbles_);
     precast_matmul_args args{};
     args.struct_size = sizeof args;
     args.prepared = pointer(prepared);
@@ -64,15 +128,21 @@ class Plan {
     check(precast_workspace_bytes(handle_.get(), &args, &args.workspace_bytes));
     args.stream = stream.is_none() ? x_array.current_stream() : pointer(stream.cast<uintptr_t>());
 
-    std::optional<Array> bias_array;
+    std::optional<Array> bias_array, scale_array;
     if (!bias.is_none()) args.bias = bias_array.emplace(bias, "bias", device_).tensor();
-    if (out.is_none()) out = allocate_output(allocate, like, *args.x);
+    if (!x_scale.is_none())
+      args.x_scale = scale_array.emplace(x_scale, "x_scale", device_).tensor();
+    if (out.is_none()) {
+      const size_t code = out_dtype ? out_dtype : usual_result_type(args);
+      out = allocate_output(allocate, dtypes[code], *args.x);
+    }
     const Array out_array(out, "out", device_);
     args.y = out_array.tensor();
+    check_result_type(args.y->dtype, out_dtype);
     py::object workspace;
     if (args.workspace_bytes) {
-      workspace = allocate(py::make_tuple(args.workspace_bytes / 2), py::make_tuple(1), like);
-      args.workspace = Array(workspace, "workspace", device_).tensor()->data;
+      workspace = allocate(py::make_tuple(args.workspace_bytes), py::make_tuple(1), dtypes[0]);
+      args.workspace = Array(workspace, "workspace", device_, true).tensor()->data;
     }
     precast_status status;
     {
@@ -83,19 +153,15 @@ class Plan {
     return out;
   }
 
-  // The same call on contiguous matrices that belong to no array library.
-  void matmul_addresses(uintptr_t prepared, uintptr_t x, uintptr_t bias, uintptr_t y, int64_t m,
-                        int64_t k, int32_t dtype, uintptr_t workspace, size_t workspace_bytes,
-                        uintptr_t stream) const {
-    const int64_t x_shape[] = {m, k}, y_shape[] = {m, n_};
-    const precast_tensor x_tensor{pointer(x), x_shape, nullptr, 2, dtype};
-    const precast_tensor y_tensor{pointer(y), y_shape, nullptr, 2, dtype};
-    const precast_tensor bias_tensor{pointer(bias), &n_, nullptr, 1, dtype};
+  void matmul_matrices(uintptr_t prepared, const Matrix& x, const Matrix* x_scale, const Matrix& y,
+                       uintptr_t workspace, size_t workspace_bytes, uintptr_t stream) const {
+    const precast_tensor x_tensor = x.tensor(), y_tensor = y.tensor();
+    const precast_tensor scale_tensor = x_scale ? x_scale->tensor() : precast_tensor{};
     precast_matmul_args args{};
     args.struct_size = sizeof args;
     args.prepared = pointer(prepared);
     args.x = &x_tensor;
-    args.bias = bias ? &bias_tensor : nullptr;
+    args.x_scale = x_scale ? &scale_tensor : nullptr;
     args.y = &y_tensor;
     args.workspace = pointer(workspace);
     args.workspace_bytes = workspace_bytes;
@@ -119,7 +185,26 @@ class Plan {
   }
 
  private:
-  py::object allocate_output(py::handle allocate, py::handle like, const precast_tensor& x) const {
+  static int32_t usual_result_type(const precast_matmul_args& args) {
+    if (is_16_bit_float(args.x->dtype)) return args.x->dtype;
+    return args.bias && is_wide_float(args.bias->dtype) ? args.bias->dtype : PRECAST_BFLOAT16;
+  }
+
+  void check_result_type(int32_t actual, int32_t asked) const {
+    if (asked && asked != actual) {
+      raise(PRECAST_INPUT_ERROR, std::string("out is ") + dtype_name(actual) +
+                                     ", but out_dtype is " + dtype_name(asked) +
+                                     ": leave out_dtype unset, or make them agree");
+    }
+    if (is_integer_result(actual) && !integer_sums_) {
+      raise(PRECAST_INPUT_ERROR,
+            std::string("the result cannot be ") + dtype_name(actual) +
+                ", which needs an integer activation type and a per-channel integer weight whose "
+                "scales are all 1: ask for a float result");
+    }
+  }
+
+  py::object allocate_output(py::handle allocate, py::handle dtype, const precast_tensor& x) const {
     py::tuple shape(x.ndim), strides(x.ndim);
     int64_t stride = 1;
     for (int axis = x.ndim - 1; axis >= 0; --axis) {
@@ -128,31 +213,52 @@ class Plan {
       strides[axis] = stride;
       stride *= std::max<int64_t>(size, 1);
     }
-    return allocate(shape, strides, like);
+    return allocate(shape, strides, dtype);
   }
 
   std::unique_ptr<precast_plan, void (*)(precast_plan*)> handle_{nullptr, precast_plan_destroy};
   int64_t n_;
   int device_;
+  bool integer_sums_, x_holds_nibbles_;
 };
+
+py::tuple open_driver() {
+  int version, device_count;
+  check(precast_private_driver(&version, &device_count));
+  return py::make_tuple(version, device_count);
+}
+
+py::tuple describe_device(int ordinal) {
+  precast_private_device device;
+  check(precast_private_describe_device(ordinal, &device));
+  return py::make_tuple(static_cast<const char*>(device.name), device.capability, device.processors,
+                        device.l2_bytes);
+}
 
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
   module.attr("version") = PRECAST_VERSION;
   module.def("has_exchange_api", &has_exchange_api);
+  module.def("open_driver", &open_driver);
+  module.def("describe_device", &describe_device);
+  module.def("raise_driver_failure", [](int result, const char* doing) {
+    check(precast_private_driver_failure(result, doing));
+  });
+  py::class_<Matrix>(module, "Matrix")
+      .def(py::init<uintptr_t, int32_t, std::array<int64_t, 2>, std::array<int64_t, 2>>());
   py::class_<Pack>(module, "Pack")
       .def(py::init<const char*>())
       .def("description",
            [](const Pack& pack) { return precast_private_description(pack.handle.get()); })
-      .def("verify", [](const Pack& pack) { check(precast_private_verify(pack.handle.get())); });
+      .def("verify", [](const Pack& pack) { check(precast_private_verify(pack.handle.get())); })
+      .def("resolve", &Pack::resolve);
   py::class_<Plan>(module, "Plan")
-      .def(py::init<const Pack&, const char*, int64_t, int64_t, int32_t, int32_t, int32_t, int32_t,
-                    uint64_t, const char*, int64_t>())
+      .def(py::init<const Pack&, const py::dict&, bool, const char*, int64_t>())
       .def("prepared_bytes", &Plan::prepared_bytes)
       .def("prepare", &Plan::prepare)
       .def("matmul", &Plan::matmul)
-      .def("matmul_addresses", &Plan::matmul_addresses)
+      .def("matmul_matrices", &Plan::matmul_matrices)
       .def("explain", &Plan::explain)
       .def("compare", &Plan::compare);
 }

@@ -4,7 +4,7 @@
  * with no synchronisation. Every function is thread-safe, and no exception crosses this boundary.
  *
  * Argument structs start with their own size, so that later releases can add fields. Zero such a
- * struct, then set `struct_size` to its sizeof.
+ * struct, then set `struct_size` to its sizeof. Programs built with an older header keep working.
  */
 #ifndef PRECAST_H_
 #define PRECAST_H_
@@ -19,7 +19,7 @@ extern "C" {
 #define PRECAST_API __attribute__((visibility("default")))
 
 /* Rises when something is added. Nothing is ever removed or changed. */
-#define PRECAST_ABI_VERSION 1
+#define PRECAST_ABI_VERSION 2
 PRECAST_API int precast_abi_version(void);
 
 typedef enum precast_status {
@@ -34,7 +34,14 @@ typedef enum precast_status {
 typedef enum precast_dtype {
   PRECAST_FLOAT16 = 1,
   PRECAST_BFLOAT16 = 2,
-  PRECAST_FLOAT32 = 3
+  PRECAST_FLOAT32 = 3,
+  PRECAST_INT8 = 4,
+  PRECAST_INT32 = 5,
+  PRECAST_FLOAT8_E4M3 = 6,
+  PRECAST_FLOAT8_E5M2 = 7,
+  /* Two's complement, two a byte, the low nibble first. Shapes and strides count bytes. */
+  PRECAST_INT4 = 8,
+  PRECAST_FLOAT8_E8M0 = 9 /* for scales only */
 } precast_dtype;
 
 /* The cause and the fix of this thread's last failure. Valid until its next failure. */
@@ -59,15 +66,33 @@ typedef enum precast_option {
   PRECAST_DEPENDENT_LAUNCH = 2
 } precast_option;
 
+/* A weight's value is ((level - zero) * scale - offset) * global_scale, where a code picks the
+ * level. `dtype` is one of these, with N = 1, 2, 3, 4 or 8:
+ *
+ *   dtype                               a code, as stored
+ *   "intN"                              level + 2**(N - 1)
+ *   "uintN"                             the level; integer zero points
+ *   "uintNf"                            the level; float zero points, or offsets
+ *   "ternary"                           level + 1, in 2 bits
+ *   "nf4", "table4"                     a position in `table`, in 4 bits
+ *   "fp4_e2m1", "mxfp4", "nvfp4"        the bits of an E2M1 float
+ *   "fp8_e4m3", "fp8_e5m2"              the bits of that float
+ *   "dense"                             the bits of a 16-bit float of the activation's type
+ */
 typedef struct precast_weight_desc {
   size_t struct_size;
-  const char* dtype; /* "int4", or "uint4" with zero points */
+  const char* dtype;
   int64_t n, k;
   int32_t group_size;   /* 0 for one scale per row */
   int32_t group_offset; /* column c is in group (c + group_offset) / group_size; usually 0 */
-  int32_t activation;   /* a precast_dtype: the type of x, bias and y */
+  int32_t activation;   /* a precast_dtype: the type in which x is multiplied */
   int32_t device;       /* a CUDA device ordinal */
   uint64_t options;     /* precast_option flags */
+  /* Since version 2. */
+  int32_t block_rows; /* the rows that share a scale; 0 is the same as 1 */
+  /* 0, or 128 if x has a scale for each token and each group (c + group_offset) / 128. */
+  int32_t activation_group_size;
+  int64_t ordered_columns; /* the length of `column_order`, or 0 if there is none */
 } precast_weight_desc;
 
 /* Do not call this while a stream is being captured: it loads kernels. */
@@ -80,15 +105,26 @@ PRECAST_API void precast_plan_destroy(precast_plan* plan);
 /* The size of a prepared weight. Its layout is private to the pack: never store one. */
 PRECAST_API size_t precast_prepared_bytes(const precast_plan* plan);
 
-/* The portable weight, as contiguous arrays in GPU memory, and where to lay it out. */
+/* The portable weight, as contiguous arrays in GPU memory, and where to lay it out. Once the work
+ * is done, only `prepared` is needed. Leave NULL what the weight does not have. */
 typedef struct precast_prepare_args {
   size_t struct_size;
-  const void* codes;   /* [N, ceil(K / 2)] bytes; low nibble first; int4 is stored as code + 8 */
-  const void* scales;  /* [N, groups] */
-  const void* zeros;   /* [N, groups] bytes, or NULL for int4 */
-  void* prepared;      /* precast_prepared_bytes, aligned to 16 bytes */
-  void* stream;        /* a CUstream or cudaStream_t */
-  int64_t scale_dtype; /* a precast_dtype */
+  const void* codes;  /* N rows of K codes: each a little-endian bit stream, in whole bytes */
+  const void* scales; /* [ceil(N / block_rows), groups]; per channel, NULL stands for all 1 */
+  const void* zeros;  /* bytes, shaped like scales; for uintN, where NULL stands for all 0 */
+  void* prepared;     /* precast_prepared_bytes, aligned to 16 bytes */
+  void* stream;       /* a CUstream or cudaStream_t */
+  /* A precast_dtype: E8M0 for mxfp4, E4M3 for nvfp4, otherwise float16, bfloat16 or float32. */
+  int64_t scale_dtype;
+  /* Since version 2. */
+  const float* float_zeros;  /* shaped like scales; uintNf needs either these or offsets */
+  const float* offsets;      /* shaped like scales */
+  const float* table;        /* [16]; nf4 and table4 need it */
+  const float* global_scale; /* one number */
+  /* For groups that are not runs of columns, as with act-order: the column of W and x at each
+   * position, or -1 for padding. It must name each of the K columns once. Groups then run over
+   * the positions, and group_offset is 0. */
+  const int32_t* column_order;
 } precast_prepare_args;
 
 PRECAST_API precast_status precast_prepare(const precast_plan* plan,
@@ -103,19 +139,30 @@ typedef struct precast_tensor {
   int32_t dtype; /* a precast_dtype */
 } precast_tensor;
 
+/* x has the activation's type. With an 8- or 4-bit activation it may also be float16 or bfloat16,
+ * and the call then quantises it: by `x_scale` if there is one, otherwise by its own range.
+ *
+ * y is float16, bfloat16 or float32. It may be int32 or int8 (which saturates) if x is of an
+ * integer type and has no x_scale, and the weight is per channel, with scales that are all 1.
+ *
+ * bias has y's type, or x's if that is float16 or bfloat16. It is int32 for an integer y. */
 typedef struct precast_matmul_args {
   size_t struct_size;
   const void* prepared;
-  const precast_tensor* x;    /* [..., K], with any strides */
+  const precast_tensor* x;    /* [..., K], with any strides; [..., ceil(K / 2)] for int4 */
   const precast_tensor* bias; /* [N], or NULL */
   const precast_tensor* y;    /* [..., N]; contiguous rows at one stride, overlapping no input */
   void* workspace;            /* aligned to 16 bytes; its contents do not matter */
   size_t workspace_bytes;
   void* stream;
+  /* Since version 2. For 8- and 4-bit activations: float32, with one element, or of shape [...],
+   * [..., 1] or [..., groups], with its tokens at one stride. It may be NULL, unless x is already
+   * quantised and activation_group_size is set. */
+  const precast_tensor* x_scale;
 } precast_matmul_args;
 
-/* The workspace that precast_matmul needs. It is usually 0. Only `args->x` has to be set, and its
- * data may be NULL, which stands for an address that is aligned to 16 bytes. */
+/* The workspace that precast_matmul needs, which is 0 if x can be read in place. Only `args->x` has
+ * to be set, and its data may be NULL, which stands for an address that is aligned to 16 bytes. */
 PRECAST_API precast_status precast_workspace_bytes(const precast_plan* plan,
                                                    const precast_matmul_args* args, size_t* bytes);
 

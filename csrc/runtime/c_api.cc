@@ -1,4 +1,7 @@
 // The C ABI: null checks, struct versions, and exceptions turned into status codes.
+#include <cstdio>
+#include <cstring>
+
 #include "error.h"
 #include "plan.h"
 
@@ -34,14 +37,29 @@ Value& required(Value* pointer, const char* name) {
   return *pointer;
 }
 
-// Once a struct has grown, this is where its older sizes are filled out with defaults.
+// Each struct's size in version 1 of the ABI.
+constexpr size_t first_size(const precast_weight_desc*) {
+  return offsetof(precast_weight_desc, block_rows);
+}
+constexpr size_t first_size(const precast_prepare_args*) {
+  return offsetof(precast_prepare_args, float_zeros);
+}
+constexpr size_t first_size(const precast_matmul_args*) {
+  return offsetof(precast_matmul_args, x_scale);
+}
+
+// Fields that an older caller does not know are zero.
 template <typename Struct>
-const Struct& versioned(const Struct* pointer, const char* name) {
-  if (required(pointer, name).struct_size != sizeof(Struct)) {
-    precast::fail(PRECAST_INPUT_ERROR, name, "->struct_size is ", pointer->struct_size, ", not ",
-                  sizeof(Struct), ": set it with sizeof, and use a library as new as the header");
+Struct versioned(const Struct* pointer, const char* name) {
+  const size_t size = required(pointer, name).struct_size;
+  if (size == sizeof(Struct)) return *pointer;
+  if (size != first_size(pointer)) {
+    precast::fail(PRECAST_INPUT_ERROR, name, "->struct_size is ", size, ", not ", sizeof(Struct),
+                  ": set it with sizeof, and use a library as new as the header");
   }
-  return *pointer;
+  Struct filled{};
+  std::memcpy(&filled, pointer, size);
+  return filled;
 }
 
 precast_status create_plan(const precast_pack* pack, const precast_weight_desc* desc,
@@ -101,6 +119,34 @@ const char* precast_private_description(const precast_pack* pack) {
 precast_status precast_private_verify(const precast_pack* pack) {
   return guarded([&] {
     for (const precast::Kernel& kernel : pack->pack->kernels) pack->pack->verify(kernel);
+  });
+}
+
+precast_status precast_private_driver(int* version, int* device_count) {
+  return guarded([&] {
+    *version = precast::driver().version;
+    *device_count = precast::device_count();
+  });
+}
+
+precast_status precast_private_driver_failure(int result, const char* doing) {
+  return guarded([&] { precast::driver().report(static_cast<CUresult>(result), doing); });
+}
+
+precast_status precast_private_describe_device(int ordinal, precast_private_device* device) {
+  return guarded([&] {
+    const precast::DeviceFacts facts = precast::device_facts(ordinal);
+    *device = {{}, facts.capability, facts.processors, facts.l2_bytes};
+    std::snprintf(device->name, sizeof device->name, "%s", facts.name.c_str());
+  });
+}
+
+precast_status precast_private_resolve(const precast_pack* pack, const precast_weight_desc* desc,
+                                       precast_private_resolution* resolution) {
+  return guarded([&] {
+    const auto [family, served] =
+        precast::resolve(*pack->pack, precast::device_facts(desc->device), *desc);
+    *resolution = {family->architecture.c_str(), served->group_size, served->block_rows};
   });
 }
 

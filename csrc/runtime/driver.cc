@@ -38,6 +38,7 @@ Driver open_driver() {
          ": install driver ", kOldestDriver, " or later");
   }
   Driver opened;
+  opened.version = version;
 #define PRECAST_FIND(name) opened.name = find_function<decltype(opened.name)>(library, #name);
   PRECAST_DRIVER_FUNCTIONS(PRECAST_FIND)
 #undef PRECAST_FIND
@@ -63,32 +64,21 @@ const char* remedy(CUresult result) {
   }
 }
 
-Device describe(int ordinal) {
-  const Driver& api = driver();
-  int count = 0;
-  api.check(api.cuDeviceGetCount(&count), "counting GPUs");
-  if (ordinal < 0 || ordinal >= count) {
+CUdevice handle_of(int ordinal) {
+  if (const int count = device_count(); ordinal < 0 || ordinal >= count) {
     fail(PRECAST_INPUT_ERROR, "there is no device cuda:", ordinal, ", since the driver sees ",
          count, " GPU(s): choose a lower number, or check CUDA_VISIBLE_DEVICES");
   }
   CUdevice handle;
-  api.check(api.cuDeviceGet(&handle, ordinal), "opening the GPU");
-  const auto attribute = [&](CUdevice_attribute which) {
-    int value = 0;
-    api.check(api.cuDeviceGetAttribute(&value, which, handle), "reading the GPU's limits");
-    return value;
-  };
-  char name[256] = {};
-  api.check(api.cuDeviceGetName(name, sizeof name - 1, handle), "reading the GPU's name");
-  CUcontext context;
-  api.check(api.cuDevicePrimaryCtxRetain(&context, handle), "creating a CUDA context");
-  return {ordinal,
-          name,
-          10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-              attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
-          attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-          attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-          context};
+  driver().check(driver().cuDeviceGet(&handle, ordinal), "opening the GPU");
+  return handle;
+}
+
+Device open_device(int ordinal) {
+  Device opened{device_facts(ordinal), nullptr};
+  driver().check(driver().cuDevicePrimaryCtxRetain(&opened.context, handle_of(ordinal)),
+                 "creating a CUDA context");
+  return opened;
 }
 
 }  // namespace
@@ -105,12 +95,37 @@ const Driver& driver() {
   return instance;
 }
 
+int device_count() {
+  int count = 0;
+  driver().check(driver().cuDeviceGetCount(&count), "counting GPUs");
+  return count;
+}
+
+DeviceFacts device_facts(int ordinal) {
+  const Driver& api = driver();
+  const CUdevice handle = handle_of(ordinal);
+  const auto attribute = [&](CUdevice_attribute which) {
+    int value = 0;
+    api.check(api.cuDeviceGetAttribute(&value, which, handle), "reading the GPU's limits");
+    return value;
+  };
+  char name[256] = {};
+  api.check(api.cuDeviceGetName(name, sizeof name - 1, handle), "reading the GPU's name");
+  return {ordinal,
+          name,
+          10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+              attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+          attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+          attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)};
+}
+
 const Device& device(int ordinal) {
   static std::mutex mutex;
   static auto& devices = *new std::map<int, Device>;  // plans may outlive static destructors
   const std::lock_guard lock(mutex);
   const auto found = devices.find(ordinal);
-  return (found != devices.end() ? found : devices.emplace(ordinal, describe(ordinal)).first)
+  return (found != devices.end() ? found : devices.emplace(ordinal, open_device(ordinal)).first)
       ->second;
 }
 

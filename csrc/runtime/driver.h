@@ -14,13 +14,15 @@ namespace precast {
   F(cuDeviceGetAttribute) F(cuDevicePrimaryCtxRetain) F(cuCtxGetCurrent)                     \
   F(cuCtxPushCurrent_v2) F(cuCtxPopCurrent_v2) F(cuModuleLoadData) F(cuModuleGetFunction)    \
   F(cuFuncSetAttribute) F(cuOccupancyMaxActiveBlocksPerMultiprocessor)                       \
-  F(cuOccupancyMaxActiveClusters) F(cuTensorMapEncodeTiled) F(cuLaunchKernelEx)
+  F(cuOccupancyMaxActiveClusters) F(cuTensorMapEncodeTiled) F(cuLaunchKernelEx)              \
+  F(cuMemcpyDtoDAsync_v2) F(cuMemsetD8Async)
 // clang-format on
 
 struct Driver {
 #define PRECAST_POINTER(name) decltype(&::name) name;
   PRECAST_DRIVER_FUNCTIONS(PRECAST_POINTER)
 #undef PRECAST_POINTER
+  int version;  // of CUDA: 1000 * major + 10 * minor
 
   void check(CUresult result, const char* doing) const {
     if (result != CUDA_SUCCESS) report(result, doing);
@@ -31,11 +33,19 @@ struct Driver {
 // Throws if the driver is missing or too old, or sees no GPU.
 const Driver& driver();
 
-struct Device {
+int device_count();
+
+struct DeviceFacts {
   int ordinal;
   std::string name;
   int capability;  // 10 * major + minor
-  int processors, shared_bytes;
+  int processors, shared_bytes, l2_bytes;
+};
+
+// Creates no context, and so takes none of the GPU's memory.
+DeviceFacts device_facts(int ordinal);
+
+struct Device : DeviceFacts {
   CUcontext context;
 };
 

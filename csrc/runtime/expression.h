@@ -8,14 +8,23 @@
 
 namespace precast {
 
-// Every name that a pack may use. Addresses are integers too, and strides count elements.
+// What tells a family's preparation kernels which of its formats they read.
 // clang-format off
-#define PRECAST_VARIABLES(V)                                                               \
-  V(M) V(N) V(K) V(split) V(processors) V(group_size) V(group_offset) V(groups)            \
-  V(dependent) V(x) V(x_stride) V(weight) V(bias) V(bias_stride) V(y) V(y_stride)          \
-  V(codes) V(scales) V(zeros) V(scale_dtype)                                               \
-  V(outer_stride) V(middle_stride) V(column_stride) V(middle_rows) V(inner_rows)           \
-  V(bounds) V(report) V(m_period) V(n_period)
+#define PRECAST_SETTINGS(V)                                                                 \
+  V(setting0) V(setting1) V(setting2) V(setting3) V(setting4) V(setting5) V(setting6)       \
+  V(setting7) V(setting8) V(setting9) V(setting10) V(setting11) V(setting12) V(setting13)   \
+  V(setting14) V(setting15)
+
+// Every name that a pack may use. Addresses and dtypes are integers too, and strides count bytes.
+#define PRECAST_VARIABLES(V)                                                                \
+  V(M) V(N) V(K) V(split) V(processors) V(dependent) V(weight)                              \
+  V(x) V(x_stride) V(x_dtype) V(x_scale) V(x_scale_stride) V(x_scale_group_stride)          \
+  V(y) V(y_stride) V(y_dtype) V(y_scale) V(bias) V(bias_stride) V(bias_dtype)               \
+  V(positions) V(width) V(groups) V(group_size) V(group_offset) V(block_rows)               \
+  V(codes) V(scales) V(scale_dtype) V(zeros) V(float_zeros) V(offsets) V(table)             \
+  V(global_scale) V(column_order)                                                           \
+  V(outer_stride) V(middle_stride) V(column_stride) V(middle_rows) V(inner_rows)            \
+  V(bounds) V(report) V(m_period) V(n_period) PRECAST_SETTINGS(V)
 // clang-format on
 
 struct Variables {

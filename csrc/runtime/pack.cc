@@ -121,15 +121,24 @@ Family read_family(Reader& in, const std::vector<Kernel>& kernels) {
   family.architecture = in.text();
   family.capability = in.integer();
   family.exact = in.integer(0, 1);
-  family.weight = in.text();
-  family.group_size = in.integer(0, kMaxInt32);
   family.activation = in.text();
-  family.prepared_bytes = in.expression();
-  family.column_multiple = in.integer(1, 128);
-  family.preparation = in.table([&] { return in.reference(kernels); });
-  family.gather = in.reference(kernels);
-  family.compare = in.reference(kernels);
+  family.activation_group_size = in.integer(0, kMaxInt32);
+  family.x_bits = in.integer(4, 16);
+  family.integer_sums = in.integer(0, 1);
+  family.largest_k = in.integer(1);
   // A braced list is evaluated from left to right.
+  family.served = in.table([&] {
+    return Served{in.text(), in.integer(0, kMaxInt32), in.integer(1, kMaxInt32),
+                  in.table([&] { return in.integer(INT64_MIN); }, kMaxSettings)};
+  });
+  family.prepared_bytes = in.expression();
+  family.column_multiple = in.integer(1, 256);
+  const auto kernel = [&] { return in.reference(kernels); };
+  family.preparation = in.table(kernel);
+  family.gather = kernel();
+  const std::vector<const Kernel*> quantize = in.table(kernel, 1);
+  family.quantize = quantize.empty() ? nullptr : quantize.front();
+  family.compare = kernel();
   family.variants = in.table([&] {
     return Variant{in.reference(kernels),    in.text(),      in.text(), in.integer(1, kMaxInt32),
                    in.integer(1, kMaxSplit), in.expression()};

@@ -15,6 +15,7 @@ inline constexpr size_t kMaxArguments = 32;
 inline constexpr size_t kMaxTensorMaps = 4;
 inline constexpr size_t kMaxTensorRank = 5;
 inline constexpr int64_t kMaxSplit = 8;
+inline constexpr size_t kMaxSettings = 16;
 
 struct Argument {
   enum class Kind { kInt32, kInt64, kTensorMap } kind;
@@ -50,18 +51,29 @@ struct Record {
   bool current;  // measured with this very source and compiler
 };
 
-// Everything for one format on one architecture.
+// A kind of weight that a family's preparation kernels can lay out.
+struct Served {
+  std::string weight;
+  int64_t group_size, block_rows;
+  std::vector<int64_t> settings;
+};
+
+// The kernels that share one prepared layout, on one architecture.
 struct Family {
   std::string architecture;
   int64_t capability;
   bool exact;  // does not run on later minor versions
-  std::string weight;
-  int64_t group_size;
   std::string activation;
+  int64_t activation_group_size;
+  int64_t x_bits;     // of an element, as the matmul kernels read it
+  bool integer_sums;  // whether they can store the int32 sum itself
+  int64_t largest_k;
+  std::vector<Served> served;
   Expression prepared_bytes;
   int64_t column_multiple;  // of the x that a kernel reads
   std::vector<const Kernel*> preparation;
   const Kernel* gather;
+  const Kernel* quantize;  // may be null
   const Kernel* compare;
   std::vector<Variant> variants;
   std::vector<Record> records;

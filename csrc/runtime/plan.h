@@ -3,9 +3,10 @@
 
 #include <optional>
 
+#include "preparation.h"
 #include "private_api.h"
 #include "selection.h"
-#include "tensor.h"
+#include "staging.h"
 
 namespace precast {
 
@@ -18,8 +19,10 @@ class Plan {
  public:
   Plan(std::shared_ptr<const Pack> pack, const precast_weight_desc& desc,
        const std::optional<Pin>& pin);
+  Plan(const Plan&) = delete;
+  Plan& operator=(const Plan&) = delete;
 
-  int64_t prepared_bytes() const { return prepared_bytes_; }
+  int64_t prepared_bytes() const { return layer_.prepared_bytes; }
   void prepare(const precast_prepare_args& args) const;
   int64_t workspace_bytes(const precast_tensor& x) const;
   void matmul(const precast_matmul_args& args) const;
@@ -30,19 +33,14 @@ class Plan {
  private:
   std::vector<Option> load_options(const std::optional<Pin>& pin) const;
   const Choice& choice(int64_t m) const;
-  int64_t workspace_bytes(const Rows& x) const;
-  void check_output(const precast_matmul_args& args, const Rows& x, const Rows& y) const;
-  void gather(const Rows& x, int64_t workspace, CUstream stream) const;
 
   std::shared_ptr<const Pack> pack_;
   const Device& device_;
-  const Family& family_;
-  int32_t activation_;
-  Variables weight_;  // the portable weight's sizes
-  Variables padded_;  // the sizes that the matmul kernels see
-  int64_t prepared_bytes_;
-  std::vector<LoadedKernel> preparation_;
-  std::optional<LoadedKernel> gather_;
+  const Layer layer_;
+  Variables product_;  // what is the same in every matmul launch
+  // Always set: they load kernels, and so are made once the device is current.
+  std::optional<Preparation> preparation_;
+  std::optional<Staging> staging_;
   std::vector<Choice> choices_;
 };
 

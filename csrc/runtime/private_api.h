@@ -11,6 +11,30 @@ PRECAST_API const char* precast_private_description(const precast_pack* pack);
 // Checks every cubin's checksum; otherwise each is checked when it is loaded.
 PRECAST_API precast_status precast_private_verify(const precast_pack* pack);
 
+// Opens the driver. `version` is CUDA's: 1000 * major + 10 * minor.
+PRECAST_API precast_status precast_private_driver(int* version, int* device_count);
+
+// Makes a failed call of the driver this thread's last error, with its remedy.
+PRECAST_API precast_status precast_private_driver_failure(int result, const char* doing);
+
+struct precast_private_device {
+  char name[256];
+  int capability, processors, l2_bytes;
+};
+
+PRECAST_API precast_status precast_private_describe_device(int ordinal,
+                                                           precast_private_device* device);
+
+struct precast_private_resolution {
+  const char* architecture;
+  int64_t group_size, block_rows;  // of the format that serves the weight
+};
+
+// What a plan for this weight would use. It loads nothing.
+PRECAST_API precast_status precast_private_resolve(const precast_pack* pack,
+                                                   const precast_weight_desc* desc,
+                                                   precast_private_resolution* resolution);
+
 struct precast_private_choice {
   const char* kernel;
   const char* schedule;

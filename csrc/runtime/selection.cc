@@ -3,30 +3,12 @@
 #include <map>
 #include <set>
 
-#include "error.h"
-#include "tensor.h"
-
 namespace precast {
 namespace {
 
 constexpr int64_t kLargestModelledM = 16384;
 // The gain that the model must promise before it replaces the choice at the next larger M.
 constexpr double kMarginOverMeasured = 1.08, kMarginOverModelled = 1.02;
-
-bool runs_on(const Family& family, const Device& device) {
-  if (family.exact) return family.capability == device.capability;
-  return family.capability / 10 == device.capability / 10 && family.capability <= device.capability;
-}
-
-std::string format_name(const std::string& weight, int64_t group_size) {
-  return weight + (group_size ? "_g" + std::to_string(group_size) : "_channel");
-}
-
-std::string listed(const std::set<std::string>& names) {
-  std::string text;
-  for (const std::string& name : names) text += (text.empty() ? "" : ", ") + name;
-  return text;
-}
 
 const Option* find_option(const std::vector<Option>& options, const Record& record) {
   for (const Option& option : options) {
@@ -77,35 +59,6 @@ const Option& fastest(const std::vector<Option>& options, const Variables& shape
 }
 
 }  // namespace
-
-const Family& find_family(const Pack& pack, const Device& device, const precast_weight_desc& desc) {
-  const std::string activation = dtype_name(desc.activation);
-  std::set<std::string> architectures, formats;
-  const Family* best = nullptr;
-  for (const Family& family : pack.families) {
-    architectures.insert(family.architecture);
-    if (!runs_on(family, device)) continue;
-    formats.insert(format_name(family.weight, family.group_size) + "_" + family.activation);
-    const bool serves = family.weight == desc.dtype && family.group_size == desc.group_size &&
-                        family.activation == activation;
-    const auto fit = [](const Family& f) { return std::pair(f.exact, f.capability); };
-    if (serves && (!best || fit(family) > fit(*best))) best = &family;
-  }
-  if (formats.empty()) {
-    fail(PRECAST_UNSUPPORTED_ERROR, "there are no kernels for cuda:", device.ordinal, " (",
-         device.name, ", sm_", device.capability, "), only for ", listed(architectures), ": ",
-         device.capability < 80
-             ? "use a GPU of sm_80 (Ampere) or later"
-             : "build a wheel from a catalog whose `architectures` has this GPU's");
-  }
-  if (!best) {
-    fail(PRECAST_UNSUPPORTED_ERROR, "there are no kernels for ",
-         format_name(desc.dtype, desc.group_size), " weights with ", activation, " on ",
-         device.name, ", only for ", listed(formats),
-         ": use one of those, or build a wheel from a catalog whose `formats` has this one");
-  }
-  return *best;
-}
 
 std::vector<Choice> choose(const std::vector<Option>& options, const Family& family,
                            const Device& device, int64_t k, const Variables& shape) {

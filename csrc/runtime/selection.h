@@ -1,13 +1,9 @@
-// Which family serves a weight on a GPU, and which of its schedules serves each M.
+// Which of a family's schedules serves each M.
 #pragma once
 
 #include "launch.h"
-#include "precast.h"
 
 namespace precast {
-
-// Throws an error that says what the pack does hold.
-const Family& find_family(const Pack& pack, const Device& device, const precast_weight_desc& desc);
 
 // A schedule and a split that can run on the device.
 struct Option {

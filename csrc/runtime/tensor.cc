@@ -1,6 +1,6 @@
 #include "tensor.h"
 
-#include "error.h"
+#include "dtype.h"
 
 namespace precast {
 namespace {
@@ -18,15 +18,6 @@ int64_t bounded_product(int64_t left, int64_t right, const char* name) {
 
 }  // namespace
 
-const char* dtype_name(int64_t dtype) {
-  switch (dtype) {
-    case PRECAST_FLOAT16: return "float16";
-    case PRECAST_BFLOAT16: return "bfloat16";
-    case PRECAST_FLOAT32: return "float32";
-    default: return "an unknown type";
-  }
-}
-
 std::string shape_text(const precast_tensor& tensor) {
   std::string text = "[";
   for (int axis = 0; axis < tensor.ndim; ++axis) {
@@ -35,37 +26,46 @@ std::string shape_text(const precast_tensor& tensor) {
   return text + "]";
 }
 
-Rows::Rows(const precast_tensor& tensor, const char* name, int32_t dtype, int64_t columns)
-    : address(reinterpret_cast<int64_t>(tensor.data)) {
-  if (tensor.dtype != dtype) {
-    fail(PRECAST_INPUT_ERROR, name, " is ", dtype_name(tensor.dtype),
-         ", but the weight was prepared for ", dtype_name(dtype), ": convert ", name,
-         ", or prepare the weight with another activation type");
-  }
+Rows::Rows(const precast_tensor& tensor, const char* name, int64_t columns) {
   if (tensor.ndim < 1 || tensor.ndim > kMaxAxes || !tensor.shape) {
     fail(PRECAST_INPUT_ERROR, name, " has ", tensor.ndim, " axes: pass an array with 1 to ",
          kMaxAxes, " axes, the last of size ", columns);
   }
-  const int last = tensor.ndim - 1;
-  if (tensor.shape[last] != columns) {
+  if (tensor.shape[tensor.ndim - 1] != columns) {
     fail(PRECAST_INPUT_ERROR, name, " has shape ", shape_text(tensor),
          ", which does not fit the weight: its last axis must have size ", columns);
   }
-  span = {address, address + kElementBytes};
-  const auto extend = [&](const Axis& axis) {
-    const int64_t reach = bounded_product(axis.size - 1, axis.stride, name) * kElementBytes;
+  read(tensor, name, tensor.ndim - 1);
+}
+
+Rows::Rows(const precast_tensor& tensor, const char* name) {
+  if (tensor.ndim < 0 || tensor.ndim > kMaxAxes || (tensor.ndim && !tensor.shape)) {
+    fail(PRECAST_INPUT_ERROR, name, " has ", tensor.ndim, " axes: pass an array with at most ",
+         kMaxAxes, " axes, and their sizes");
+  }
+  read(tensor, name, tensor.ndim);
+}
+
+void Rows::read(const precast_tensor& tensor, const char* name, int row_axes) {
+  dtype = tensor.dtype;
+  element_bytes = ceil_div(dtype_bits(dtype), 8);
+  address = address_of(tensor.data);
+  span = {address, address + element_bytes};
+  const auto add_axis = [&](int64_t size, int64_t element_stride) {
+    const int64_t reach = bounded_product(size - 1, element_stride, name) * element_bytes;
     (reach < 0 ? span.begin : span.end) += reach;
+    return Axis{size, element_stride * element_bytes};
   };
-  column = {columns, tensor.strides && columns > 1 ? tensor.strides[last] : 1};
-  extend(column);
-  for (int index = last - 1; index >= 0; --index) {
+  const int64_t columns = row_axes < tensor.ndim ? tensor.shape[row_axes] : 1;
+  column = add_axis(columns, tensor.strides && columns > 1 ? tensor.strides[row_axes] : 1);
+  for (int index = row_axes - 1; index >= 0; --index) {
     const int64_t size = tensor.shape[index];
     if (size < 0) fail(PRECAST_INPUT_ERROR, name, " has a negative size: check its shape");
-    const Axis axis{size,
-                    tensor.strides ? tensor.strides[index] : bounded_product(count, columns, name)};
+    const int64_t element_stride =
+        tensor.strides ? tensor.strides[index] : bounded_product(count, columns, name);
     count = bounded_product(count, size, name);
     if (size <= 1) continue;
-    extend(axis);
+    const Axis axis = add_axis(size, element_stride);
     if (rank && axis.stride == axes[rank - 1].size * axes[rank - 1].stride) {
       axes[rank - 1].size *= size;
     } else {
@@ -75,19 +75,22 @@ Rows::Rows(const precast_tensor& tensor, const char* name, int32_t dtype, int64_
 }
 
 void Rows::check_address(const char* name) const {
-  if (count && (!address || address % kElementBytes)) {
-    fail(PRECAST_INPUT_ERROR, name, " has a null or odd address: pass an array that holds data");
+  if (count && (!address || address % element_bytes)) {
+    fail(PRECAST_INPUT_ERROR, name,
+         " has a null or unaligned address: pass an array that holds data");
   }
 }
 
-bool Rows::is_matrix() const { return column.stride == 1 && rank <= 1 && stride() >= column.size; }
+bool Rows::is_matrix() const {
+  return column.stride == element_bytes && rank <= 1 && stride() >= row_bytes();
+}
 
 bool Rows::overlaps(const Rows& other) const {
   if (!span.intersects(other.span)) return false;
   if (!is_matrix() || !other.is_matrix() || stride() != other.stride()) return true;
   // Two sets of columns of one wider matrix may interleave without touching.
-  const int64_t gap = ((other.address - address) / kElementBytes % stride() + stride()) % stride();
-  return gap < column.size || gap + other.column.size > stride();
+  const int64_t gap = ((other.address - address) % stride() + stride()) % stride();
+  return gap < row_bytes() || gap + other.row_bytes() > stride();
 }
 
 }  // namespace precast

@@ -1,0 +1,43 @@
+// The arrays of one matmul, checked against the layer and against each other.
+#pragma once
+
+#include "layer.h"
+#include "tensor.h"
+
+namespace precast {
+
+// Strides of 0 broadcast.
+struct Scales {
+  int64_t address = 0, stride = 0, group_stride = 0;
+};
+
+struct Bias {
+  int64_t address = 0, stride = 0, dtype = 0;
+};
+
+// Does not look at x's address, which a query for the workspace may leave out.
+Rows read_x(const Layer& layer, const precast_tensor& x);
+
+class Operands {
+ public:
+  Operands(const Layer& layer, const precast_matmul_args& args);
+
+  // The address of the workspace, once it is known to hold `needed` bytes of its own.
+  int64_t workspace(int64_t needed) const;
+
+  const Rows x, y;
+  Bias bias;
+  Scales x_scale;
+
+ private:
+  void check_result_type() const;
+  void check_output() const;
+  void read_bias(const precast_tensor& tensor);
+  void read_x_scale(const precast_tensor& tensor);
+
+  const Layer& layer_;
+  const precast_matmul_args& args_;
+  Span weight_span_, bias_span_, x_scale_span_;
+};
+
+}  // namespace precast

@@ -1,0 +1,108 @@
+#include "resolution.h"
+
+#include <algorithm>
+#include <set>
+#include <tuple>
+
+#include "dtype.h"
+#include "error.h"
+
+namespace precast {
+namespace {
+
+bool runs_on(const Family& family, const DeviceFacts& device) {
+  if (family.exact) return family.capability == device.capability;
+  return family.capability / 10 == device.capability / 10 && family.capability <= device.capability;
+}
+
+// Preparation repeats a scale over the smaller groups and blocks that it covers.
+bool fits(const Served& served, const precast_weight_desc& desc) {
+  if (served.weight != desc.dtype || std::max(desc.block_rows, 1) % served.block_rows) return false;
+  if (!served.group_size || !desc.group_size) return served.group_size == desc.group_size;
+  return desc.group_size % served.group_size == 0;
+}
+
+auto merit(const Resolution& resolution) {
+  const auto [family, served] = resolution;
+  return std::tuple(family->exact, family->capability, served->group_size, served->block_rows);
+}
+
+std::string group_suffix(int64_t group_size, const char* otherwise) {
+  return group_size ? "_g" + std::to_string(group_size) : otherwise;
+}
+
+std::string format_name(const Family& family, const Served& served) {
+  const std::string grouping =
+      served.block_rows > 1 ? "_block" : group_suffix(served.group_size, "_channel");
+  return served.weight + grouping + "_" + family.activation +
+         group_suffix(family.activation_group_size, "");
+}
+
+std::string listed(const std::set<std::string>& names) {
+  std::string text;
+  for (const std::string& name : names) text += (text.empty() ? "" : ", ") + name;
+  return text;
+}
+
+[[noreturn]] void refuse_device(const Pack& pack, const DeviceFacts& device) {
+  std::set<std::string> architectures;
+  for (const Family& family : pack.families) architectures.insert(family.architecture);
+  fail(PRECAST_UNSUPPORTED_ERROR, "there are no kernels for cuda:", device.ordinal, " (",
+       device.name, ", sm_", device.capability, "), only for ", listed(architectures), ": ",
+       device.capability < 80
+           ? "use a GPU of sm_80 (Ampere) or later"
+           : "build a wheel from a catalog whose `architectures` has this GPU's");
+}
+
+// A pack may serve hundreds of formats, so this lists only the nearest that there are.
+[[noreturn]] void refuse_format(const Pack& pack, const DeviceFacts& device,
+                                const precast_weight_desc& desc) {
+  const std::string activation = dtype_name(desc.activation);
+  std::set<std::string> same_pair, same_weight, other_weights, activations;
+  for (const Family& family : pack.families) {
+    if (!runs_on(family, device)) continue;
+    activations.insert(family.activation);
+    const bool same_activation = family.activation == activation;
+    for (const Served& served : family.served) {
+      if (served.weight == desc.dtype) {
+        (same_activation ? same_pair : same_weight).insert(format_name(family, served));
+      } else if (same_activation) {
+        other_weights.insert(served.weight);
+      }
+    }
+  }
+  if (activations.empty()) refuse_device(pack, device);
+  const std::string nearest = !same_pair.empty()     ? listed(same_pair)
+                              : !same_weight.empty() ? listed(same_weight)
+                              : !other_weights.empty()
+                                  ? listed(other_weights) + " weights with " + activation
+                                  : "other weights with " + listed(activations);
+  const std::string blocks =
+      desc.block_rows > 1 ? " in blocks of " + std::to_string(desc.block_rows) + " rows" : "";
+  fail(PRECAST_UNSUPPORTED_ERROR, "there are no kernels for ", desc.dtype,
+       group_suffix(desc.group_size, "_channel"), " weights", blocks, " with ", activation,
+       group_suffix(desc.activation_group_size, ""), " on ", device.name,
+       ", and the nearest are for ", nearest,
+       ": use one of those, or build a wheel from a catalog that has this format "
+       "(the generator's release catalog has them all)");
+}
+
+}  // namespace
+
+Resolution resolve(const Pack& pack, const DeviceFacts& device, const precast_weight_desc& desc) {
+  Resolution best{};
+  for (const Family& family : pack.families) {
+    if (!runs_on(family, device) || family.activation != dtype_name(desc.activation) ||
+        family.activation_group_size != desc.activation_group_size) {
+      continue;
+    }
+    for (const Served& served : family.served) {
+      const Resolution found{&family, &served};
+      if (fits(served, desc) && (!best.family || merit(found) > merit(best))) best = found;
+    }
+  }
+  if (!best.family) refuse_format(pack, device, desc);
+  return best;
+}
+
+}  // namespace precast
