@@ -10,7 +10,7 @@ from operands import WrongResultError
 from precast import _driver
 from precast._bench.health import runnable_families
 from precast._bench.trial import Trial
-from precast._plans import WeightKind, built_in_pack
+from precast._plans import built_in_pack
 from records import Case, Outcome
 
 FORMAT = "int4_g128_bfloat16"
@@ -37,7 +37,7 @@ def measure() -> Iterator[Outcome]:
     pack, device = built_in_pack(), _driver.device(0)
     (family,) = (item for item in runnable_families(pack, device) if item["format"] == FORMAT)
     for n, k in SHAPES:
-        kind = WeightKind.of_format(FORMAT, n, k)
+        kind = pack.kind(FORMAT, n, k)
         with device.current():
             trial = Trial(pack, kind, device, max(BATCHES), cold=True)
             for m in BATCHES:

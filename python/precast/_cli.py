@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import json
 import sys
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from precast import _driver, _native
 from precast._bench import health
 from precast._bench.measure import measure
 from precast._errors import DriverError, InputError, PrecastError
-from precast._plans import Pack, WeightKind, built_in_pack
+from precast._plans import Pack, built_in_pack
 
 
 def _gpus() -> dict[str, Any]:
@@ -31,8 +32,9 @@ def _gpus() -> dict[str, Any]:
 
 def _info(arguments: argparse.Namespace) -> int:
     description = built_in_pack().description
-    facts = {"version": _native.version}
+    facts: dict[str, Any] = {"version": _native.version}
     facts |= {key: description[key] for key in ("cuda", "architectures", "formats", "kernels")}
+    facts["formats"] = sorted(description["formats"])
     pack = {
         "name": "built-in",
         "kernels": description["kernels"],
@@ -57,20 +59,33 @@ def _pack(arguments: argparse.Namespace) -> Pack:
     return Pack(arguments.pack) if arguments.pack else built_in_pack()
 
 
+def _known_format(pack: Pack, name: str) -> str:
+    if name not in (formats := sorted(pack.description["formats"])):
+        nearest = difflib.get_close_matches(name, formats, n=5, cutoff=0)
+        raise InputError(
+            f"there is no format {name!r}: use {', '.join(nearest)}, "
+            "or another that `precast info` lists"
+        )
+    return name
+
+
 def _check(arguments: argparse.Namespace) -> int:
-    pack, device, failed = _pack(arguments), _driver.device(arguments.device), False
-    for name, kernels, faults in health.check(pack, device):
-        print(f"{name}: {kernels} kernels {'FAILED' if faults else 'ok'}", *faults, sep="\n  ")
-        failed |= bool(faults)
+    pack, device, failed = _pack(arguments), _driver.device(arguments.device), []
+
+    def report(name: str, kernels: int, faults: list[str]) -> None:
+        count = f"{kernels} kernels " if kernels else ""
+        print(f"{name}: {count}{'FAILED' if faults else 'ok'}", *faults, sep="\n  ", flush=True)
+        failed.extend(faults)
+
+    formats = [_known_format(pack, name) for name in arguments.format or ()]
+    health.check(pack, device, formats, arguments.timeout, report)
     print(f"Precast {'gives WRONG results' if failed else 'works'} on {device.name}.")
-    return int(failed)
+    return int(bool(failed))
 
 
 def _bench(arguments: argparse.Namespace) -> int:
     pack, device = _pack(arguments), _driver.device(arguments.device)
-    if arguments.format not in (formats := pack.description["formats"]):
-        raise InputError(f"there is no format {arguments.format!r}: use {', '.join(formats)}")
-    kind = WeightKind.of_format(arguments.format, *arguments.shape)
+    kind = pack.kind(_known_format(pack, arguments.format), *arguments.shape)
     print(f"{arguments.format}, N = {kind.n}, K = {kind.k}, on {device.name}")
     for m, microseconds, choice in health.bench(pack, device, kind, arguments.m):
         chosen = "{schedule}, split {split} ({origin})".format(**choice)
@@ -104,9 +119,11 @@ def _parser() -> argparse.ArgumentParser:
     timing.add_argument(
         "-o", "--output", type=Path, required=True, help="results; resumed if present"
     )
-    timing.add_argument(
-        "--timeout", type=float, default=20, help="seconds until a candidate is hung"
-    )
+    check.add_argument("--format", nargs="+", help="only these formats")
+    for command in (check, timing):
+        command.add_argument(
+            "--timeout", type=float, default=20, help="seconds until a kernel counts as hung"
+        )
     for command in (check, bench):
         command.add_argument("--pack", type=Path, help="a pack file instead of the built-in one")
     for command in (check, bench, timing):

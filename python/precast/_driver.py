@@ -15,40 +15,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from precast._errors import DriverError, InputError
+from precast import _native
+from precast._errors import DriverError
 
 # Values from cuda.h.
-_PROCESSORS, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76
 _RELAXED_CAPTURE = 2
 _NON_BLOCKING_STREAM = 1
-_REMEDIES = {
-    2: "free some GPU memory",
-    3: "CUDA cannot be used after a fork from a process that used it; use the 'spawn' method",
-    100: "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES",
-    900: "prepare weights before capturing a CUDA graph",
-}
-_USUAL_REMEDY = "an earlier kernel may have failed; restart the process, and run `precast check`"
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError as error:
-        raise DriverError(
-            f"no NVIDIA driver was found ({error}): install one, "
-            "and start a container with access to the GPUs"
-        ) from None
+    _native.open_driver()  # which says what to do if there is none
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def _call(name: str, *arguments: Any) -> None:
     if status := getattr(_library(), name)(*arguments):
-        text = ctypes.c_char_p()
-        _library().cuGetErrorName(status, byref(text))
-        cause = (text.value or b"an unknown error").decode()
-        raise DriverError(
-            f"{name} failed with {cause} ({status}): {_REMEDIES.get(status, _USUAL_REMEDY)}"
-        )
+        _native.raise_driver_failure(status, name)
 
 
 def _get(kind: Any, name: str, *arguments: Any) -> Any:
@@ -60,13 +43,12 @@ def _get(kind: Any, name: str, *arguments: Any) -> Any:
 
 def cuda_version() -> str:
     """The newest CUDA release that the driver supports."""
-    version = _get(c_int, "cuDriverGetVersion")
+    version, _ = _native.open_driver()
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
 def device_count() -> int:
-    _call("cuInit", 0)
-    return int(_get(c_int, "cuDeviceGetCount"))
+    return _native.open_driver()[1]
 
 
 def current_ordinal() -> int:
@@ -101,18 +83,7 @@ class Device:
 
 @functools.cache
 def device(ordinal: int) -> Device:
-    if not 0 <= ordinal < (count := device_count()):
-        raise InputError(
-            f"there is no device cuda:{ordinal}, since the driver sees {count} GPU(s): "
-            "choose a lower number, or check CUDA_VISIBLE_DEVICES"
-        )
-    handle, name = _get(c_int, "cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
-    _call("cuDeviceGetName", name, len(name), handle)
-    major, minor, processors, l2_bytes = (
-        _get(c_int, "cuDeviceGetAttribute", which, handle)
-        for which in (_MAJOR, _MINOR, _PROCESSORS, _L2_BYTES)
-    )
-    return Device(ordinal, name.value.decode(), 10 * major + minor, processors, l2_bytes)
+    return Device(ordinal, *_native.describe_device(ordinal))
 
 
 class Buffer:

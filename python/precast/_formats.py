@@ -121,12 +121,6 @@ def column_groups(k: int, group_size: int | None, group_offset: int = 0) -> NDAr
     return (np.arange(k, dtype=np.intp) + group_offset) // group_size
 
 
-def activation_name(value: Any) -> str:
-    from precast import _activations
-
-    return _activations.activation_name(value)
-
-
 def field_type(bits: int) -> np.dtype[Any]:
     """The type that holds one unpacked field."""
     return np.dtype("<u2" if bits > 8 else np.uint8)

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from precast import _driver, _native
 from precast._errors import InputError
+from precast._host import BFLOAT16
 from precast._prepared import PreparedWeight
 
 Sizes = tuple[int, ...]
-Call = Callable[[Any, PreparedWeight, Any, Any], Any]  # x, weight, bias, out
+# x, weight, bias, out, x_scale, and the result's precast_dtype or 0
+Call = Callable[[Any, PreparedWeight, Any, Any, Any, int], Any]
 
 _NO_SYNCHRONISATION = -1  # as the `stream` of __dlpack__
 _DLPACK_GPUS = (2, 13)  # CUDA, and CUDA managed memory
+# What a call may allocate: bytes of scratch, and then each result type at its precast_dtype.
+_DTYPES = tuple(map(np.dtype, ("uint8", "float16", BFLOAT16.name, "float32", "int8", "int32")))
 
 
 def library_of(array: Any) -> str | None:
@@ -44,20 +51,42 @@ def gpu_call_for(x: Any) -> Call:
     if empty_strided is None or type(x) is not torch.Tensor:
         return _torch
     one_gpu, current_device = torch.cuda.device_count() <= 1, torch.cuda.current_device
+    dtypes = _torch_dtypes()
 
-    def plain_torch(x: Any, weight: PreparedWeight, bias: Any, out: Any) -> Any:
-        if out is not None or not (one_gpu or weight._ordinal == current_device()):
-            return _torch(x, weight, bias, out)
+    def plain_torch(
+        x: Any, weight: PreparedWeight, bias: Any, out: Any, x_scale: Any, result: int
+    ) -> Any:
+        if not (one_gpu or weight._ordinal == current_device()):
+            return _torch(x, weight, bias, out, x_scale, result)
         if bias is not None or x.is_neg() or x.storage_offset():
             x, bias = _as_stored(x, "x"), _as_stored(bias, "bias")
-        return weight._plan.matmul(weight._address, x, bias, None, empty_strided, x.dtype, None)
+        if x_scale is not None:
+            x_scale = _as_stored(x_scale, "x_scale")
+        if out is not None:
+            about_to_write(out)
+        return weight._plan.matmul(
+            weight._address, x, bias, out, x_scale, result, empty_strided, dtypes, None
+        )
 
     return plain_torch
 
 
-def _torch(x: Any, weight: PreparedWeight, bias: Any, out: Any) -> Any:
-    x, bias, out = _as_stored(x, "x"), _as_stored(bias, "bias"), about_to_write(out)
-    return weight._plan.matmul(weight._address, x, bias, out, _new_empty, x, None)
+@functools.cache
+def _torch_dtypes() -> tuple[Any, ...]:
+    return tuple(getattr(sys.modules["torch"], dtype.name) for dtype in _DTYPES)
+
+
+def _torch(x: Any, weight: PreparedWeight, bias: Any, out: Any, x_scale: Any, result: int) -> Any:
+    def allocate(shape: Sizes, strides: Sizes, dtype: Any) -> Any:
+        return x.new_empty(shape, dtype=dtype)
+
+    arrays = _torch_arrays(x, bias, out, x_scale)
+    return weight._plan.matmul(weight._address, *arrays, result, allocate, _torch_dtypes(), None)
+
+
+def _torch_arrays(x: Any, bias: Any, out: Any, x_scale: Any) -> tuple[Any, Any, Any, Any]:
+    x, bias = _as_stored(x, "x"), _as_stored(bias, "bias")
+    return x, bias, about_to_write(out), _as_stored(x_scale, "x_scale")
 
 
 def _as_stored(tensor: Any, name: str) -> Any:
@@ -81,38 +110,34 @@ def about_to_write(out: Any) -> Any:
     return out
 
 
-def _new_empty(shape: Sizes, strides: Sizes, like: Any) -> Any:
-    return like.new_empty(shape)
-
-
 def _call_with_capsules(
     library: str,
-    arrays: tuple[Any, Any, Any],
+    arrays: tuple[Any, Any, Any, Any],
     weight: PreparedWeight,
-    empty: Callable[[Sizes], Any],
+    result: int,
+    empty: Callable[[Sizes, np.dtype[Any]], Any],
     export: Callable[[Any], Any],
     current_stream: Callable[[], int],
 ) -> Any:
-    for name, array in zip(("x", "bias", "out"), arrays, strict=True):
+    named = dict(zip(("x", "bias", "out", "x_scale"), arrays, strict=True))
+    for name, array in named.items():
         if array is not None:
             _check_place(array, name, library, weight)
     allocated = []  # the output comes first; all must live until the launch is queued
 
-    def allocate(shape: Sizes, strides: Sizes, like: None) -> Any:
-        allocated.append(empty(shape))
+    def allocate(shape: Sizes, strides: Sizes, dtype: np.dtype[Any]) -> Any:
+        allocated.append(empty(shape, dtype))
         return export(allocated[-1])
 
     try:
-        x_capsule, bias_capsule, out_capsule = (a if a is None else export(a) for a in arrays)
+        x, bias, out, x_scale = (a if a is None else export(a) for a in arrays)
     except (BufferError, RuntimeError, TypeError) as error:
         raise InputError(
             f"an array cannot be read ({error}): pass dense arrays that hold data"
         ) from error
     stream = current_stream()
-    weight._plan.matmul(
-        weight._address, x_capsule, bias_capsule, out_capsule, allocate, None, stream
-    )
-    return allocated[0] if out_capsule is None else arrays[-1]
+    weight._plan.matmul(weight._address, x, bias, out, x_scale, result, allocate, _DTYPES, stream)
+    return allocated[0] if out is None else named["out"]
 
 
 def _check_place(array: Any, name: str, library: str, weight: PreparedWeight) -> None:
@@ -133,33 +158,37 @@ def _check_place(array: Any, name: str, library: str, weight: PreparedWeight) ->
         )
 
 
-def _torch_without_exchange_api(x: Any, weight: PreparedWeight, bias: Any, out: Any) -> Any:
+def _torch_without_exchange_api(
+    x: Any, weight: PreparedWeight, bias: Any, out: Any, x_scale: Any, result: int
+) -> Any:
     """Before torch 2.10."""
     torch = sys.modules["torch"]
     return _call_with_capsules(
         "torch",
-        (_as_stored(x, "x"), _as_stored(bias, "bias"), about_to_write(out)),
+        _torch_arrays(x, bias, out, x_scale),
         weight,
-        empty=x.new_empty,
+        result,
+        empty=lambda shape, dtype: x.new_empty(shape, dtype=getattr(torch, dtype.name)),
         export=lambda tensor: torch.utils.dlpack.to_dlpack(tensor.detach()),
         current_stream=lambda: int(torch.cuda.current_stream(x.device).cuda_stream),
     )
 
 
-def _cupy(x: Any, weight: PreparedWeight, bias: Any, out: Any) -> Any:
+def _cupy(x: Any, weight: PreparedWeight, bias: Any, out: Any, x_scale: Any, result: int) -> Any:
     cupy = sys.modules["cupy"]
     with x.device:
         return _call_with_capsules(
             "cupy",
-            (x, bias, out),
+            (x, bias, out, x_scale),
             weight,
-            empty=lambda shape: cupy.empty(shape, x.dtype),
+            result,
+            empty=cupy.empty,
             export=lambda array: array.__dlpack__(stream=_NO_SYNCHRONISATION),
             current_stream=lambda: int(cupy.cuda.get_current_stream().ptr),
         )
 
 
-def _jax(x: Any, weight: PreparedWeight, bias: Any, out: Any) -> Any:
+def _jax(x: Any, weight: PreparedWeight, bias: Any, out: Any, x_scale: Any, result: int) -> Any:
     """JAX does not reveal its stream, so this waits for the inputs and then for the result."""
     if out is not None:
         raise InputError("JAX arrays are immutable: leave `out` unset, and use the result")
@@ -170,14 +199,15 @@ def _jax(x: Any, weight: PreparedWeight, bias: Any, out: Any) -> Any:
         held.append(array.block_until_ready())  # JAX must not reuse it before the kernel ends
         return array.__dlpack__()
 
-    result = _call_with_capsules(
+    y = _call_with_capsules(
         "jax",
-        (x, bias, None),
+        (x, bias, None, x_scale),
         weight,
-        empty=lambda shape: sys.modules["jax"].numpy.zeros(shape, x.dtype, device=x.device),
+        result,
+        empty=lambda shape, dtype: sys.modules["jax"].numpy.zeros(shape, dtype, device=x.device),
         export=export,
         current_stream=lambda: stream.handle,
     )
     with device.current():
         stream.synchronize()
-    return result
+    return y

@@ -1,34 +1,42 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 version: str
 
 def has_exchange_api(array_type: type, /) -> bool: ...
+def open_driver() -> tuple[int, int]:
+    """CUDA's version, and the number of GPUs."""
+
+def describe_device(ordinal: int, /) -> tuple[str, int, int, int]:
+    """Its name, capability, SMs and bytes of L2."""
+
+def raise_driver_failure(result: int, doing: str, /) -> NoReturn: ...
+
+class Matrix:
+    def __init__(
+        self, address: int, dtype: int, shape: tuple[int, int], strides: tuple[int, int], /
+    ) -> None: ...
 
 class Pack:
     def __init__(self, path: bytes | None, /) -> None: ...
     def description(self) -> str: ...
     def verify(self) -> None: ...
+    def resolve(self, desc: dict[str, Any], /) -> tuple[str, int, int]:
+        """The architecture, group size and block rows that would serve the weight."""
 
 class Plan:
     def __init__(
         self,
         pack: Pack,
-        dtype: str,
-        n: int,
-        k: int,
-        group_size: int,
-        group_offset: int,
-        activation: int,
-        device: int,
-        options: int,
+        desc: dict[str, Any],
+        integer_sums: bool,
         schedule: str | None,
         split: int,
         /,
     ) -> None: ...
     def prepared_bytes(self) -> int: ...
     def prepare(
-        self, codes: int, scales: int, scale_dtype: int, zeros: int, prepared: int, stream: int, /
+        self, addresses: dict[str, int], scale_dtype: int, prepared: int, stream: int, /
     ) -> None: ...
     def matmul(
         self,
@@ -36,20 +44,19 @@ class Plan:
         x: Any,
         bias: Any,
         out: Any,
+        x_scale: Any,
+        out_dtype: int,
         allocate: Callable[[tuple[int, ...], tuple[int, ...], Any], Any],
-        like: Any,
+        dtypes: tuple[Any, ...],
         stream: int | None,
         /,
     ) -> Any: ...
-    def matmul_addresses(
+    def matmul_matrices(
         self,
         prepared: int,
-        x: int,
-        bias: int,
-        y: int,
-        m: int,
-        k: int,
-        dtype: int,
+        x: Matrix,
+        x_scale: Matrix | None,
+        y: Matrix,
         workspace: int,
         workspace_bytes: int,
         stream: int,

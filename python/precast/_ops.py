@@ -3,27 +3,60 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from precast._activations import result_type_name
 from precast._cpu import cpu_matmul
 from precast._errors import InputError
 from precast._libraries import Call, gpu_call_for
+from precast._plans import DTYPE_CODES
 from precast._prepared import PreparedWeight
 
 _GPU_CALLS: dict[type, Call] = {}
+_RESULT_CODES: dict[Any, int] = {}  # by each spelling that has been used
 
 
-def matmul(x: Any, weight: PreparedWeight, bias: Any = None, out: Any = None) -> Any:
-    """`x [..., K] @ weight.T + bias`, as the same kind of array as x, on x's current stream."""
+def matmul(
+    x: Any,
+    weight: PreparedWeight,
+    bias: Any = None,
+    out: Any = None,
+    *,
+    x_scale: Any = None,
+    out_dtype: Any = None,
+) -> Any:
+    """`x [..., K] @ weight.T + bias`, as the same kind of array as x, on x's current stream.
+
+    For an 8- or 4-bit activation type, x either has that type and is multiplied by `x_scale`, or
+    is float16 or bfloat16 and is quantised in the call, by `x_scale` if that is given.
+    The result has the type of `out`, or else `out_dtype`, or else that of a 16-bit x, or else that
+    of a float bias, or else bfloat16.
+    """
     if type(weight) is not PreparedWeight:
         _refuse(weight)
     if weight._portable is not None:
-        return cpu_matmul(x, weight._portable, weight.activation, bias, out)
+        return cpu_matmul(
+            *(x, weight._portable, weight.activation, bias, out),
+            activation_group_size=weight._kind.activation_group_size,
+            x_scale=x_scale,
+            out_dtype=out_dtype,
+        )
     call = _GPU_CALLS.get(type(x))
     if call is None:
         call = _GPU_CALLS[type(x)] = gpu_call_for(x)
-    return call(x, weight, bias, out)
+    return call(x, weight, bias, out, x_scale, 0 if out_dtype is None else _result_code(out_dtype))
+
+
+def _result_code(out_dtype: Any) -> int:
+    try:
+        return _RESULT_CODES[out_dtype]
+    except (KeyError, TypeError):
+        code = DTYPE_CODES[result_type_name(out_dtype)]
+    if isinstance(out_dtype, Hashable):
+        _RESULT_CODES[out_dtype] = code
+    return code
 
 
 @dataclass(frozen=True)

@@ -10,46 +10,89 @@ from pathlib import Path
 from typing import Any
 
 from precast import _native
+from precast._errors import UnsupportedError
 
-DTYPE_CODES = {"float16": 1, "bfloat16": 2, "float32": 3}  # precast_dtype in precast.h
+# precast_dtype in precast.h, under Precast's names and under NumPy's.
+DTYPE_CODES = {
+    **{"float16": 1, "bfloat16": 2, "float32": 3, "int8": 4, "int32": 5},
+    **{"fp8_e4m3": 6, "fp8_e5m2": 7, "int4": 8, "float8_e4m3fn": 6, "float8_e8m0fnu": 9},
+}
+
+Family = dict[str, Any]  # from a pack's description
 
 
 @dataclass(frozen=True)
 class WeightKind:
+    """precast_weight_desc in precast.h."""
+
     dtype: str
     group_size: int | None
     activation: str
     n: int
     k: int
     group_offset: int = 0
+    block_rows: int = 1
+    activation_group_size: int | None = None
+    ordered_columns: int = 0
+    integer_sums: bool = False  # whether the weight's scales allow integer results
     batch_invariant: bool = False
     dependent_launch: bool = False
 
-    @classmethod
-    def of_format(cls, name: str, n: int, k: int) -> WeightKind:
-        """From a format's name in a pack, such as `int4_g128_bfloat16`."""
-        dtype, grouping, activation = name.split("_")
-        return cls(dtype, None if grouping == "channel" else int(grouping[1:]), activation, n, k)
+    def desc(self, ordinal: int) -> dict[str, Any]:
+        return {name: value or 0 for name, value in vars(self).items()} | {
+            "activation": DTYPE_CODES[self.activation],
+            "device": ordinal,
+            "options": self.batch_invariant | self.dependent_launch << 1,  # precast_option
+        }
 
 
 class Pack:
     def __init__(self, path: Path | None = None) -> None:
+        self.path = path
         self.native = _native.Pack(None if path is None else os.fsencode(path))
 
     @functools.cached_property
     def description(self) -> dict[str, Any]:
         return dict(json.loads(self.native.description()))
 
+    def kind(self, format: str, n: int, k: int) -> WeightKind:
+        """A weight in one of the pack's formats, such as `int4_g128_bfloat16`."""
+        facts = self.description["formats"][format]
+        return WeightKind(
+            facts["weight"],
+            facts["group_size"] or None,
+            facts["activation"],
+            n,
+            k,
+            block_rows=facts["block_rows"],
+            activation_group_size=facts["activation_group_size"] or None,
+        )
+
+    def serves(self, kind: WeightKind, ordinal: int) -> bool:
+        try:
+            self.native.resolve(kind.desc(ordinal))
+        except UnsupportedError:
+            return False
+        return True
+
+    def family(self, kind: WeightKind, ordinal: int) -> Family:
+        """The family whose kernels would run this weight on that GPU."""
+        architecture, group_size, block_rows = self.native.resolve(kind.desc(ordinal))
+        served = {"weight": kind.dtype, "group_size": group_size, "block_rows": block_rows}
+        served["activation"] = kind.activation
+        served["activation_group_size"] = kind.activation_group_size or 0
+        formats = self.description["formats"].items()
+        name = next(name for name, facts in formats if facts.items() >= served.items())
+        families: list[Family] = self.description["families"]
+        return next(
+            f for f in families if f["architecture"] == architecture and name in f["serves"]
+        )
+
     def plan(
         self, kind: WeightKind, ordinal: int, schedule: str | None = None, split: int = 1
     ) -> _native.Plan:
         """With a `schedule`, the plan runs that one at every M."""
-        sizes = (kind.n, kind.k, kind.group_size or 0, kind.group_offset)
-        activation = DTYPE_CODES[kind.activation]
-        options = kind.batch_invariant | kind.dependent_launch << 1  # precast_option in precast.h
-        return _native.Plan(
-            self.native, kind.dtype, *sizes, activation, ordinal, options, schedule, split
-        )
+        return _native.Plan(self.native, kind.desc(ordinal), kind.integer_sums, schedule, split)
 
 
 @functools.cache
@@ -58,5 +101,5 @@ def built_in_pack() -> Pack:
 
 
 @functools.lru_cache(maxsize=1024)
-def shared_plan(kind: WeightKind, ordinal: int) -> _native.Plan:
-    return built_in_pack().plan(kind, ordinal)
+def shared_plan(pack: Pack, kind: WeightKind, ordinal: int) -> _native.Plan:
+    return pack.plan(kind, ordinal)

@@ -8,10 +8,10 @@ import sys
 from typing import Any, NoReturn
 
 from precast import _driver, _native
-from precast._errors import InputError
-from precast._formats import activation_name
-from precast._kernel_support import require_kernel, require_matrix
-from precast._plans import DTYPE_CODES, WeightKind, shared_plan
+from precast._activations import activation_name, check_pair, has_integer_sums
+from precast._errors import InputError, UnsupportedError
+from precast._kernel_weight import Arrays, for_kernels
+from precast._plans import DTYPE_CODES, WeightKind, built_in_pack, shared_plan
 from precast._weights import QuantizedWeight
 
 _ALIGNMENT = 256
@@ -20,8 +20,12 @@ _ALIGNMENT = 256
 class PreparedWeight:
     """A weight that is bound to one device and one activation type. `prepare` makes one."""
 
-    __slots__ = ("__weakref__", "_address", "_buffer", "_kind", "_ordinal", "_plan", "_portable")
+    __slots__ = (
+        *("__weakref__", "_address", "_buffer", "_dtype"),
+        *("_kind", "_ordinal", "_plan", "_portable"),
+    )
 
+    _dtype: str
     _kind: WeightKind
     _portable: QuantizedWeight | None  # on the CPU; the rest are set on a GPU
     _ordinal: int
@@ -56,7 +60,7 @@ class PreparedWeight:
 
     def __repr__(self) -> str:
         return (
-            f"PreparedWeight(shape={self.shape}, dtype={self._kind.dtype!r}, "
+            f"PreparedWeight(shape={self.shape}, dtype={self._dtype!r}, "
             f"activation={self.activation!r}, device={self.device!r})"
         )
 
@@ -66,12 +70,16 @@ def prepare(
     device: Any = "cuda",
     activation: Any = "bfloat16",
     *,
+    activation_group_size: int | None = None,
     batch_invariant: bool = False,
     dependent_launch: bool = False,
 ) -> PreparedWeight:
     """Lay `weight` out on `device` and load its kernels. It is ready for any stream on return.
 
     `device` is "cuda:N" or "cpu", or such a torch device. "cuda" is the current GPU.
+    `activation` is the type in which x is multiplied: "float16", "bfloat16", "int8", "fp8_e4m3",
+    "fp8_e5m2" or "int4". With `activation_group_size` 128, an 8-bit x has a scale for each token
+    and 128 columns.
     With `batch_invariant`, a row's result has the same bits whatever else is in the batch.
     With `dependent_launch`, a matmul may start up while the kernel before it ends.
     """
@@ -80,49 +88,51 @@ def prepare(
             f"weight is a {type(weight).__name__}: pass a QuantizedWeight, "
             "from precast.quantize or QuantizedWeight.from_codes"
         )
-    ordinal = _parse_device(device)
-    n, k = require_matrix(weight._parts)
-    if ordinal is not None:
-        require_kernel(weight._parts)
+    ordinal, parts, activation = _parse_device(device), weight._parts, activation_name(activation)
+    if len(parts.shape) != 2:
+        raise UnsupportedError(
+            f"the weight is a stack of experts {list(parts.shape)}, and there is no grouped "
+            'matmul: prepare each weight[e], on a GPU or with device="cpu"'
+        )
+    check_pair(parts, activation, activation_group_size)
     kind = WeightKind(
-        weight.dtype,
-        weight.group_size,
-        activation_name(activation),
-        n,
-        k,
-        weight._group_offset,
-        bool(batch_invariant),
-        bool(dependent_launch),
+        parts.dtype,
+        parts.group_size,
+        activation,
+        parts.shape[0],
+        parts.k,
+        activation_group_size=activation_group_size and int(activation_group_size),
+        integer_sums=has_integer_sums(parts, activation, activation_group_size),
+        batch_invariant=bool(batch_invariant),
+        dependent_launch=bool(dependent_launch),
     )
-    if ordinal is not None:
-        return lay_out(weight, kind, ordinal, shared_plan(kind, ordinal))
     prepared = object.__new__(PreparedWeight)
-    prepared._kind, prepared._portable = kind, weight
+    prepared._dtype = parts.dtype
+    if ordinal is None:
+        prepared._kind, prepared._portable = kind, weight
+        return prepared
+    kind, arrays = for_kernels(parts, kind, built_in_pack(), ordinal)
+    prepared._kind, prepared._portable, prepared._ordinal = kind, None, ordinal
+    prepared._plan = shared_plan(built_in_pack(), kind, ordinal)
+    prepared._buffer = _lay_out(arrays, prepared._plan, _driver.device(ordinal))
+    prepared._address = prepared._buffer.address
     return prepared
 
 
-def lay_out(
-    weight: QuantizedWeight, kind: WeightKind, ordinal: int, plan: _native.Plan
-) -> PreparedWeight:
-    require_kernel(weight._parts)  # tuners and checks come here without `prepare`
-    device = _driver.device(ordinal)
+def _lay_out(arrays: Arrays, plan: _native.Plan, device: _driver.Device) -> _driver.Buffer:
     stream = _driver.stream_of(device)
-    parts = [part for part in (weight._packed, weight._scales, weight._zeros) if part is not None]
-    sizes = [-(-part.nbytes // _ALIGNMENT) * _ALIGNMENT for part in parts]
+    sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values()]
     with device.current():
         buffer = _driver.Buffer(device, plan.prepared_bytes())
         staging = _driver.Buffer(device, sum(sizes))
-        addresses = list(itertools.accumulate(sizes[:-1], initial=staging.address))
-        for address, part in zip(addresses, parts, strict=True):
-            stream.upload(address, part)
-        codes, scales, zeros = [*addresses, 0][:3]
-        scale_dtype = DTYPE_CODES[weight._scales.dtype.name]
-        plan.prepare(codes, scales, scale_dtype, zeros, buffer.address, stream.handle)
+        starts = itertools.accumulate(sizes[:-1], initial=staging.address)
+        addresses = dict(zip(arrays, starts, strict=True))
+        for name, array in arrays.items():
+            stream.upload(addresses[name], array)
+        scale_dtype = DTYPE_CODES[arrays["scales"].dtype.name]
+        plan.prepare(addresses, scale_dtype, buffer.address, stream.handle)
         stream.synchronize()
-    prepared = object.__new__(PreparedWeight)
-    prepared._kind, prepared._portable, prepared._ordinal = kind, None, ordinal
-    prepared._plan, prepared._buffer, prepared._address = plan, buffer, buffer.address
-    return prepared
+    return buffer
 
 
 def _parse_device(device: Any) -> int | None:

@@ -118,7 +118,6 @@ class QuantizedWeight:
         vars(weight)["_parts"] = parts
         return weight
 
-    # These four are all that a kernel is given of a weight that `require_kernel` accepts.
     @property
     def _packed(self) -> NDArray[np.uint8]:
         return self._parts.packed

@@ -12,7 +12,6 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2, float8_e8m0fnu
 from numpy.testing import assert_allclose, assert_array_equal
 
 from precast import InputError, UnsupportedError, load_checkpoint
-from precast._kernel_support import require_kernel
 from precast._safetensors import SafetensorsFile, write_safetensors
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -20,6 +19,11 @@ GOLDEN = Path(__file__).resolve().parents[2].parent / "shared" / "checkpoints"
 LAYER = "model.layers.0.mlp.down_proj"
 E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 GPTQMODEL = {"meta": {"quantizer": ["gptqmodel:7.7.0"]}}
+
+
+def assert_plain_4_bit(parts):
+    assert parts.dtype in ("int4", "uint4") and parts.group_size in (None, 32, 64, 128)
+    assert parts.block_rows == 1 and set(parts.arrays()) <= {"packed", "scales", "zeros"}
 
 
 def rng():
@@ -152,7 +156,7 @@ def test_a_makers_checkpoint_has_its_makers_values(name):
         piece = weight.shard(axis, 5, 32).dequantize()
         assert_array_equal(piece, np.split(weight.dequantize(), 32, axis)[5])
     if name in ("awq", "ct_w4a16", "gptq_int4", "gptq_v2_int4"):
-        require_kernel(weight._parts)
+        assert_plain_4_bit(weight._parts)
     if name.startswith("bnb_nf4"):
         assert weight.dtype == "nf4"
 
@@ -179,15 +183,14 @@ def test_gptq_takes_the_kernels_form_where_it_can(check, size, kernel_size, sym)
     config, tensors, values = gptq(size=size, k=576, sym=sym)
     weight = check(config | {"desc_act": True}, tensors, values)
     assert (weight.dtype, weight.group_size) == ("int4" if sym else "uint4", kernel_size)
-    require_kernel(weight._parts)
+    assert_plain_4_bit(weight._parts)
 
 
-def test_act_order_is_cut_and_kept_from_the_kernels(check):
+def test_act_order_is_kept_and_cut(check):
     config, tensors, values = gptq(k=512, shuffle=True)
     weight = check(config, tensors, values)
     assert_array_equal(np.hstack([weight.shard(1, r, 4).dequantize() for r in range(4)]), values)
-    with pytest.raises(UnsupportedError, match="act-order"):
-        require_kernel(weight._parts)
+    assert weight._parts.group_index is not None
 
 
 def test_gptq_aliases_and_overrides(check):
@@ -271,7 +274,7 @@ def test_compressed_tensors_closest_target_wins(check, target):
     ours = config["config_groups"]["group_0"] | {"targets": [target], "format": "pack-quantized"}
     other = {"targets": ["Linear", "re:.*q_proj"], "weights": {"num_bits": 8, "type": "float"}}
     config |= {"format": "mixed-precision", "config_groups": {"a": other, "b": ours}}
-    require_kernel(check(config, tensors, values)._parts)
+    assert_plain_4_bit(check(config, tensors, values)._parts)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -290,7 +293,7 @@ def test_compressed_tensors_plain_integers(check, bits, strategy, rows, columns)
     values = (np.float32(codes) - zeros[spread]) * scales[spread]
     weight = check(ct_config("int-quantized", symmetric=False, **scheme), tensors, values)
     if bits == 4:
-        require_kernel(weight._parts)
+        assert_plain_4_bit(weight._parts)
 
 
 @pytest.mark.parametrize("scale_type", [np.float32, bfloat16, float8_e8m0fnu, np.uint8])

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 CPU, CUDA = 1, 2  # DLDeviceType
-_DTYPES = {"float16": (2, 16), "bfloat16": (4, 16), "float32": (2, 32), "int16": (0, 16)}
+_DTYPES = {
+    **{"float16": (2, 16), "bfloat16": (4, 16), "float32": (2, 32), "float64": (2, 64)},
+    **{"int8": (0, 8), "uint8": (1, 8), "int16": (0, 16), "int32": (0, 32)},
+    **{"float8_e4m3fn": (10, 8), "float8_e4m3fnuz": (11, 8), "float8_e5m2": (12, 8)},
+}
 _CAPSULE_NAME = b"dltensor"
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
@@ -63,5 +67,5 @@ class ndarray:
 
 def empty(shape, dtype):
     address = 2**50 + len(allocated) * 2**42
-    allocated.append(ndarray(address, shape, dtype=dtype, device=Device(_devices[-1])))
+    allocated.append(ndarray(address, shape, dtype=dtype.name, device=Device(_devices[-1])))
     return allocated[-1]

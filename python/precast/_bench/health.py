@@ -3,66 +3,84 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from precast import _driver
+from precast._bench.supervisor import Work, supervise
 from precast._bench.trial import Trial
 from precast._errors import PrecastError, UnsupportedError
-from precast._plans import Pack, WeightKind
-
-# No tile divides these. K also has a short last group, and more steps than any ring has slots.
-CHECK_N, CHECK_K, CHECK_M = 601, 4672, (1, 267)
-CHECK_SPLIT = 3
+from precast._plans import Family, Pack, WeightKind
 
 
-def runnable_families(pack: Pack, device: _driver.Device) -> Iterator[dict[str, Any]]:
-    refusal, found = None, False
-    for family in pack.description["families"]:
+class Runnable(NamedTuple):
+    format: str
+    family: Family  # whose kernels run it on this GPU
+    leads: bool  # one format stands for each family: its own, if it can
+
+
+def runnable_formats(pack: Pack, device: _driver.Device) -> list[Runnable]:
+    own_formats = {family["format"] for family in pack.description["families"]}
+    found: list[Runnable] = []
+    refusal = None
+    for format in sorted(pack.description["formats"], key=lambda f: (f not in own_formats, f)):
         try:
-            plan = pack.plan(WeightKind.of_format(family["format"], 1, 1), device.ordinal)
+            family = pack.family(pack.kind(format, 1, 1), device.ordinal)
         except UnsupportedError as error:
             refusal = error
-            continue
-        if plan.explain(1)["architecture"] == family["architecture"]:
-            found = True
-            yield family
+        else:
+            found.append(Runnable(format, family, all(family is not f.family for f in found)))
     if refusal and not found:
         raise refusal
+    return found
 
 
-def pinned_schedules(family: dict[str, Any], split: int) -> list[tuple[str, int]]:
+def runnable_families(pack: Pack, device: _driver.Device) -> list[Family]:
+    return [family for _, family, leads in runnable_formats(pack, device) if leads]
+
+
+def pinned_schedules(family: Family, split: int) -> list[tuple[str, int]]:
     """Every schedule by itself, and once more with `split` where it can split."""
-    limits = family["schedules"].items()
-    return [(name, size) for name, most in limits for size in sorted({1, min(split, most)})]
+    return [
+        (name, size)
+        for name, facts in family["schedules"].items()
+        for size in sorted({1, min(split, facts["max_split"])})
+    ]
 
 
-def check(pack: Pack, device: _driver.Device) -> Iterator[tuple[str, int, list[str]]]:
-    """For each format: its name, how many kernels ran, and what was wrong with them."""
+def check(
+    pack: Pack,
+    device: _driver.Device,
+    formats: Sequence[str],
+    timeout: float,
+    report: Callable[[str, int, list[str]], None],
+) -> None:
+    """Reports each format's name, how many of its own matmul kernels ran, and what was wrong.
+
+    It checks every format that the GPU can run, unless `formats` names some.
+    """
     pack.native.verify()
-    for family in runnable_families(pack, device):
-        kind, faults, ran = WeightKind.of_format(family["format"], CHECK_N, CHECK_K), [], set()
-        with device.current():
-            trial = Trial(pack, kind, device, max(CHECK_M), cold=False)
-            for schedule, split in pinned_schedules(family, CHECK_SPLIT):
-                try:
-                    plan = pack.plan(kind, device.ordinal, schedule, split)
-                except UnsupportedError:
-                    continue  # too large for this card, so it is never chosen
-                ran.add(schedule)
-                for m in CHECK_M:
-                    if fault := trial.fault(plan, m):
-                        faults.append(f"{schedule}, split {split}, M = {m}: {fault}")
-        yield family["format"], len(ran), faults
+    pending = list(formats or (item.format for item in runnable_formats(pack, device)))
+    for format in formats:
+        pack.family(pack.kind(format, 1, 1), device.ordinal)  # refuses what this GPU cannot run
+
+    def record(result: Work) -> None:
+        pending[:] = [format for format in pending if format != result["format"]]
+        stopped = ["{step}: {error}".format(**result)] if "error" in result else []
+        report(result["format"], result["kernels"], result["faults"] + stopped)
+
+    while pending:
+        arguments = [str(pack.path or ""), str(device.ordinal), *pending]
+        supervise("precast._bench.check_worker", arguments, timeout, record)
 
 
 def bench(
     pack: Pack, device: _driver.Device, kind: WeightKind, batches: list[int]
 ) -> Iterator[tuple[int, float, dict[str, Any]]]:
     """For each M: the microseconds of a call, and the choice of kernel."""
-    plan = pack.plan(kind, device.ordinal)
     with device.current():
         trial = Trial(pack, kind, device, max(batches), cold=True)
+        plan = trial.plan
         for m in batches:
             if fault := trial.fault(plan, m):
                 raise PrecastError(f"at M = {m}, {fault}: run `precast check`, and report this")

@@ -1,28 +1,32 @@
 """Random operands on a GPU, on which plans are checked and then timed.
 
-The weight repeats a few distinct rows, and so does x. The float64 reference is then small at any
+The weight repeats a few distinct rows, and so does x. The reference is then small at any
 size, and a kernel can compare every output with it. The periods are primes, so that no mistake in
 a tile's position maps a row onto its own copy.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from precast import _driver, _native
-from precast._formats import WEIGHT_TYPES, group_count
-from precast._host import BFLOAT16
+from precast._activations import ACTIVATION_TYPES, activation_values, quantize_activations
+from precast._bench import tolerance
+from precast._bench.operands import random_weight, random_x
+from precast._formats import group_count
+from precast._kernel_weight import arrays_of
+from precast._parts import GROUP_ARRAYS, Parts
 from precast._plans import DTYPE_CODES, Pack, WeightKind
-from precast._weights import QuantizedWeight
 
-N_PERIOD, M_PERIOD = 251, 61
+N_PERIOD, M_PERIOD = 67, 37
+BLOCK_PERIOD = 7  # where rows share a scale, it is their blocks that repeat
 REPEATS = 4
-UNIT_ROUNDOFF = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
-# Scaling rounds each weight once, by 0.42 units on average: 3 units are 7 standard deviations.
-ROUNDING_UNITS = 3
 L2_MULTIPLE = 2.5  # this many times the L2 cache passes between two uses of a weight
 GRAPH_MICROSECONDS = 400
 _NAN_BYTE = 0xFF
@@ -30,41 +34,75 @@ _ALIGNMENT = 512
 
 
 class Trial:
-    """Make and use it while the device is current."""
+    """Make and use it while the device is current.
+
+    An 8- or 4-bit x is already quantised, with column-major scales, and y is then bfloat16.
+    """
 
     def __init__(
         self, pack: Pack, kind: WeightKind, device: _driver.Device, largest_m: int, cold: bool
     ) -> None:
         """Only a `cold` trial holds the copies of the weight that timing needs."""
         self._kind, self._device, self._stream = kind, device, _driver.stream_of(device)
+        self._largest_m = largest_m
+        self.plan = pack.plan(kind, device.ordinal)
+        self.can_quantize = ACTIVATION_TYPES[kind.activation].bits < 16
+        self._float_type = "bfloat16" if self.can_quantize else kind.activation
+
         random = np.random.default_rng([kind.n, kind.k])
-        dtype = BFLOAT16 if kind.activation == "bfloat16" else np.dtype(np.float16)
-        weight = _random_weight(kind, random)
-        x = random.standard_normal((M_PERIOD, kind.k), np.float32).astype(dtype)
-        self._x = self._repeated(x, largest_m)
+        rows = N_PERIOD if kind.block_rows == 1 else BLOCK_PERIOD * kind.block_rows
+        weight = random_weight(replace(kind, n=min(kind.n, rows)), random, offsets=kind.k % 2 == 0)
+        self._lay_out(weight, cold)
+        x = self._upload_x(random_x(min(largest_m, M_PERIOD), kind.k, random))
+        bounds = self._bounds_of(x, weight, pack.family(kind, device.ordinal)["roundings"])
+        self._bounds, self._periods = self._repeated(bounds, len(bounds)), bounds.shape[:2]
         self._y = _driver.Buffer(device, largest_m * kind.n * 2)
         self._workspace = _driver.Buffer(device, largest_m * (kind.k + 256) * 2)
-        self._bounds = self._repeated(_bounds(x, weight, kind.activation), M_PERIOD)
         self._report = _driver.Buffer(device, REPEATS * 16)
 
-        plan = pack.plan(kind, device.ordinal)
-        self._weight_bytes = -(-plan.prepared_bytes() // _ALIGNMENT) * _ALIGNMENT
+    def _lay_out(self, period: Parts, cold: bool) -> None:
+        self._weight_bytes = -(-self.plan.prepared_bytes() // _ALIGNMENT) * _ALIGNMENT
         copies = self._copies(0) if cold else 1
-        self._weights = _driver.Buffer(device, copies * self._weight_bytes)
-        codes, scales = (
-            self._repeated(weight._packed, kind.n),
-            self._repeated(weight._scales, kind.n),
-        )
-        zeros = None if weight._zeros is None else self._repeated(weight._zeros, kind.n)
-        sources = (
-            codes.address,
-            scales.address,
-            DTYPE_CODES["bfloat16"],
-            zeros.address if zeros else 0,
-        )
-        plan.prepare(*sources, self._weights.address, self._stream.handle)
+        self._weights = _driver.Buffer(self._device, copies * self._weight_bytes)
+        rows = dict.fromkeys(GROUP_ARRAYS, group_count(self._kind.n, self._kind.block_rows))
+        rows["codes"] = self._kind.n
+        sources = {
+            name: self._repeated(np.atleast_2d(array), rows.get(name, 1))
+            for name, array in arrays_of(period).items()
+        }
+        addresses = {name: buffer.address for name, buffer in sources.items()}
+        scale_dtype = DTYPE_CODES[period.scales.dtype.name]
+        self.plan.prepare(addresses, scale_dtype, self._weights.address, self._stream.handle)
         self._stream.repeat(self._weights.address, self._weight_bytes, self._weights.size)
         self._stream.synchronize()
+
+    def _upload_x(self, period: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Gives the values that the kernels will multiply."""
+        kind, m = self._kind, self._largest_m
+        self._floats = period.astype(ACTIVATION_TYPES[self._float_type].storage)
+        if not self.can_quantize:
+            self._x, self._x_columns = self._repeated(self._floats, m), kind.k
+            return self._floats.astype(np.float32)
+        group_size = kind.activation_group_size
+        codes, scales = quantize_activations(self._floats, kind.activation, group_size, 0)
+        self._x, self._x_columns = self._repeated(codes, m), codes.shape[1]
+        self._x_scale = self._repeated(scales.T[:, np.arange(m) % len(scales)], scales.shape[1])
+        values = activation_values(codes, kind.activation, kind.k, group_size, 0, scales)
+        return values.astype(np.float32)
+
+    @functools.cached_property
+    def _unquantized_x(self) -> _driver.Buffer:
+        return self._repeated(self._floats, self._largest_m)
+
+    def _bounds_of(
+        self, x: NDArray[np.float32], weight: Parts, roundings: int
+    ) -> NDArray[np.float32]:
+        """[tokens, rows, 2]: the least and the most that each output may be."""
+        kind, values = self._kind, weight.dequantize_rows(slice(None))
+        exact = x @ values.T
+        spread = np.sqrt(np.square(x) @ tolerance.squared_sizes(weight, values).T)
+        slack = tolerance.slack(exact, spread, kind.k, kind.activation, self._float_type, roundings)
+        return np.stack([exact - slack, exact + slack], -1).astype(np.float32)
 
     def _repeated(self, period: np.ndarray, rows: int) -> _driver.Buffer:
         buffer = _driver.Buffer(self._device, rows * period[0].nbytes)
@@ -77,27 +115,36 @@ class Trial:
         needed = L2_MULTIPLE * self._device.l2_bytes
         return 1 if m * self._kind.n * 2 > needed else math.ceil(needed / self._weight_bytes)
 
-    def _call(self, plan: _native.Plan, m: int) -> Callable[[int], None]:
-        weights, stride = self._weights.address, self._weight_bytes
-        arrays = (
-            self._x.address,
-            0,
-            self._y.address,
-            m,
-            self._kind.k,
-            DTYPE_CODES[self._kind.activation],
-        )
-        scratch = (self._workspace.address, self._workspace.size, self._stream.handle)
-        return lambda copy: plan.matmul_addresses(weights + copy * stride, *arrays, *scratch)
+    def _call(self, plan: _native.Plan, m: int, quantize: bool = False) -> Callable[[int], None]:
+        def matrix(buffer: _driver.Buffer, dtype: str, columns: int) -> _native.Matrix:
+            return _native.Matrix(buffer.address, DTYPE_CODES[dtype], (m, columns), (columns, 1))
 
-    def fault(self, plan: _native.Plan, m: int, repeats: int = REPEATS) -> str | None:
-        """What is wrong with the plan's result, or None if it is right and repeats bit for bit."""
-        stream, outputs, call = self._stream, m * self._kind.n, self._call(plan, m)
+        kind, x_scale = self._kind, None
+        x = matrix(self._x, kind.activation, self._x_columns)
+        if quantize:
+            x = matrix(self._unquantized_x, self._float_type, kind.k)
+        elif self.can_quantize:
+            layout = (m, group_count(kind.k, kind.activation_group_size)), (1, self._largest_m)
+            x_scale = _native.Matrix(self._x_scale.address, DTYPE_CODES["float32"], *layout)
+        y = matrix(self._y, self._float_type, kind.n)
+        weights, stride = self._weights.address, self._weight_bytes
+        scratch = (self._workspace.address, self._workspace.size, self._stream.handle)
+        return lambda copy: plan.matmul_matrices(weights + copy * stride, x, x_scale, y, *scratch)
+
+    def fault(
+        self, plan: _native.Plan, m: int, repeats: int = REPEATS, quantize: bool = False
+    ) -> str | None:
+        """What is wrong with the plan's result, or None if it is right and repeats bit for bit.
+
+        With `quantize`, the call is given the bfloat16 x from which the codes were made.
+        """
+        stream, outputs, call = self._stream, m * self._kind.n, self._call(plan, m, quantize)
         stream.fill(self._report.address, 0, self._report.size)
         for repeat in range(repeats):
             stream.fill(self._y.address, _NAN_BYTE, outputs * 2)
             call(repeat % (self._weights.size // self._weight_bytes))
-            reference = (self._bounds.address, M_PERIOD, N_PERIOD)
+            m_period, n_period = self._periods
+            reference = (self._bounds.address, m_period, n_period)
             plan.compare(
                 self._y.address, m, *reference, self._report.address + 16 * repeat, stream.handle
             )
@@ -121,24 +168,3 @@ class Trial:
 
         graph = _driver.Graph(self._stream, launch)
         return lambda: graph.microseconds() / launches
-
-
-def _random_weight(kind: WeightKind, random: np.random.Generator) -> QuantizedWeight:
-    code_type = WEIGHT_TYPES[kind.dtype]
-    per_group = (N_PERIOD, group_count(kind.k, kind.group_size))
-    limits = (code_type.min_code, code_type.max_code + 1)
-    codes = random.integers(*limits, (N_PERIOD, kind.k), np.int8)
-    scales = random.uniform(0.5, 2, per_group) * random.choice([-1, 1], per_group)
-    zeros = random.integers(*limits, per_group, np.int8) if code_type.has_zeros else None
-    scales = (scales / (8 * math.sqrt(kind.k))).astype(BFLOAT16)
-    return QuantizedWeight.from_codes(
-        codes, scales, zeros, dtype=kind.dtype, group_size=kind.group_size
-    )
-
-
-def _bounds(x: np.ndarray, weight: QuantizedWeight, activation: str) -> np.ndarray:
-    """float32 [M_PERIOD, N_PERIOD, 2]: the least and the most that each output may be."""
-    left, right = x.astype(np.float64), weight.dequantize().astype(np.float64).T
-    exact, spread = left @ right, np.sqrt(left**2 @ right**2)
-    slack = UNIT_ROUNDOFF[activation] * (np.abs(exact) + ROUNDING_UNITS * spread) + 2.0**-24
-    return np.stack([exact - slack, exact + slack], -1).astype(np.float32)

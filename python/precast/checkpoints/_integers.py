@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precast._formats import INTEGER_BITS, group_count, pack_rows, packed_bytes, unpack_bits
-from precast._kernel_support import KERNEL_GROUP_SIZES, KERNEL_TYPES
 from precast._parts import Parts, check_range
+
+KERNEL_TYPES = ("int4", "uint4")
+KERNEL_GROUP_SIZES = (None, 128, 64, 32)  # from the widest
 
 
 def word_count(fields: int, bits: int) -> int:

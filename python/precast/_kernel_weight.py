@@ -1,0 +1,125 @@
+"""A portable weight in the form that the C ABI takes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precast._errors import UnsupportedError
+from precast._formats import NF4_VALUES
+from precast._parts import GROUP_ARRAYS, Parts
+from precast._plans import Pack, WeightKind
+
+Arrays = dict[str, NDArray[Any]]  # under the names of precast_prepare_args
+
+_SMALLEST_TILE = 16  # the columns of a group, and the rows of a block, are multiples of this
+_LARGEST_GROUP = 2**31 - 1
+_BITS_PER_GROUP = 24  # about what a scale and a zero point take, once prepared
+
+# Any other part must be absent, so that one which is added later is refused by default.
+_UNDERSTOOD = {
+    *("packed", "dtype", "k", "group_size", "group_offset", "block_rows", "row_offset"),
+    *("group_index", "table", "global_scale", *GROUP_ARRAYS),
+}
+
+
+def for_kernels(
+    parts: Parts, request: WeightKind, pack: Pack, ordinal: int
+) -> tuple[WeightKind, Arrays]:
+    """Fills in what `request` says of the weight's type and groups, and gives its arrays."""
+    for field in fields(parts):
+        if field.name not in _UNDERSTOOD and getattr(parts, field.name) is not None:
+            raise UnsupportedError(
+                f"there is no GPU kernel for a weight with {field.name}: "
+                'prepare it with device="cpu" to run the NumPy reference'
+            )
+    arrays = arrays_of(parts)
+    block_rows, blocks = _aligned_blocks(parts)
+    kind = replace(
+        request,
+        dtype=_kernel_type(parts),
+        group_size=parts.group_size,
+        group_offset=parts.group_offset,
+        block_rows=block_rows,
+    )
+    groups: NDArray[np.intp] | slice = slice(None)
+    size = parts.group_size or 0
+    if parts.group_index is not None or size % _SMALLEST_TILE or size > _LARGEST_GROUP:
+        column_groups = parts.column_groups()
+        kind = _with_leanest_groups(kind, np.bincount(column_groups), parts, pack, ordinal)
+        arrays["column_order"], groups = order_columns(column_groups, kind.group_size or 0)
+    return kind, arrays | {n: a[blocks][:, groups] for n, a in arrays.items() if n in GROUP_ARRAYS}
+
+
+def arrays_of(parts: Parts) -> Arrays:
+    def float32(values: Any) -> NDArray[np.float32] | None:
+        return None if values is None else np.asarray(values, np.float32)
+
+    arrays = {
+        "codes": parts.packed,
+        "scales": parts.scales,
+        "zeros": parts.zeros,
+        "float_zeros": float32(parts.float_zeros),
+        "offsets": float32(parts.offsets),
+        "table": float32(NF4_VALUES if parts.dtype == "nf4" else parts.table),
+        "global_scale": parts.global_scale,
+    }
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def order_columns(
+    column_groups: NDArray[np.intp], size: int
+) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
+    """Sorts the columns by group, and pads each group with -1 to a multiple of `size`.
+
+    Gives the column at each position, and the group from which each run of `size` came.
+    """
+    counts = np.bincount(column_groups)
+    runs = -(-counts // size)
+    padding = runs * size - counts
+    columns = np.argsort(column_groups, kind="stable")
+    padding_before = (np.cumsum(padding) - padding)[column_groups[columns]]
+    order = np.full(runs.sum() * size, -1, np.int32)
+    order[np.arange(len(columns)) + padding_before] = columns
+    return order, np.repeat(np.arange(len(counts)), runs)
+
+
+def _kernel_type(parts: Parts) -> str:
+    if parts.code_type.is_dense:
+        return "dense"
+    return parts.dtype + "f" * (parts.float_zeros is not None or parts.offsets is not None)
+
+
+def _aligned_blocks(parts: Parts) -> tuple[int, NDArray[np.intp] | slice]:
+    """The height of the tallest blocks that start at row 0, and the scales' row for each."""
+    n = parts.shape[0]
+    if parts.block_rows > 1 and len(parts.scales) == 1:
+        return -(-n // _SMALLEST_TILE) * _SMALLEST_TILE, slice(None)
+    if not parts.row_offset:
+        return parts.block_rows, slice(None)
+    height = math.gcd(parts.block_rows, parts.row_offset)
+    return height, parts.row_blocks(slice(None, None, height))
+
+
+def _with_leanest_groups(
+    kind: WeightKind, counts: NDArray[np.intp], parts: Parts, pack: Pack, ordinal: int
+) -> WeightKind:
+    """Of the group sizes that the pack serves, the one whose prepared weight is smallest."""
+
+    def padded(size: int) -> WeightKind:
+        positions = int((-(-counts // size)).sum()) * size
+        return replace(kind, group_size=size, group_offset=0, ordered_columns=positions)
+
+    def row_bits(size: int) -> float:
+        return padded(size).ordered_columns * (parts.code_type.bits + _BITS_PER_GROUP / size)
+
+    sizes = {format["group_size"] for format in pack.description["formats"].values()}
+    candidates = sorted((sizes | {_SMALLEST_TILE}) - {0}, key=lambda size: (row_bits(size), -size))
+    for size in candidates:
+        if pack.serves(padded(size), ordinal):
+            return padded(size)
+    return padded(candidates[0])  # making its plan says what the pack lacks
