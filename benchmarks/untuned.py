@@ -8,7 +8,6 @@ from typing import Any
 
 from operands import WrongResultError
 from precast import _driver
-from precast._bench.health import runnable_families
 from precast._bench.trial import Trial
 from precast._plans import built_in_pack
 from records import Case, Outcome
@@ -35,15 +34,13 @@ def _rivals(schedules: dict[str, Any], m: int, n: int) -> Iterator[tuple[str, in
 
 def measure() -> Iterator[Outcome]:
     pack, device = built_in_pack(), _driver.device(0)
-    (family,) = (item for item in runnable_families(pack, device) if item["format"] == FORMAT)
     for n, k in SHAPES:
         kind = pack.kind(FORMAT, n, k)
+        schedules = pack.family(kind, 0)["schedules"]
         with device.current():
             trial = Trial(pack, kind, device, max(BATCHES), cold=True)
             for m in BATCHES:
-                rivals = [
-                    pack.plan(kind, 0, *rival) for rival in _rivals(family["schedules"], m, n)
-                ]
+                rivals = [pack.plan(kind, 0, *rival) for rival in _rivals(schedules, m, n)]
                 plans = {"precast": pack.plan(kind, 0)}
                 plans["precast_tuned"] = min(rivals, key=lambda plan, m=m: trial.timer(plan, m)())
                 if faults := [fault for plan in plans.values() if (fault := trial.fault(plan, m))]:
