@@ -40,6 +40,7 @@ ARCHITECTURES = {
     architecture.name: architecture
     for architecture in (
         Architecture("sm_80", 80, ("mma",), 163 * KIB, 108, 1800, 2700),
+        Architecture("sm_89", 89, ("mma",), SMALLEST_SHARED_MEMORY, 142, 800, 2500),
         Architecture("sm_90", 90, ("mma",), 227 * KIB, 132, 3200, 6400),
         Architecture("sm_90a", 90, ("decode", "wgmma", "mma"), 227 * KIB, 132, 3200, 6400),
         Architecture("sm_100", 100, ("mma",), 227 * KIB, 148, 7000, 6400),

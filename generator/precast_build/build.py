@@ -2,56 +2,79 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from precast_build import pack
 from precast_build.architectures import Architecture
-from precast_build.catalog import Catalog
+from precast_build.catalog import SEARCHES, Catalog
 from precast_build.emit import toolchain
 from precast_build.emit.compiler import Compiled, Target, compile_all
 from precast_build.errors import BuildError
-from precast_build.kernels import kernel as kernels
-from precast_build.kernels.schedule import Schedule, why_illegal
+from precast_build.kernels.resources import why_illegal
+from precast_build.kernels.schedule import Schedule
 from precast_build.problem import FORMATS, Format, Problem
+from precast_build.support import is_refused, matmul_format
 from precast_build.tune import space
 from precast_build.tune.database import Record
 
 
 def searches(catalog: Catalog) -> dict[Problem, str]:
-    """Each problem once, with the widest search that any operator asks for."""
+    """Each problem once, with the widest search that any operator asks for.
+
+    Formats that share their kernels share their problems too.
+    """
     found: dict[Problem, str] = {}
-    for operator in sorted(catalog.operators, key=lambda operator: operator.search == "full"):
-        found |= dict.fromkeys(operator.problems(), operator.search)
+    for operator in sorted(catalog.operators, key=lambda item: SEARCHES.index(item.search)):
+        for problem in operator.problems():
+            found[replace(problem, format=problem.format.kernel_format)] = operator.search
     return dict(sorted(found.items()))
 
 
+def builds_for(format: Format, architecture: Architecture, catalog: Catalog) -> bool:
+    """An architecture is left out where an earlier one's code runs on it, and is the same code."""
+    if is_refused(format, architecture):
+        return False
+    return not any(
+        other.capability < architecture.capability
+        and other.runs_on(architecture.capability)
+        and not is_refused(format, other)
+        for other in catalog.architectures
+    )
+
+
 def plan_families(catalog: Catalog, database: Sequence[Record]) -> list[pack.Family]:
-    """Each format gets the basic schedules, and for each problem the winner or the model's pick."""
-    problems, families = searches(catalog), []
-    records = _usable_records(database)
+    """Each format gets the general schedules, and each problem's winner or the model's pick."""
+    problems, records = searches(catalog), _usable_records(database)
+    formats = sorted({format for operator in catalog.operators for format in operator.formats})
+    families: list[pack.Family] = []
     for architecture in catalog.architectures:
-        # Formats that share their kernels may as well share every schedule.
-        chosen: dict[Format, set[Schedule]] = {}
-        winners: dict[Format, list[Record]] = {}
+        chosen: dict[Format, set[Schedule]] = defaultdict(set)
+        winners: dict[Format, list[Record]] = defaultdict(list)
         for problem, search in problems.items():
-            schedules = chosen.setdefault(problem.format.kernel_format, set())
-            schedules.update(space.schedules(problem.format, architecture, "basic"))
-            found = [
-                r
-                for r in records.get((architecture.name, problem), [])
-                if _is_legal(r, architecture)
-            ]
-            winners.setdefault(problem.format, []).extend(found)
+            if not builds_for(problem.format, architecture, catalog):
+                continue
+            schedules = chosen[problem.format]
+            general = "basic" if search == "full" else search
+            schedules.update(space.schedules(problem.format, architecture, general))
+            known = records.get((architecture.name, problem), [])
+            found = [record for record in known if _is_legal(record, architecture)]
+            if search != "full":  # a narrow search is also a limit on kernels
+                found = [r for r in found if Schedule.parse(r.schedule) in schedules]
+            winners[problem.format] += found
             if found:
                 schedules.update(Schedule.parse(record.schedule) for record in found)
-            else:
+            elif search == "full":
                 schedules.add(space.ranked(problem, architecture, search)[0].schedule)
-        families += [
-            pack.Family(architecture, format, sorted(chosen[format.kernel_format]), found)
-            for format, found in winners.items()
-        ]
+        for format, schedules in chosen.items():
+            served = sorted(
+                {format, *(guest for guest in formats if guest.kernel_format == format)}
+            )
+            families += [
+                pack.Family(architecture, format, served, sorted(schedules), winners[format])
+            ]
     return families
 
 
@@ -61,7 +84,7 @@ def _usable_records(database: Sequence[Record]) -> dict[tuple[str, Problem], lis
     by_gpu: dict[tuple[str, Problem], dict[str, Record]] = {}
     for record in sorted(database, key=lambda record: (record.compiler == compiler, record)):
         if record.format in FORMATS:
-            problem = Problem(FORMATS[record.format], record.n, record.k, record.m)
+            problem = Problem(FORMATS[record.format].kernel_format, record.n, record.k, record.m)
             by_gpu.setdefault((record.architecture, problem), {})[record.gpu] = record
     return {key: sorted(found.values()) for key, found in by_gpu.items()}
 
@@ -72,16 +95,16 @@ def _is_legal(record: Record, architecture: Architecture) -> bool:
         schedule = Schedule.parse(record.schedule)
     except BuildError:
         return False
-    fits = not why_illegal(FORMATS[record.format].kernel_format, schedule, architecture)
+    format = matmul_format(FORMATS[record.format], architecture)
+    fits = not why_illegal(format, schedule, architecture)
     return fits and record.processors > 0 and 1 <= record.split <= schedule.max_split
 
 
 def build_pack(catalog: Catalog, database: Sequence[Record]) -> bytes:
     families = plan_families(catalog, database)
     compiled = _compile(families)
-    problems = len(searches(catalog))
     choices = {
-        architecture.name: _count_origins(architecture, families, compiled, problems)
+        architecture.name: _count_origins(architecture, catalog, families, compiled)
         for architecture in catalog.architectures
     }
     return _serialize(families, compiled, {"choices": choices})
@@ -89,16 +112,17 @@ def build_pack(catalog: Catalog, database: Sequence[Record]) -> bytes:
 
 def _count_origins(
     architecture: Architecture,
+    catalog: Catalog,
     families: Iterable[pack.Family],
     compiled: Mapping[Target, Compiled],
-    problems: int,
 ) -> dict[str, int]:
+    problems = sum(builds_for(p.format, architecture, catalog) for p in searches(catalog))
     measured: dict[tuple[str, int, int, int], bool] = {}
     for family in families:
         if family.architecture != architecture:
             continue
         for record in family.records:
-            place = (record.format, record.n, record.k, record.m)
+            place = (family.format.name, record.n, record.k, record.m)
             measured[place] = measured.get(place, False) or family.is_current(record, compiled)
     counts = Counter(measured.values())
     return {
@@ -114,12 +138,14 @@ def build_candidates(
     schedules: dict[Format, set[Schedule]] = {}
     for problem, options in candidates.items():
         schedules.setdefault(problem.format, set()).update(option.schedule for option in options)
-    families = [pack.Family(architecture, f, sorted(found)) for f, found in schedules.items()]
-    compiled = _compile(families)
+    families = {
+        format: pack.Family(architecture, format, [format], sorted(found))
+        for format, found in schedules.items()
+    }
+    compiled = _compile(families.values())
 
     def describe(problem: Problem, option: space.Candidate) -> dict[str, Any]:
-        built = compiled[kernels.matmul(problem.format, option.schedule), architecture.name]
-        source = built.emitted.source_hash
+        source = compiled[families[problem.format].matmul(option.schedule)].emitted.source_hash
         return {"schedule": option.schedule.name, "split": option.split, "source": source}
 
     problems = [
@@ -127,7 +153,7 @@ def build_candidates(
         | {"candidates": [describe(problem, option) for option in options]}
         for problem, options in candidates.items()
     ]
-    return _serialize(families, compiled, {"problems": problems})
+    return _serialize(list(families.values()), compiled, {"problems": problems})
 
 
 def _compile(families: Iterable[pack.Family]) -> dict[Target, Compiled]:
@@ -140,15 +166,22 @@ def _serialize(
     description = {
         "cuda": toolchain.compiler_version(),
         "architectures": list(dict.fromkeys(family.architecture.name for family in families)),
-        "formats": sorted({family.format.name for family in families}),
+        "formats": {format.name: asdict(format) for family in families for format in family.served},
         "kernels": len(compiled),
-        "families": [
-            {
-                "architecture": family.architecture.name,
-                "format": family.format.name,
-                "schedules": {schedule.name: schedule.max_split for schedule in family.schedules},
-            }
-            for family in families
-        ],
+        "families": [_describe(family) for family in families],
     }
     return pack.serialize(families, compiled, description | extra)
+
+
+def _describe(family: pack.Family) -> dict[str, Any]:
+    return {
+        "architecture": family.architecture.name,
+        "format": family.format.name,
+        "serves": [format.name for format in family.served],
+        "step_columns": family.layout.step_columns,
+        "roundings": family.layout.roundings,
+        "schedules": {
+            item.name: {"max_split": item.max_split, "tokens": item.tokens, "rows": item.rows}
+            for item in family.schedules
+        },
+    }

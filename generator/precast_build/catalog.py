@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,7 +14,8 @@ from typing import TypeVar
 
 from .architectures import ARCHITECTURES, Architecture
 from .errors import BuildError
-from .problem import ACTIVATIONS, FORMATS, Format, Problem
+from .problem import ACTIVATIONS, FORMATS, WIDE_ACTIVATIONS, Format, Problem
+from .support import TABLE, is_refused, support
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -23,6 +25,7 @@ else:
 VERSION = 1
 DEFAULT_CATALOG = Path(__file__).parent / "catalogs" / "default.toml"
 DEFAULT_M = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
+SEARCHES = ("minimal", "basic", "full")  # from the narrowest
 DEFAULT_SEARCH = "full"
 LARGEST_SIZE = 2**31 - 256  # still a 32-bit integer when rounded up to a whole tile
 
@@ -66,9 +69,15 @@ def load_catalog(path: Path) -> Catalog:
         raise BuildError(f"{path}: {error}") from None
 
 
-def parse_formats(names: Sequence[str], option: str) -> tuple[Format, ...]:
-    """The formats that a command-line option names, with every activation."""
-    return _product(_unique(_WEIGHT_FORMATS.read(name, option) for name in names), ACTIVATIONS)
+def parse_formats(
+    names: Sequence[str], option: str, activations: Sequence[str] = WIDE_ACTIVATIONS
+) -> tuple[Format, ...]:
+    """The formats that a command-line option names, with every 16-bit activation by default."""
+    return _product(
+        _unique(_WEIGHT_FORMATS.read(name, option) for name in names),
+        _unique(_ACTIVATIONS.read(name, "--activation") for name in activations),
+        option,
+    )
 
 
 def render_catalog(catalog: Catalog) -> str:
@@ -79,8 +88,8 @@ def render_catalog(catalog: Catalog) -> str:
     ]
     for operator in catalog.operators:
         weight_names = _unique(format.weight_name for format in operator.formats)
-        activations = _unique(format.activation for format in operator.formats)
-        if set(operator.formats) != set(_product(weight_names, activations)):
+        activations = _unique(format.activation_name for format in operator.formats)
+        if set(operator.formats) != set(_product(weight_names, activations, "formats")):
             raise ValueError("an operator must pair every weight format with every activation")
         lines += [
             "",
@@ -127,17 +136,25 @@ def _unique(items: Iterable[_Item]) -> tuple[_Item, ...]:
 _CATALOG_KEYS = _Vocabulary("key", ("version", "architectures", "operator"))
 _OPERATOR_KEYS = _Vocabulary("key", ("kind", "formats", "activations", "shapes", "m", "search"))
 _KINDS = _Vocabulary("kind", ("matmul",))
-_SEARCHES = _Vocabulary("search", ("full", "basic"))
+_SEARCHES = _Vocabulary("search", SEARCHES)
 _ARCHITECTURES = _Vocabulary(
     "architecture", ARCHITECTURES, {name.replace("_", ""): name for name in ARCHITECTURES}
 )
 _WEIGHT_FORMATS = _Vocabulary(
     "format",
     (format.weight_name for format in FORMATS.values()),
-    {"w4a16": "int4_g128", "w4a16_zp": "uint4_g128"},
+    {
+        "w4a16": "int4_g128",
+        "w4a16_zp": "uint4_g128",
+        "mxfp4": "mxfp4_g32",
+        "nvfp4": "nvfp4_g16",
+        "dense": "dense_channel",
+    },
 )
 _ACTIVATIONS = _Vocabulary(
-    "activation", ACTIVATIONS, {"fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+    "activation",
+    ACTIVATIONS,
+    {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp8": "fp8_e4m3"},
 )
 
 
@@ -157,10 +174,18 @@ def _read_catalog(document: dict[str, object]) -> Catalog:
         },
     )
     names = _read_list(table["architectures"], "architectures", _ARCHITECTURES.read)
-    return Catalog(
+    catalog = Catalog(
         architectures=tuple(ARCHITECTURES[name] for name in names),
         operators=_read_list(table["operator"], "operator", _read_operator),
     )
+    for format in (format for operator in catalog.operators for format in operator.formats):
+        if all(is_refused(format, architecture) for architecture in catalog.architectures):
+            able = [name for name in TABLE if support(format, name).instructions]
+            raise BuildError(
+                f"architectures: none of them runs {format.activation} activations; "
+                f"add one of {', '.join(able)}"
+            )
+    return catalog
 
 
 def _check_version(value: object) -> None:
@@ -186,12 +211,13 @@ def _read_operator(value: object, key: str) -> Operator:
             "shapes": "`shapes = [[N, K]]`",
         },
     )
-    activations = table.get("activations", list(ACTIVATIONS))
+    activations = table.get("activations", list(WIDE_ACTIVATIONS))
     return Operator(
         kind=_KINDS.read(table["kind"], f"{key}.kind"),
         formats=_product(
             _read_list(table["formats"], f"{key}.formats", _WEIGHT_FORMATS.read),
             _read_list(activations, f"{key}.activations", _ACTIVATIONS.read),
+            key,
         ),
         shapes=_read_shapes(table["shapes"], f"{key}.shapes"),
         m=tuple(sorted(_read_list(table.get("m", list(DEFAULT_M)), f"{key}.m", _read_size))),
@@ -245,12 +271,17 @@ def _read_size(value: object, key: str) -> int:
     raise BuildError(message)
 
 
-def _product(weight_names: Sequence[str], activations: Sequence[str]) -> tuple[Format, ...]:
-    return tuple(
-        FORMATS[f"{weight_name}_{activation}"]
-        for weight_name in weight_names
-        for activation in activations
-    )
+def _product(
+    weight_names: Sequence[str], activations: Sequence[str], key: str
+) -> tuple[Format, ...]:
+    for weight_name, activation in itertools.product(weight_names, activations):
+        if f"{weight_name}_{activation}" not in FORMATS:
+            able = [f.activation_name for f in FORMATS.values() if f.weight_name == weight_name]
+            raise BuildError(
+                f"{key}: there are no kernels for {weight_name} with {activation} activations; "
+                f"use it with {', '.join(able)}"
+            )
+    return tuple(FORMATS["_".join(pair)] for pair in itertools.product(weight_names, activations))
 
 
 def _as_toml(value: object) -> str:

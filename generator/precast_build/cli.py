@@ -17,7 +17,7 @@ from precast_build.emit.launch import Launch, TensorMap
 from precast_build.errors import BuildError
 from precast_build.files import write_atomically
 from precast_build.kernels import kernel as kernels
-from precast_build.kernels.schedule import why_illegal
+from precast_build.kernels.resources import why_illegal
 from precast_build.models import catalog_for_model
 from precast_build.tune import steps
 from precast_build.tune.database import DEFAULT_DATABASE, read_database
@@ -46,9 +46,10 @@ def _emit(arguments: argparse.Namespace) -> None:
         print(*sorted(names), sep="\n")
         return
     kernel = kernels.parse(arguments.kernel)
-    format, schedule = kernel.format, kernel.schedule
-    if format and schedule and (reason := why_illegal(format, schedule, ARCHITECTURES["sm_90a"])):
-        raise BuildError(f"{kernel.name} cannot be built: {reason}")
+    if kernel.role == "matmul":
+        format, schedule = kernel.parameters
+        if reason := why_illegal(format, schedule, ARCHITECTURES["sm_90a"]):
+            raise BuildError(f"{kernel.name} cannot be built: {reason}")
     emitted = compiler.emit(kernel)
     print(*(f"// {line}" for line in _launch_facts(emitted.launch)), emitted.source, sep="\n")
 

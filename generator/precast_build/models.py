@@ -12,7 +12,7 @@ from typing import Any
 from .architectures import ARCHITECTURES
 from .catalog import DEFAULT_M, DEFAULT_SEARCH, LARGEST_SIZE, Catalog, Operator, parse_formats
 from .errors import BuildError
-from .problem import ACTIVATIONS, GROUP_SIZES, PER_CHANNEL, Format
+from .problem import GROUP_SIZES, PER_CHANNEL, WIDE_ACTIVATIONS, Format
 
 DEFAULT_ARCHITECTURES = ("sm_80", "sm_90a", "sm_100", "sm_120")
 DEFAULT_FORMAT = "int4_g128"
@@ -267,4 +267,6 @@ def _weight_name(has_zero_points: bool, group_size: object) -> str:
             f"quantization_config: no format has the group size {json.dumps(group_size)} "
             f"(valid: {supported}, or -1 for per channel); choose a format with --format"
         )
-    return Format("uint4" if has_zero_points else "int4", group_size, ACTIVATIONS[0]).weight_name
+    return Format(
+        "uint4" if has_zero_points else "int4", group_size, WIDE_ACTIVATIONS[0]
+    ).weight_name

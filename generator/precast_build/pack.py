@@ -15,9 +15,12 @@ from precast_build.emit.compiler import Compiled, Target
 from precast_build.emit.launch import Argument, TensorMap
 from precast_build.expression import Expression
 from precast_build.kernels import kernel as kernels
-from precast_build.kernels.layout import X_COLUMN_MULTIPLE, Layout
+from precast_build.kernels.layout import Layout
+from precast_build.kernels.resources import arithmetic
 from precast_build.kernels.schedule import Schedule
+from precast_build.kernels.settings import settings_for
 from precast_build.problem import Format
+from precast_build.support import matmul_format
 from precast_build.tune.database import Record
 from precast_build.tune.model import modelled_nanoseconds
 
@@ -28,23 +31,32 @@ _ARGUMENT_KINDS = {"int32": 0, "int64": 1, "tensormap": 2}
 
 @dataclass
 class Family:
-    """Everything for one format on one architecture. Its schedules share one prepared layout."""
+    """One format's kernels on one architecture. Its schedules share one prepared layout."""
 
     architecture: Architecture
-    format: Format
+    format: Format  # one that has kernels of its own
+    served: list[Format]
     schedules: list[Schedule]
     records: list[Record] = field(default_factory=list)
 
+    @property
+    def layout(self) -> Layout:
+        return Layout(matmul_format(self.format, self.architecture))
+
+    @property
+    def helpers(self) -> kernels.Helpers:
+        return kernels.Helpers.of(self.format, self.layout.format)
+
+    def matmul(self, schedule: Schedule) -> Target:
+        return kernels.matmul(self.layout.format, schedule), self.architecture.name
+
     def targets(self) -> list[Target]:
-        members = [kernels.GATHER, kernels.compare(self.format.activation)]
-        members += kernels.preparation(self.format)
-        members += [kernels.matmul(self.format, schedule) for schedule in self.schedules]
-        return [(kernel, self.architecture.name) for kernel in members]
+        helpers = [(kernel, self.architecture.name) for kernel in self.helpers.kernels()]
+        return helpers + [self.matmul(schedule) for schedule in self.schedules]
 
     def is_current(self, record: Record, compiled: Mapping[Target, Compiled]) -> bool:
         """Whether the record was measured on the very kernel that is being packed."""
-        kernel = kernels.matmul(self.format, Schedule.parse(record.schedule))
-        source = compiled[kernel, self.architecture.name].emitted.source_hash
+        source = compiled[self.matmul(Schedule.parse(record.schedule))].emitted.source_hash
         return (record.source, record.compiler) == (source, toolchain.compiler_version())
 
 
@@ -90,20 +102,24 @@ def _argument(argument: Argument) -> bytes:
 def _family(
     family: Family, numbers: Mapping[Target, int], compiled: Mapping[Target, Compiled]
 ) -> bytes:
-    architecture, format = family.architecture, family.format
-    m, n, k, split, processors, offset = map(
-        Expression, ("M", "N", "K", "split", "processors", "group_offset")
+    architecture, format, layout = family.architecture, family.format, family.layout
+    m, n, k, split, processors, positions = map(
+        Expression, ("M", "N", "K", "split", "processors", "positions")
     )
 
-    def number(kernel: kernels.Kernel) -> int:
-        return numbers[kernel, architecture.name]
+    def number(kernel: kernels.Kernel) -> bytes:
+        return _join(numbers[kernel, architecture.name])
+
+    def served(guest: Format) -> bytes:
+        settings = _table(map(_join, settings_for(guest, layout)))
+        return _join(guest.weight, guest.group_size, guest.block_rows, settings)
 
     def variant(schedule: Schedule) -> bytes:
         cost = modelled_nanoseconds(format, schedule, architecture, m, n, k, split, processors)
         return _join(
-            number(kernels.matmul(format, schedule)),
+            numbers[family.matmul(schedule)],
             schedule.name,
-            schedule.arithmetic,
+            arithmetic(layout.format, schedule),
             schedule.tokens,
             schedule.max_split,
             str(cost),
@@ -117,10 +133,14 @@ def _family(
 
     return _join(
         *(architecture.name, architecture.capability, architecture.exact),
-        *(format.weight, format.group_size, format.activation),
-        *(str(Layout(format.kernel_format).total_bytes(n, k + offset)), X_COLUMN_MULTIPLE),
-        _table(_join(number(kernel)) for kernel in kernels.preparation(format)),
-        *(number(kernels.GATHER), number(kernels.compare(format.activation))),
+        *(format.activation, format.activation_group_size, layout.format.activation_bits),
+        *(format.has_integer_sums, layout.largest_k),
+        _table(map(served, family.served)),
+        *(str(layout.total_bytes(n, positions)), layout.column_multiple),
+        _table(map(number, family.helpers.preparation)),
+        number(family.helpers.gather),
+        _table(map(number, family.helpers.quantize)),
+        number(family.helpers.compare),
         _table(map(variant, family.schedules)),
         _table(map(choice, family.records)),
     )

@@ -22,7 +22,13 @@ from precast_build.files import write_atomically
 from precast_build.kernels.kernel import Kernel
 
 _PACKAGE = Path(__file__).parent.parent
-_TEMPLATE_FILES = ("kernels/**/*.py", "emit/lowering.py", "emit/launch.py", "problem.py")
+_TEMPLATE_FILES = (
+    "kernels/**/*.py",
+    "emit/lowering.py",
+    "emit/launch.py",
+    "emit/*.cuh",
+    "problem.py",
+)
 _PROGRESS_SECONDS = 5
 
 Target = tuple[Kernel, str]  # a kernel and an architecture's name
@@ -110,7 +116,7 @@ def _build(kernel: Kernel, architectures: list[str]) -> dict[Target, Compiled]:
         path = _cubin_path(emitted.source, architecture)
         if (cubin := _read_entry(path)) is None:
             cubin = toolchain.compile_cubin(
-                kernel.name, emitted.source, architecture, kernel.matrix_instruction
+                kernel.name, emitted.source, architecture, kernel.matrix_instruction(architecture)
             )
             _write_entry(path, cubin)
         built[kernel, architecture] = Compiled(emitted, cubin)

@@ -15,10 +15,22 @@ from pathlib import Path
 
 from precast_build.errors import BuildError
 
-# TVM leaves unused variables and expressions in its output.
-NVCC_FLAGS = ("-cubin", "-diag-suppress=174,177,550", "-Xptxas=-v")
+NVCC_FLAGS = (
+    "-cubin",
+    "-diag-suppress=174,177,550",  # TVM leaves unused variables and expressions in its output
+    "-Xptxas=-v",
+    "-D__CUDA_RUNTIME_H__",  # skips that header, for which prelude.cuh stands in
+    "-DPRECAST_WITHOUT_RUNTIME_HEADER",
+)
 # The low bits of a 16-byte instruction. A test compares the counts with nvdisasm's.
-OPCODES = {"HMMA": 0x03C, "HGMMA": 0x1F0}
+OPCODES = {
+    "HMMA": 0x03C,
+    "IMMA": 0x037,
+    "QMMA": 0x07A,
+    "HGMMA": 0x1F0,
+    "IGMMA": 0x1F1,
+    "QGMMA": 0x1F3,
+}
 _OPCODE_MASK = 0x1FF
 _EXECUTABLE_SECTION = 0x4
 

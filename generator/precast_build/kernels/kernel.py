@@ -1,58 +1,72 @@
-"""Names for everything that can be compiled. A name spells out the format and the schedule."""
+"""Names for everything that can be compiled. A name spells out the template's parameters."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
+from precast_build.architectures import ARCHITECTURES
 from precast_build.errors import BuildError
+from precast_build.kernels.coding import coding_of
 from precast_build.kernels.schedule import Schedule
-from precast_build.problem import ACTIVATIONS, FORMATS, Format
+from precast_build.problem import FORMATS, Format
+from precast_build.support import matmul_format, support
 
 
 @dataclass(frozen=True)
 class Kernel:
     role: str  # matmul, or one of the helpers below
-    format: Format | None = None
-    schedule: Schedule | None = None
-    activation: str | None = None
+    parameters: tuple[Any, ...] = ()
 
     @property
     def name(self) -> str:
-        parts = (self.role, self.format and self.format.name, self.activation)
-        prefix = "_".join(part for part in parts if part)
-        return f"{prefix}_{self.schedule.name}" if self.schedule else prefix
+        return "_".join(str(getattr(part, "name", part)) for part in (self.role, *self.parameters))
 
-    @property
-    def matrix_instruction(self) -> str | None:
+    def matrix_instruction(self, architecture_name: str) -> str | None:
         """The machine instruction that the compiled kernel must contain."""
-        if self.schedule is None:
+        if self.role != "matmul":
             return None
-        return "HGMMA" if self.schedule.template == "wgmma" else "HMMA"
-
-
-GATHER = Kernel("gather")
+        format, schedule = self.parameters
+        return support(format, architecture_name).instructions[schedule.instruction]
 
 
 def matmul(format: Format, schedule: Schedule) -> Kernel:
-    return Kernel("matmul", format.kernel_format, schedule)
+    return Kernel("matmul", (format.kernel_format, schedule))
 
 
-def preparation(format: Format) -> list[Kernel]:
-    """The launches of `prepare`, in order."""
-    return [Kernel(role, format.kernel_format) for role in ("prepare_rows", "prepare_blocks")]
+@dataclass(frozen=True)
+class Helpers:
+    """The kernels around a format's matmuls."""
 
+    preparation: tuple[Kernel, ...]  # in order
+    gather: Kernel
+    quantize: tuple[Kernel, ...]  # one, or none for 16-bit activations
+    compare: Kernel
 
-def compare(activation: str) -> Kernel:
-    return Kernel("compare", activation=activation)
+    @classmethod
+    def of(cls, format: Format, multiplied: Format) -> Helpers:
+        """`multiplied` is the format of the matmul kernels, for which x may have to be widened."""
+        bits, wide = multiplied.activation_bits, format.has_wide_activations
+        quantize = Kernel("quantize", (format.activation, bits, format.activation_group_size))
+        return cls(
+            (Kernel("prepare_terms"), Kernel("prepare_codes", (coding_of(multiplied),))),
+            Kernel("gather", (format.activation_bits, bits)),
+            () if wide else (quantize,),
+            Kernel("compare", (format.activation if wide else "bfloat16",)),
+        )
+
+    def kernels(self) -> list[Kernel]:
+        return [*self.preparation, self.gather, *self.quantize, self.compare]
 
 
 def parse(name: str) -> Kernel:
-    helpers = [GATHER, *map(compare, ACTIVATIONS)]
+    # The longest first, since a name with `_g128` after its activation contains the one without.
+    for format_name in sorted(FORMATS, key=len, reverse=True):
+        if name.startswith(prefix := f"matmul_{format_name}_"):
+            return matmul(FORMATS[format_name], Schedule.parse(name.removeprefix(prefix)))
     for format in FORMATS.values():
-        helpers += preparation(format)
-        if name.startswith(prefix := f"matmul_{format.name}_"):
-            return matmul(format, Schedule.parse(name.removeprefix(prefix)))
-    for helper in helpers:
-        if helper.name == name:
-            return helper
+        for architecture in ARCHITECTURES.values():
+            for helper in Helpers.of(format, matmul_format(format, architecture)).kernels():
+                if helper.name == name:
+                    return helper
     raise BuildError(f"there is no kernel {name!r}; `precast-build emit --list` shows the names")

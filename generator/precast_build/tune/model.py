@@ -10,17 +10,35 @@ from typing import Any
 
 from precast_build.architectures import Architecture
 from precast_build.expression import combine
-from precast_build.kernels.layout import STEP_COLUMNS, TILE_ROWS, Layout, ceil_div
-from precast_build.kernels.schedule import RESERVED_SHARED_MEMORY, Schedule, SharedMemory
+from precast_build.kernels.layout import FRAGMENT_BYTES, TILE_ROWS, Layout, ceil_div
+from precast_build.kernels.resources import (
+    RESERVED_SHARED_MEMORY,
+    Registers,
+    SharedMemory,
+    scales_sums,
+)
+from precast_build.kernels.schedule import Schedule
 from precast_build.problem import Format
+from precast_build.support import matmul_format
 
 PROCESSOR_REGISTERS = 65536
 WARP_SCHEDULERS = 4
 
 # One step of one block is tensor-core work, decoding and loading, which overlap only in part.
 TENSOR_WEIGHT = {"wgmma": 0.614, "decode": 1.21, "mma": 1.21}
-DECODE_NS_PER_TILE = 21.2
-SCALING_NS_PER_TILE = 6.9
+DECODE_NS_PER_FRAGMENT = {
+    "raw": 0.8,
+    "mantissa": 2.65,
+    "split_byte": 3.4,
+    "float": 2.65,
+    "table": 6.0,
+    "high_bits": 1.8,
+    "low_bits": 3.0,
+    "fp8_doubled": 3.0,
+    "fp8_difference": 6.0,
+}
+SCALING_NS_PER_FRAGMENT = 0.86
+PROMOTION_NS_PER_SUM = 0.004
 LOAD_BYTES_PER_NS = 223
 UNHIDDEN_SHARE = 0.548
 # A lone warp cannot overlap them at all.
@@ -42,12 +60,16 @@ def _step_nanoseconds(
     format: Format, schedule: Schedule, architecture: Architecture
 ) -> tuple[int, int]:
     """A step's share of a busy SM, and the time that one warp needs for it."""
-    memory = SharedMemory(format, schedule)
-    flops = 2 * schedule.rows * schedule.tokens * STEP_COLUMNS
+    memory, layout = SharedMemory(format, schedule), Layout(format)
+    # A fragment takes as long whatever its type: as long as one of 16-bit numbers.
+    flops = schedule.rows * schedule.tokens * layout.fragments * FRAGMENT_BYTES
     tensor = flops / architecture.processor_flops_per_ns * TENSOR_WEIGHT[schedule.template]
-    decode = schedule.tiles * (
-        DECODE_NS_PER_TILE + SCALING_NS_PER_TILE * (not schedule.scales_sums)
-    )
+    per_fragment = DECODE_NS_PER_FRAGMENT[layout.coding.method]
+    if layout.is_grouped and not scales_sums(format, schedule):
+        per_fragment += SCALING_NS_PER_FRAGMENT
+    decode = schedule.tiles * layout.fragments * per_fragment
+    if layout.promotes:
+        decode += schedule.rows * schedule.tokens * layout.groups * PROMOTION_NS_PER_SUM
     load = (memory.weight_slot_bytes + memory.x_slot_bytes) / LOAD_BYTES_PER_NS
     longest = max(tensor, decode, load)
     throughput = longest + UNHIDDEN_SHARE * (tensor + decode + load - longest)
@@ -57,11 +79,12 @@ def _step_nanoseconds(
 
 @functools.cache
 def _resident_blocks(format: Format, schedule: Schedule, architecture: Architecture) -> int:
-    if schedule.persistent or schedule.borrows_registers:
+    registers = Registers(format, schedule)
+    if schedule.persistent or registers.borrows:
         return 1
     shared = SharedMemory(format, schedule).total + RESERVED_SHARED_MEMORY
     by_memory = (architecture.shared_memory + RESERVED_SHARED_MEMORY) // shared
-    by_registers = PROCESSOR_REGISTERS // (schedule.threads * schedule.needed_registers)
+    by_registers = PROCESSOR_REGISTERS // (registers.threads * registers.needed)
     return max(1, min(by_memory, by_registers))
 
 
@@ -83,9 +106,9 @@ def modelled_nanoseconds(
     processors: Any,
 ) -> Any:
     """The last five are ints, or `Expression`s. `processors` is how many SMs the split can fill."""
-    format = format.kernel_format
+    format = matmul_format(format, architecture)
     throughput, latency = _step_nanoseconds(format, schedule, architecture)
-    steps = ceil_div(k, STEP_COLUMNS)
+    steps = ceil_div(k, Layout(format).step_columns)
     share = ceil_div(steps, split)
     waves = ceil_div(ceil_div(m, schedule.tokens) * ceil_div(n, schedule.rows) * split, processors)
     rounds = ceil_div(waves, _resident_blocks(format, schedule, architecture))

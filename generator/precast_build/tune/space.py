@@ -7,12 +7,25 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from precast_build.architectures import SMALLEST_SHARED_MEMORY, Architecture
-from precast_build.kernels.layout import STEP_COLUMNS, ceil_div
-from precast_build.kernels.schedule import Schedule, why_illegal
-from precast_build.problem import Format, Problem
+from precast_build.kernels.layout import Layout, ceil_div
+from precast_build.kernels.resources import SharedMemory, why_illegal
+from precast_build.kernels.schedule import Schedule
+from precast_build.problem import FORMATS, Format, Problem
+from precast_build.support import matmul_format
 from precast_build.tune.model import modelled_nanoseconds
 
-# Stages are the most that help; a format gets as many of them as fit.
+MAX_STAGES = 12
+_USUAL_FORMAT = FORMATS["int4_g128_bfloat16"]
+
+# Stages are the most that help the usual format. Smaller slots get more, as far as they fit.
+_PORTABLE_MINIMAL = """
+    mma_m16_n32x1_slices4_stages4
+    mma_m64_n32x4_slices1_stages3
+"""
+_HOPPER_MINIMAL = """
+    decode_m16_n32x1_slices4_stages4
+    wgmma_m128_n16x8_slices1_stages5
+"""
 _PORTABLE = """
     mma_m8_n32x1_slices8_stages3
     mma_m16_n32x1_slices4_stages4
@@ -67,26 +80,33 @@ class Candidate(NamedTuple):
 
 @functools.cache
 def schedules(format: Format, architecture: Architecture, search: str) -> tuple[Schedule, ...]:
-    """The basic ones ship with every format. On Hopper a full search adds specialists."""
+    """A minimal or basic search's all ship. On Hopper a full search adds specialists."""
     if "wgmma" in architecture.templates:
-        names = _HOPPER_BASIC + _HOPPER_FULL * (search == "full")
+        names = _HOPPER_MINIMAL if search == "minimal" else _HOPPER_BASIC
+        names += _HOPPER_FULL * (search == "full")
     else:  # the same code must also run on the later cards with the least shared memory
-        names = _PORTABLE
+        names = _PORTABLE_MINIMAL if search == "minimal" else _PORTABLE
         architecture = replace(architecture, shared_memory=SMALLEST_SHARED_MEMORY)
-    fitted = (
-        _fit(format.kernel_format, Schedule.parse(name), architecture) for name in names.split()
-    )
+    format = matmul_format(format, architecture)
+    fitted = (_fit(format, Schedule.parse(name), architecture) for name in names.split())
     return tuple(schedule for schedule in fitted if schedule)
 
 
 def _fit(format: Format, schedule: Schedule, architecture: Architecture) -> Schedule | None:
-    shallower = (replace(schedule, stages=stages) for stages in range(schedule.stages, 1, -1))
+    ours, usual = SharedMemory(format, schedule), SharedMemory(_USUAL_FORMAT, schedule)
+    deepening = max(
+        usual.weight_slot_bytes / ours.weight_slot_bytes,
+        (usual.weight_slot_bytes + usual.x_slot_bytes)
+        / (ours.weight_slot_bytes + ours.x_slot_bytes),
+    )
+    most = min(max(round(schedule.stages * deepening), schedule.stages), MAX_STAGES)
+    shallower = (replace(schedule, stages=stages) for stages in range(most, 1, -1))
     return next((s for s in shallower if not why_illegal(format, s, architecture)), None)
 
 
 def ranked(problem: Problem, architecture: Architecture, search: str) -> list[Candidate]:
     """Every legal candidate, the one that the model expects to be fastest first."""
-    steps = ceil_div(problem.k, STEP_COLUMNS)
+    steps = ceil_div(problem.k, Layout(matmul_format(problem.format, architecture)).step_columns)
 
     def nanoseconds(candidate: Candidate) -> int:
         sizes = (problem.m, problem.n, problem.k, candidate.split)

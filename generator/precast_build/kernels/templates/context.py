@@ -4,35 +4,42 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from precast_build.kernels.layout import STEP_COLUMNS, TILE_ROWS, Layout, ceil_div
-from precast_build.kernels.schedule import Schedule, SharedMemory
+from precast_build.kernels.layout import TILE_ROWS, Layout, ceil_div
+from precast_build.kernels.resources import Registers, SharedMemory
+from precast_build.kernels.schedule import Schedule
 from precast_build.kernels.templates import ir
 from precast_build.kernels.templates.ir import Value
 from precast_build.problem import Format
 
 
 class Arguments:
-    """The dispatcher's variables. Strides count elements, and K is a multiple of 8."""
+    """The dispatcher's variables. Strides count bytes, and K fills whole chunks of x."""
 
     def __init__(self, kernel: ir.Function, format: Format, schedule: Schedule) -> None:
-        self.m, self.n, self.k = (kernel.parameter(name, "int32") for name in "MNK")
-        self.x_stride = kernel.parameter("x_stride")
-        self.weight = kernel.parameter("weight")
-        self.bias, self.bias_stride = kernel.parameter("bias"), kernel.parameter("bias_stride")
-        self.y, self.y_stride = kernel.parameter("y"), kernel.parameter("y_stride")
-        self.dependent = kernel.parameter("dependent", "int32")
+        self.m, self.n, self.k, self.y_dtype, self.bias_dtype, self.dependent = (
+            kernel.parameter(name, "int32")
+            for name in ("M", "N", "K", "y_dtype", "bias_dtype", "dependent")
+        )
+        self.x_stride, self.weight, self.bias, self.bias_stride, self.y, self.y_stride = map(
+            kernel.parameter, ("x_stride", "weight", "bias", "bias_stride", "y", "y_stride")
+        )
+        self.x_scale, self.x_scale_stride, self.x_scale_group_stride = map(
+            kernel.parameter, ("x_scale", "x_scale_stride", "x_scale_group_stride")
+        )
         # The host works these out, which shortens the time to a block's first load.
         layout = Layout(format)
         self.tiles = kernel.parameter("tiles", "int32", ceil_div(self.n, TILE_ROWS))
-        self.steps = kernel.parameter("steps", "int32", ceil_div(self.k, STEP_COLUMNS))
+        self.steps = kernel.parameter("steps", "int32", ceil_div(self.k, layout.step_columns))
         # Tokens are dealt out evenly, since the copy engine is slow to fill rows past the end of x.
-        self.token_tiles = ceil_div(self.m, schedule.tokens)
-        even_share = ceil_div(self.m, self.token_tiles)
+        sharers = 2 if schedule.paired else 1
+        self.token_tiles = ceil_div(self.m, schedule.tokens * sharers)  # or pairs of them
+        even_share = ceil_div(self.m, self.token_tiles * sharers)
         self.tile_tokens = kernel.parameter("tile_tokens", "int32", even_share)
         tiles, steps = ir.i64(self.tiles), ir.i64(self.steps)
         self.step_bytes = kernel.parameter("step_bytes", value=tiles * layout.block_bytes)
         row_scales = self.weight + layout.row_scales_offset(tiles, steps)
         self.row_scales = kernel.parameter("row_scales", value=row_scales)
+        self.table = self.row_scales + tiles * (TILE_ROWS * 4)
 
 
 @dataclass
@@ -49,28 +56,33 @@ class Context:
     def __init__(
         self, format: Format, schedule: Schedule, arguments: Arguments, thread: ir.Thread
     ) -> None:
-        self.format, self.schedule, self.arguments, self.thread = (
-            format,
-            schedule,
-            arguments,
-            thread,
-        )
+        self.format, self.schedule = format, schedule
+        self.arguments, self.thread = arguments, thread
         self.layout, self.memory = Layout(format), SharedMemory(format, schedule)
+        self.registers = Registers(format, schedule)
+        # TVM wants integer sums unsigned, whatever the instruction makes of them.
+        self.sum_dtype = "uint32" if format.has_integer_sums else "float32"
         slice_index, row_warp = ir.divide(thread.warp, schedule.row_warps)
         self.slice = ir.variable("slice", slice_index) if schedule.k_slices > 1 else ir.i32(0)
         self.row_warp = ir.variable("row_warp", row_warp)
-        self.warp_tile = self.row_warp * schedule.warp_tiles  # the warp's first tile in the block
+        # The first tile in the block of the warps that one instruction covers, and of this warp.
+        team, member = ir.divide(self.row_warp, schedule.tile_stride)
+        self.team_tile = team * (schedule.tile_stride * schedule.warp_tiles)
+        self.warp_tile = self.team_tile + member if schedule.warp_tiles > 1 else self.row_warp
 
     def x_slot(self, slot: Value) -> Value:
-        """[2 halves][tokens][128 bytes]; a row's 16-byte chunk c lies at c ^ (token % 8)."""
+        """[spans][tokens][128 bytes]; a row's 16-byte chunk c lies at c ^ (token % 8)."""
         return self.thread.shared + slot * self.memory.x_slot_bytes
 
-    def weight_slot(self, slot: Value) -> Value:
-        return self.thread.shared + self.memory.weight_slots + slot * self.memory.weight_slot_bytes
+    def x_scale_slot(self, slot: Value) -> Value:
+        """float32 [tokens]"""
+        memory = self.memory
+        return self.thread.shared + memory.x_scale_ring + slot * memory.x_scale_slot_bytes
 
-    def block_address(self, slot: Value, tile: int) -> Value:
-        """Where the warp's `tile`-th block lies in a slot."""
-        return self.weight_slot(slot) + (self.warp_tile + tile) * self.layout.block_bytes
+    def weight_slot(self, slot: Value, plane: int, tile: Value = 0) -> Value:
+        ring = self.thread.shared + self.memory.plane_ring(plane)
+        size = self.layout.planes[plane]
+        return ring + slot * (self.schedule.tiles * size) + tile * size
 
     def inbox_barrier(self) -> Value:
         return ir.u32(self.thread.shared + self.memory.inbox_barrier)
@@ -79,11 +91,17 @@ class Context:
         """The tile's other token slots hold junk, whose sums are never stored."""
         return ir.minimum(self.arguments.tile_tokens, self.arguments.m - work.first_token)
 
-    def weight_source(self, work: Work, step: Value) -> Value:
-        first = self.arguments.weight + ir.i64(work.first_tile) * self.layout.block_bytes
-        return first + ir.i64(step) * self.arguments.step_bytes
+    def tiles(self, work: Work) -> Value:
+        """Tiles past N are not loaded, and their sums are never stored."""
+        return ir.minimum(self.schedule.tiles, self.arguments.tiles - work.first_tile)
 
-    def weight_bytes(self, work: Work) -> Value:
-        """Bytes of one step. Tiles past N are not loaded, and their sums are never stored."""
-        tiles = ir.minimum(self.schedule.tiles, self.arguments.tiles - work.first_tile)
-        return tiles * self.layout.block_bytes
+    def weight_source(self, work: Work, step: Value, plane: int) -> Value:
+        arguments, planes = self.arguments, self.layout.planes
+        first = arguments.weight + ir.i64(work.first_tile) * planes[plane]
+        earlier_planes = ir.i64(arguments.tiles) * sum(planes[:plane])
+        return first + earlier_planes + ir.i64(step) * arguments.step_bytes
+
+    def x_scale_source(self, token: Value, group: Value = 0) -> Value:
+        arguments = self.arguments
+        row = arguments.x_scale + ir.i64(token) * arguments.x_scale_stride
+        return row + ir.i64(group) * arguments.x_scale_group_stride

@@ -1,121 +1,228 @@
-"""The weight decoder: from a block in shared memory to A operands in registers."""
+"""Weight decoders: from a block in shared memory to A operands in registers.
+
+There is one for each method of coding.py. It makes `level - zero point` exactly, but for the
+coding's gain. Scales are applied afterwards, in the same way for all.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections import defaultdict
 
-from precast_build.kernels.layout import CODE_BYTES, FRAGMENTS_PER_HALF, Layout
+from precast_build.kernels.coding import EXPONENT_BITS, FRAGMENT_REGISTERS
+from precast_build.kernels.layout import (
+    CHUNK_BYTES,
+    CHUNK_WORDS,
+    FRAGMENTS_PER_SPAN,
+    SPAN_BYTES,
+    WARP,
+    Layout,
+    ceil_div,
+)
 from precast_build.kernels.templates import ir, numbers
 from precast_build.kernels.templates.ir import Value
+from precast_build.kernels.templates.numbers import ALL_BYTES, BOTH_HALVES, SIGN_BIT
+from precast_build.kernels.templates.terms import BlockTerms
 
-AND_THEN_OR = 0xEA  # lop3's truth table for (a & b) | c
-BOTH_HALVES = 0x00010001
-SIGN_BIT = 0x80  # of a float's high byte
-BFLOAT16_ONES = 0x3F80 * BOTH_HALVES
-NEGATIVE_ZEROS = (SIGN_BIT << 8) * BOTH_HALVES
-SYMMETRIC_ZERO = 8
-SECOND_OPERAND = 4  # prmt numbers the bytes of its two operands from 0 to 7
+BYTE_SIGNS = 0x80 * ALL_BYTES
 
 
-class Embedding(NamedTuple):
-    """A code placed at bit `position` of the float with the high byte `exponent` adds itself to it.
+class Decoder:
+    """One lane's view of one block. `table` is the words of a table's entries, if there is one."""
 
-    Subtracting the zero point, embedded in the same way, leaves exactly `code - zero`.
+    def __init__(
+        self, layout: Layout, codes: Value, terms: BlockTerms, lane: Value, table: list[Value]
+    ) -> None:
+        self.layout, self.terms, self._codes, self._lane = layout, terms, codes, lane
+        self._coding, self._dtype, self._table = layout.coding, layout.format.activation, table
+        self._has_zeros = layout.zero_size == 1
+        self._words: list[Value] = []
+        terms.load_first_group()
+
+    def load_span(self, span: int) -> None:
+        """Loads the codes of the next four fragments."""
+        words = self.layout.lane_words
+        while len(self._words) < ceil_div(words * (span + 1), self.layout.spans):
+            count = min(CHUNK_WORDS, words - len(self._words))
+            address = self._codes + len(self._words) * WARP * 4 + self._lane * (count * 4)
+            self._words += ir.load("shared", "codes", count, address)
+
+    def decode(self, fragment: int, scaled: bool) -> list[Value]:
+        """The four A registers, with their group's scale and offset if `scaled`."""
+        group = fragment // self.layout.fragments_per_group
+        levels = self._fragment(fragment, group)
+        if not (scaled and self._dtype in numbers.DTYPE_CODES):
+            return levels
+        return [self._scaled(level, group, index % 2) for index, level in enumerate(levels)]
+
+    def _scaled(self, level: Value, group: int, row: int) -> Value:
+        layout, dtype = self.layout, self._dtype
+        if not layout.is_grouped:
+            if layout.headroom is None:
+                return level
+            factor = numbers.power_of_two(dtype, layout.headroom) * BOTH_HALVES
+            return numbers.multiply_pairs(dtype, level, factor)
+        scale = self.terms.scale_pair(group, row)
+        if layout.zero_size == 2:
+            return numbers.fma_pairs(dtype, level, scale, self.terms.offset_pair(group, row))
+        return numbers.multiply_pairs(dtype, level, scale)
+
+    def _fragment(self, fragment: int, group: int) -> list[Value]:
+        first = fragment * FRAGMENT_REGISTERS
+        return [self._register(first + i, group, i % 2) for i in range(FRAGMENT_REGISTERS)]
+
+    def _register(self, register: int, group: int, row: int) -> Value:
+        raise NotImplementedError
+
+    def _moved(self, register: int, targets: range | list[int], others: Value = 0) -> Value:
+        """Bit i of each element's code at `targets[i]` of that element, among the other bits."""
+        masks: dict[tuple[int, int], int] = defaultdict(int)
+        for piece in self._coding.pieces(register):
+            for bit in range(piece.count):
+                target = targets[piece.code_bit + bit]
+                masks[piece.word, piece.word_bit + bit - target] |= 1 << target
+        every_element = BOTH_HALVES if self._coding.elements == 2 else ALL_BYTES
+        for (word, shift), mask in masks.items():
+            others = ir.and_or(ir.shifted(self._words[word], shift), mask * every_element, others)
+        return others
+
+
+class _Raw(Decoder):
+    def load_span(self, span: int) -> None:
+        """Each fragment is loaded when it is needed."""
+
+    def _fragment(self, fragment: int, group: int) -> list[Value]:
+        lane = self._lane
+        chunk = (fragment % FRAGMENTS_PER_SPAN * 2 + lane // 16) ^ (lane % 8)
+        operand = ir.registers("weights", FRAGMENT_REGISTERS)
+        address = ir.u32(self._codes + lane % 16 * SPAN_BYTES + chunk * CHUNK_BYTES)
+        ir.ptx("ldmatrix.sync.aligned.m8n8.x4.shared.b16", *operand, address)
+        return operand
+
+
+class _Mantissa(Decoder):
+    """An integer in a power of two's mantissa, from the bit that is worth 1, adds itself to it.
+
+    Any bit will do, with the right exponent, so one shift serves all the codes that fit.
     """
 
-    position: int
-    exponent: int
+    def _register(self, register: int, group: int, row: int) -> Value:
+        dtype, bits = self._dtype, self._coding.bits
+        mantissa_bits, pieces = numbers.MANTISSA_BITS[dtype], self._coding.pieces(register)
+        position = pieces[0].word_bit % (mantissa_bits // bits * bits) if len(pieces) == 1 else 0
+        base = numbers.power_of_two(dtype, mantissa_bits - position)
+        if bits == 8:
+            byte = pieces[0].word_bit // 8
+            embedded = ir.permute(self._words[pieces[0].word], base >> 8, 0x4240 + byte * 0x0101)
+        else:
+            embedded = self._moved(register, range(position, position + bits), base * BOTH_HALVES)
+        return numbers.add_pairs(dtype, embedded, self._zero(group, row, position, base | SIGN_BIT))
+
+    def _zero(self, group: int, row: int, position: int, negative_base: int) -> Value:
+        """Minus the zero point, embedded in the same way."""
+        if not self._has_zeros:
+            return (negative_base | 1 << self._coding.bits - 1 + position) * BOTH_HALVES
+        if position == 0:
+            return self.terms.zero_pair(group, row, negative_base >> 8)
+
+        def embed() -> Value:
+            zero = self.terms.zero_pair(group, row) * ir.u32(1 << position)
+            return ir.variable("zero", zero + ir.u32(negative_base * BOTH_HALVES), "uint32")
+
+        return self.terms.once(("embedded", group, row, position), embed)
 
 
-# For the first and the second row of a pair. float16 has mantissa enough to take the second
-# row's nibble where it lies (in 64.0 instead of 1024.0), which saves two shifts a word.
-EMBEDDINGS = {
-    "float16": (Embedding(0, 0x64), Embedding(4, 0x54)),
-    "bfloat16": (Embedding(0, 0x43), Embedding(0, 0x43)),
+class _SplitByte(Decoder):
+    """A signed byte, too wide for bfloat16's mantissa, is 128 + its low bits, less 128 or 256."""
+
+    def _register(self, register: int, group: int, row: int) -> Value:
+        ((_, _, word, bit),) = self._coding.pieces(register)
+        codes = ir.shifted(self._words[word], bit)
+        base = numbers.power_of_two("bfloat16", 7)
+        low = ir.and_or(codes, 0x7F * BOTH_HALVES, base * BOTH_HALVES)
+        high = ir.and_or(codes, 0x80 * BOTH_HALVES, (base | SIGN_BIT) * BOTH_HALVES)
+        level = numbers.add_pairs("bfloat16", low, high)
+        if not self._has_zeros:
+            return level
+
+        def from_middle() -> Value:
+            zero = self.terms.zero_pair(group, row) & ir.u32(0xFF)
+            difference = ir.cast("float32", 128 - ir.i32(zero))
+            return numbers.narrow_pair("bfloat16", difference, difference)
+
+        return numbers.add_pairs("bfloat16", level, self.terms.once((group, row, 0), from_middle))
+
+
+class _Float(Decoder):
+    """A narrow float's exponent goes to the low end of a wide one's, so subnormals carry over."""
+
+    def _register(self, register: int, group: int, row: int) -> Value:
+        magnitude_bits = self._coding.bits - 1
+        mantissa_bits = magnitude_bits - EXPONENT_BITS[self.layout.format.weight_type.codes]
+        lowest = numbers.MANTISSA_BITS[self._dtype] - mantissa_bits
+        return self._moved(register, [*range(lowest, lowest + magnitude_bits), 15])
+
+
+class _Table(Decoder):
+    """Looks up four bytes at once, in each half of the table; a code's top bit then picks one."""
+
+    def _fragment(self, fragment: int, group: int) -> list[Value]:
+        word, levels = self._words[fragment], []
+        within = ir.variable("within", word & ir.u32(0x77777777), "uint32")
+        halves = ir.and_or(word >> ir.u32(1), 0x44444444, 0x32103210)
+        for shift in (0, 16):
+            entry, half = within >> ir.u32(shift), halves >> ir.u32(shift)
+            low, high = (
+                ir.permute(ir.permute(*bytes_[:2], entry), ir.permute(*bytes_[2:], entry), half)
+                for bytes_ in (self._table[:4], self._table[4:])
+            )
+            levels += [ir.permute(low, high, 0x5140), ir.permute(low, high, 0x7362)]
+        return levels
+
+
+class _HighBits(Decoder):
+    """At the top of a byte, a signed code needs no sign extension."""
+
+    def _register(self, register: int, group: int, row: int) -> Value:
+        return self._moved(register, range(8 - self._coding.bits, 8))
+
+
+class _LowBits(Decoder):
+    def _register(self, register: int, group: int, row: int) -> Value:
+        # With its top bit set, no byte borrows from its neighbour.
+        raised = self._moved(register, range(self._coding.bits), BYTE_SIGNS)
+        difference = (raised - self.terms.zero_bytes(group, row)) ^ ir.u32(BYTE_SIGNS)
+        return ir.variable("level", difference, "uint32")
+
+
+class _Fp8Doubled(Decoder):
+    """The code 2m + s stands for m, or for -(m + 1). Adding s and a sign leaves twice that."""
+
+    def _register(self, register: int, group: int, row: int) -> Value:
+        code = self._moved(register, range(self._coding.bits))
+        return ir.compute("mad.lo.u32", "uint32", code & ir.u32(ALL_BYTES), ir.u32(0x81), code)
+
+
+class _Fp8Difference(Decoder):
+    """Subtracts both ways, and keeps the difference that is not negative."""
+
+    def _register(self, register: int, group: int, row: int) -> Value:
+        code, signs = self._moved(register, range(self._coding.bits)), ir.u32(BYTE_SIGNS)
+        zero = self.terms.zero_bytes(group, row)
+        negative = ir.variable("negative", (zero | signs) - code, "uint32")
+        positive = ((code | signs) - zero) ^ signs
+        is_negative = ir.permute(negative, 0, 0xBA98)  # spreads each byte's top bit
+        level = positive ^ ((positive ^ negative) & is_negative)
+        return ir.variable("level", level, "uint32")
+
+
+DECODERS: dict[str, type[Decoder]] = {
+    "raw": _Raw,
+    "mantissa": _Mantissa,
+    "split_byte": _SplitByte,
+    "float": _Float,
+    "table": _Table,
+    "high_bits": _HighBits,
+    "low_bits": _LowBits,
+    "fp8_doubled": _Fp8Doubled,
+    "fp8_difference": _Fp8Difference,
 }
-
-
-class BlockDecoder:
-    """One lane's view of one block. Making it loads the block's scales and zero points."""
-
-    def __init__(self, layout: Layout, block: Value, lane: Value) -> None:
-        self._layout, self._block, self._lane = layout, block, lane
-        self._dtype = layout.format.activation
-        self._embeddings = EMBEDDINGS[self._dtype]
-        self._words: list[Value] = []
-        groups = layout.groups
-        scales = block + layout.scales_offset + lane // 4 * (groups * 4)
-        self._scales = [
-            word
-            for first in range(0, groups, 4)
-            for word in ir.load("shared", "scales", min(groups, 4), scales + first * 4)
-        ]
-        self._zeros = self._load_zeros() if layout.format.has_zero_points else []
-        self._group_terms: dict[tuple[str, int, int], Value] = {}
-
-    def _load_zeros(self) -> list[Value]:
-        groups = self._layout.groups
-        address = self._block + self._layout.zeros_offset + self._lane // 4 * (groups * 2)
-        if groups == 1:
-            return [ir.compute("ld.shared.u16", "uint32", ir.u32(address))]
-        return ir.load("shared", "zeros", groups // 2, address)
-
-    def load_half(self, half: int) -> None:
-        """Loads the codes of the next four fragments."""
-        address = self._block + half * (CODE_BYTES // 2) + self._lane * 16
-        self._words += ir.load("shared", "codes", FRAGMENTS_PER_HALF, address)
-
-    def decode(self, fragment: int, operand: list[Value], scaled: bool) -> None:
-        """Sets the four A registers to `code - zero`, times the group's scale if `scaled`."""
-        group = fragment // self._layout.fragments_per_group
-        for index, register in enumerate(operand):
-            row = index % 2
-            position, exponent = self._embeddings[row]
-            word = self._words[fragment] >> ir.u32(4 * index - position)
-            mask, base = (0xF << position) * BOTH_HALVES, (exponent << 8) * BOTH_HALVES
-            ir.ptx("lop3.b32", register, word, ir.u32(mask), ir.u32(base), AND_THEN_OR)
-            self._add(register, self._zero(group, row))
-            if scaled:
-                self._multiply(register, self._scale_pair(group, row))
-
-    # Before sm_90, fma is bfloat16's only arithmetic.
-    def _add(self, register: Value, addend: Value) -> None:
-        if self._dtype == "float16":
-            ir.ptx("add.rn.f16x2", register, register, addend)
-        else:
-            ir.ptx("fma.rn.bf16x2", register, register, ir.u32(BFLOAT16_ONES), addend)
-
-    def _multiply(self, register: Value, factor: Value) -> None:
-        if self._dtype == "float16":
-            ir.ptx("mul.rn.f16x2", register, register, factor)
-        else:
-            ir.ptx("fma.rn.bf16x2", register, register, factor, ir.u32(NEGATIVE_ZEROS))
-
-    def _zero(self, group: int, row: int) -> Value:
-        """Minus the embedded zero point, in both halves."""
-        position, exponent = self._embeddings[row]
-        high_byte = exponent | SIGN_BIT
-        if not self._zeros:
-            return ir.u32((high_byte << 8 | SYMMETRIC_ZERO << position) * BOTH_HALVES)
-        byte = group % 2 * 2 + row
-        key = ("zero", group, row)
-        return self._permuted(
-            key, self._zeros[group // 2], ir.u32(high_byte), (byte, SECOND_OPERAND)
-        )
-
-    def _scale_pair(self, group: int, row: int) -> Value:
-        word = self._scales[group]
-        return self._permuted(("scale", group, row), word, word, (2 * row, 2 * row + 1))
-
-    def _permuted(
-        self, key: tuple[str, int, int], low: Value, high: Value, half: tuple[int, int]
-    ) -> Value:
-        """A word with these two bytes, low then high, in both halves. It is made only once."""
-        if key not in self._group_terms:
-            selector = (half[0] | half[1] << 4) * 0x0101
-            self._group_terms[key] = ir.compute("prmt.b32", "uint32", low, high, ir.u32(selector))
-        return self._group_terms[key]
-
-    def scale(self, group: int, row: int) -> Value:
-        """The scale of the pair's first or second row, as float32."""
-        return numbers.widen(self._dtype, self._scales[group], row)

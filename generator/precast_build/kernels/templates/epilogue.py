@@ -1,21 +1,24 @@
-"""From finished float32 sums to the output: the row scale, the bias, one rounding and the store."""
+"""From finished sums to the output: the scales, the bias, one rounding and the store."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from precast_build.kernels.layout import TILE_ROWS
+from precast_build.kernels.layout import TILE_ROWS, WARP, ceil_div
 from precast_build.kernels.schedule import TOKEN_BLOCK
 from precast_build.kernels.templates import ir, numbers
 from precast_build.kernels.templates.context import Context, Work
 from precast_build.kernels.templates.ir import Value
 from precast_build.kernels.templates.multipliers import Sums
 
+BLOCKS_PER_WARP_OF_TOKENS = WARP // TOKEN_BLOCK
+TILES_PER_WARP_OF_ROWS = WARP // TILE_ROWS
+
 
 class RowTerms(NamedTuple):
     scale: Value  # float32
-    bias: Value  # the bits of the activation's type
+    bias: Value  # its bits
 
 
 class Position(NamedTuple):
@@ -24,97 +27,206 @@ class Position(NamedTuple):
     address: Value
     rows_left: Value
     tokens_left: Value
+    token_block: Value
 
 
 class Output:
     """Writes the sums of a warp that has walked all of K by itself.
 
-    Make it before the main loop, which then hides the latency of its loads.
+    Make it before the main loop, which then hides the latency of its loads. Each lane fetches what
+    belongs to one row and to one token, and lends that to the others.
+
+    A *plain* output has 16-bit floats in aligned pairs. It gets straight code; every other kind
+    shares a compact loop.
     """
 
     def __init__(self, context: Context, work: Work) -> None:
-        self._context, self._work = context, work
-        self._terms = [
-            [self._fetch_terms(self._first_row() + tile * TILE_ROWS + row) for row in range(2)]
-            for tile in range(context.schedule.warp_tiles)
-        ]
+        self._context, self._work, self._arguments = context, work, context.arguments
+        self._tile_rows = context.schedule.tile_stride * TILE_ROWS
+        firsts = range(0, context.schedule.warp_tiles, TILES_PER_WARP_OF_ROWS)
+        self._row_terms = [self._fetch_row_terms(first) for first in firsts]
+        format = context.format
+        by_token = not (format.has_wide_activations or format.activation_group_size)
+        firsts = range(0, context.schedule.tokens * by_token, WARP)
+        self._token_scales = [self._fetch_token_scale(first) for first in firsts]
 
     def write(self, sums: Sums) -> None:
         corner = self._corner()
 
-        def write_tiles(whole_words: bool) -> None:
-            for tile, (terms, tile_sums) in enumerate(zip(self._terms, sums, strict=True)):
-                self._write_tile(self._moved(corner, tile, 0), terms, tile_sums, whole_words)
+        def write_tiles(plain: bool) -> None:
+            write = self._write_tile if plain else self._write_tile_in_a_loop
+            for tile, tile_sums in enumerate(sums):
+                write(self._moved(corner, tile, 0, plain), self._terms_of(tile), tile_sums, plain)
 
-        self._by_alignment(write_tiles)
+        self._by_kind(write_tiles)
 
     def _first_row(self) -> Value:
-        first_tile = self._work.first_tile + self._context.warp_tile
-        return first_tile * TILE_ROWS + self._context.thread.lane // 4 * 2
+        return (self._work.first_tile + self._context.warp_tile) * TILE_ROWS
 
-    def _fetch_terms(self, row: Value) -> RowTerms:
-        arguments, row = self._context.arguments, ir.variable("row", row)
+    def _fetch_row_terms(self, first_tile: int) -> RowTerms:
+        arguments, lane = self._arguments, self._context.thread.lane
+        within = (first_tile + lane // TILE_ROWS) * self._tile_rows + lane % TILE_ROWS
+        row = ir.variable("row", self._first_row() + within)
         scale = ir.variable("row_scale", ir.f32(0), "float32")
         bias = ir.variable("row_bias", ir.u32(0), "uint32")
         with ir.when(row < arguments.n):
             ir.ptx("ld.global.f32", scale, ir.pointer(arguments.row_scales + ir.i64(row) * 4))
             with ir.when(arguments.bias > 0):
-                address = arguments.bias + ir.i64(row) * arguments.bias_stride * 2
-                ir.ptx("ld.global.u16", bias, ir.pointer(address))
+                address = ir.pointer(arguments.bias + ir.i64(row) * arguments.bias_stride)
+                ir.either(
+                    arguments.bias_dtype <= numbers.BFLOAT16,
+                    lambda: ir.ptx("ld.global.u16", bias, address),
+                    lambda: ir.ptx("ld.global.b32", bias, address),
+                )
         return RowTerms(scale, bias)
 
+    def _terms_of(self, tile: Value) -> list[RowTerms]:
+        """For the lane's two rows."""
+        scale, bias = (
+            ir.choose(tile // TILES_PER_WARP_OF_ROWS, held)
+            for held in zip(*self._row_terms, strict=True)
+        )
+        first = tile % TILES_PER_WARP_OF_ROWS * TILE_ROWS + self._context.thread.lane // 4 * 2
+        return [
+            RowTerms(ir.shuffle(scale, lane, "float32"), ir.shuffle(bias, lane))
+            for lane in (first, first + 1)
+        ]
+
+    def _fetch_token_scale(self, first: int) -> Value:
+        context, token = self._context, first + self._context.thread.lane
+        scale = ir.variable("token_scale", ir.f32(1), "float32")
+        with ir.when(ir.all_of(self._arguments.x_scale > 0, token < context.tokens(self._work))):
+            address = context.x_scale_source(self._work.first_token + token)
+            ir.ptx("ld.global.f32", scale, ir.pointer(address))
+        return scale
+
+    def _element_bytes(self, plain: bool) -> Value:
+        dtype = self._arguments.y_dtype
+        other = ir.select(ir.equal(dtype, numbers.INT8), 1, 4)
+        return 2 if plain else ir.select(dtype <= numbers.BFLOAT16, 2, other)
+
     def _corner(self) -> Position:
-        arguments, lane = self._context.arguments, self._context.thread.lane
-        row = ir.variable("row", self._first_row())
+        """Its address is that of the token's first row."""
+        arguments, lane = self._arguments, self._context.thread.lane
         token = ir.variable("token", self._work.first_token + lane % 4 * 2)
-        address = arguments.y + (ir.i64(token) * arguments.y_stride + ir.i64(row)) * 2
         return Position(
-            ir.variable("corner", address, "int64"),
-            ir.variable("rows_left", arguments.n - row),
+            ir.variable("corner", arguments.y + ir.i64(token) * arguments.y_stride, "int64"),
+            ir.variable("rows_left", arguments.n - self._first_row() - lane // 4 * 2),
             ir.variable("tokens_left", self._context.tokens(self._work) - lane % 4 * 2),
+            0,
         )
 
-    def _moved(self, corner: Position, tile: Value, token_block: Value) -> Position:
-        rows, tokens = tile * TILE_ROWS, token_block * TOKEN_BLOCK
-        offset = (ir.i64(tokens) * self._context.arguments.y_stride + ir.i64(rows)) * 2
-        address = ir.variable("output", corner.address + offset, "int64")
-        return Position(address, corner.rows_left - rows, corner.tokens_left - tokens)
+    def _moved(self, corner: Position, tile: Value, token_block: Value, plain: bool) -> Position:
+        rows_left, tokens = corner.rows_left - tile * self._tile_rows, token_block * TOKEN_BLOCK
+        row_offset = ir.i64(self._arguments.n - rows_left) * ir.i64(self._element_bytes(plain))
+        address = corner.address + ir.i64(tokens) * self._arguments.y_stride + row_offset
+        tokens_left = ir.select(rows_left > 0, corner.tokens_left - tokens, 0)
+        return Position(
+            ir.variable("output", address, "int64"),
+            rows_left,
+            ir.variable("tokens_left", tokens_left),
+            token_block,
+        )
 
-    def _by_alignment(self, write: Callable[[bool], None]) -> None:
-        """A pair is one 4-byte store, unless N is odd or the output's rows are unaligned."""
-        arguments = self._context.arguments
-        misalignment = (arguments.y | arguments.y_stride * 2 | ir.i64(arguments.n) * 2) & 3
-        ir.either(ir.equal(misalignment, 0), lambda: write(True), lambda: write(False))
+    def _by_kind(self, write: Callable[[bool], None]) -> None:
+        arguments, format = self._arguments, self._context.format
+        misalignment = (arguments.y | arguments.y_stride | ir.i64(arguments.n) * 2) & 3
+        if format.has_wide_activations:
+            usual_type = ir.equal(arguments.y_dtype, numbers.DTYPE_CODES[format.activation])
+        else:
+            usual_type = arguments.y_dtype <= numbers.BFLOAT16
+        plain = ir.all_of(ir.equal(misalignment, 0), usual_type)
+        ir.either(plain, lambda: write(True), lambda: write(False))
+
+    def _write_tile_in_a_loop(
+        self, at: Position, terms: list[RowTerms], sums: list[Value], plain: bool
+    ) -> None:
+        """Writes the first few token blocks, and then moves the others up."""
+        blocks = len(sums) // 4
+        at_once = BLOCKS_PER_WARP_OF_TOKENS if blocks > 8 else 1
+        with ir.repeat("batch", ceil_div(blocks, at_once)) as batch:
+            tokens_left = at.tokens_left - batch * (at_once * TOKEN_BLOCK)
+            here = at._replace(tokens_left=tokens_left, token_block=batch * at_once)
+            self._write_tile(here, terms, sums[: 4 * at_once], plain)
+            for target, source in zip(sums, sums[4 * at_once :], strict=False):
+                ir.assign(target, source)
 
     def _write_tile(
-        self, at: Position, terms: list[RowTerms], sums: list[Value], whole_words: bool
+        self, at: Position, terms: list[RowTerms], sums: list[Value], plain: bool
     ) -> None:
-        dtype, token_bytes = self._context.format.activation, self._context.arguments.y_stride * 2
-        biases = [numbers.widen(dtype, term.bias) for term in terms]
-        tokens_left = ir.variable("tokens_left", ir.select(at.rows_left > 0, at.tokens_left, 0))
+        biases = [self._float_bias(term.bias, plain) for term in terms]
         for block in range(len(sums) // 4):
             for odd in range(2):
+                totals = [sums[4 * block + 2 * row + odd] for row in range(2)]
+                token_scale = self._token_scale(at.token_block + block, odd)
                 pair = [
-                    _finish(sums[4 * block + 2 * row + odd], terms[row].scale, biases[row])
-                    for row in range(2)
+                    self._finish(total, term.scale, token_scale, bias)
+                    for total, term, bias in zip(totals, terms, biases, strict=True)
                 ]
-                word = numbers.narrow_pair(dtype, *pair)
-                with ir.when(block * TOKEN_BLOCK + odd < tokens_left):
-                    _store_pair(at, word, whole_words)
+                word = self._narrow(pair, plain)
+                with ir.when(block * TOKEN_BLOCK + odd < at.tokens_left):
+                    if plain:
+                        ir.store("global", at.address, [word])
+                    else:
+                        self._store_apart(at, word, pair, totals, terms)
                 # As PTX, or the compiler keeps every multiple of the stride in a register.
-                step = token_bytes * (TOKEN_BLOCK - 1 if odd else 1)
+                step = self._arguments.y_stride * (TOKEN_BLOCK - 1 if odd else 1)
                 ir.ptx("add.s64", at.address, at.address, step)
 
+    def _float_bias(self, bits: Value, plain: bool) -> Value:
+        format, dtype = self._context.format, self._arguments.bias_dtype
+        if plain and format.has_wide_activations:
+            return numbers.widen(format.activation, bits)
+        narrow = numbers.widen_either(ir.equal(dtype, numbers.FLOAT16), bits)
+        bias = ir.select(dtype <= numbers.BFLOAT16, narrow, numbers.as_float(bits))
+        return ir.variable("bias", bias, "float32")
 
-def _finish(total: Value, scale: Value, bias: Value) -> Value:
-    """The hook for everything that happens to a sum before it is rounded."""
-    return ir.compute("fma.rn.f32", "float32", total, scale, bias)
+    def _token_scale(self, token_block: Value, odd: int) -> Value:
+        if not self._token_scales:
+            return None
+        held = ir.choose(token_block // BLOCKS_PER_WARP_OF_TOKENS, self._token_scales)
+        first = token_block % BLOCKS_PER_WARP_OF_TOKENS * TOKEN_BLOCK
+        return ir.shuffle(held, first + self._context.thread.lane % 4 * 2 + odd, "float32")
 
+    def _finish(self, total: Value, row_scale: Value, token_scale: Value, bias: Value) -> Value:
+        """The hook for everything that happens to a sum before it is rounded."""
+        if self._context.format.has_integer_sums:
+            total = ir.cast("float32", ir.i32(total))
+        if token_scale is None:
+            return ir.compute("fma.rn.f32", "float32", total, row_scale, bias)
+        scaled = ir.compute("mul.rn.f32", "float32", total, row_scale)
+        return ir.compute("fma.rn.f32", "float32", scaled, token_scale, bias)
 
-def _store_pair(at: Position, word: Value, whole_word: bool) -> None:
-    if whole_word:
-        ir.store("global", at.address, [word])
-        return
-    ir.ptx("st.global.b16", ir.pointer(at.address), word)
-    with ir.when(at.rows_left > 1):
-        ir.ptx("st.global.b16", ir.pointer(at.address + 2), word >> ir.u32(16))
+    def _narrow(self, pair: list[Value], plain: bool) -> Value:
+        format = self._context.format
+        if plain and format.has_wide_activations:
+            return numbers.narrow_pair(format.activation, *pair)
+        is_float16 = ir.equal(self._arguments.y_dtype, numbers.FLOAT16)
+        return numbers.narrow_pair_to_either(is_float16, *pair)
+
+    def _store_apart(
+        self,
+        at: Position,
+        narrow_pair: Value,
+        floats: list[Value],
+        totals: list[Value],
+        terms: list[RowTerms],
+    ) -> None:
+        dtype, size = self._arguments.y_dtype, self._element_bytes(plain=False)
+        integers = self._context.format.has_integer_sums
+        for row in range(2):
+            narrow = narrow_pair >> ir.u32(16 * row)
+            bits = ir.select(dtype <= numbers.BFLOAT16, narrow, numbers.as_bits(floats[row]))
+            if integers:
+                exact = self._integer(totals[row], terms[row].bias)
+                bits = ir.select(dtype >= numbers.INT8, exact, bits)
+            bits = ir.variable("bits", bits, "uint32")
+            for width in (1, 2, 4) if integers else (2, 4):
+                with ir.when(ir.all_of(at.rows_left > row, ir.equal(size, width))):
+                    ir.ptx(f"st.global.b{8 * width}", ir.pointer(at.address + row * width), bits)
+
+    def _integer(self, total: Value, bias: Value) -> Value:
+        exact = ir.i32(total) >> -self._context.layout.coding.gain
+        result = ir.compute("add.sat.s32", "int32", exact, ir.i32(bias))
+        saturated = ir.maximum(ir.minimum(result, 127), -128)
+        return ir.u32(ir.select(ir.equal(self._arguments.y_dtype, numbers.INT8), saturated, result))

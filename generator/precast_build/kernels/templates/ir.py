@@ -19,7 +19,7 @@ Value = Any  # a TVM expression, or a Python number that TVM turns into one
 
 ALL_LANES = 0xFFFFFFFF
 
-minimum, maximum, select, all_of = tirx.min, tirx.max, tirx.Select, tirx.all
+minimum, maximum, select, all_of, any_of = tirx.min, tirx.max, tirx.Select, tirx.all, tirx.any
 
 
 def u32(value: Value) -> Value:
@@ -38,8 +38,8 @@ def u64(value: int) -> Value:
     return T.uint64(value)
 
 
-def true() -> Value:
-    return T.bool(True)
+def boolean(value: bool) -> Value:
+    return T.bool(value)
 
 
 def f32(value: float) -> Value:
@@ -155,11 +155,47 @@ def call(name: str, source: str, *arguments: Value) -> None:
     T.evaluate(T.cuda.func_call(name, *arguments, source_code=source))
 
 
+def call_for_word(name: str, source: str, *arguments: Value) -> Value:
+    result = T.cuda.func_call(name, *arguments, source_code=source, return_type="uint32")
+    return variable(name + "_result", result, "uint32")
+
+
+def permute(low: Value, high: Value, selector: Value) -> Value:
+    """Four of the eight bytes, which the selector's nibbles number from 0 to 7."""
+    return compute("prmt.b32", "uint32", *map(u32, (low, high, selector)))
+
+
+def and_or(word: Value, mask: int, others: Value) -> Value:
+    """`word & mask | others` in one instruction."""
+    return compute("lop3.b32", "uint32", word, u32(mask), u32(others), 0xEA)
+
+
+def shuffle(value: Value, lane: Value, dtype: str = "uint32") -> Value:
+    """The value that another lane holds."""
+    return compute("shfl_sync.idx.b32", dtype, value, u32(lane), u32(31), u32(ALL_LANES))
+
+
+def shifted(word: Value, right: int) -> Value:
+    return word >> u32(right) if right >= 0 else word << u32(-right)
+
+
+def choose(index: Value, values: Sequence[Value]) -> Value:
+    """Registers cannot be indexed at run time, so this selects."""
+    if isinstance(index, int):
+        return values[index]
+    chosen = values[0]
+    for position, value in enumerate(values[1:], 1):
+        chosen = select(index >= position, value, chosen)
+    return chosen
+
+
 def pin(register: Value) -> None:
     """Keeps the compiler from moving a use of an accumulator across this point."""
     source = (
         "__device__ __forceinline__ void pin(float& r) "
         '{ asm volatile("" : "+f"(r) :: "memory"); }\n'
+        "__device__ __forceinline__ void pin(uint32_t& r) "
+        '{ asm volatile("" : "+r"(r) :: "memory"); }\n'
     )
     call("pin", source, register)
 
@@ -203,12 +239,12 @@ class Function:
     def tensor_map(
         self, name: str, dims: Sequence[Value], byte_strides: Sequence[Value], box: Sequence[Value]
     ) -> Value:
-        """A TMA map, with the 128-byte swizzle, of the 16-bit array at the variable `name`."""
-        data = T.arg(name, T.handle("uint16"))
+        """A TMA map, with the 128-byte swizzle, of the bytes at the variable `name`."""
+        data = T.arg(name, T.handle("uint8"))
         handle = T.Bind(T.tvm_stack_alloca("tensormap", 1), T.handle("tensormap"))
         IRBuilder.name(f"{name}_map", handle)
         operands = (*dims, *byte_strides, *box, *[1] * len(dims))
-        options = {"descriptor_dtype": "uint16", "rank": len(dims), "swizzle": 3, "l2_promotion": 2}
+        options = {"descriptor_dtype": "uint8", "rank": len(dims), "swizzle": 3, "l2_promotion": 2}
         T.evaluate(T.tensormap_encode_tiled(handle, data, *operands, **options))
         return T.address_of(handle)
 
@@ -237,8 +273,7 @@ class Function:
 
 def _uniform(name: str, value: Value) -> Value:
     """After a shuffle the compiler knows that a warp shares the value, and cannot recompute it."""
-    shuffled = compute("shfl_sync.idx.b32", "uint32", value, u32(0), u32(31), u32(ALL_LANES))
-    return variable(name, i32(shuffled))
+    return variable(name, i32(shuffle(value, 0)))
 
 
 @contextmanager

@@ -10,13 +10,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from precast_build.kernels.layout import HALF_COLUMNS, ceil_div
-from precast_build.kernels.schedule import PRODUCER_REGISTERS, Schedule, SharedMemory
+from precast_build.kernels.layout import CHUNK_BYTES, SPAN_BYTES, Layout, ceil_div
+from precast_build.kernels.resources import Registers, SharedMemory
+from precast_build.kernels.schedule import Schedule
 from precast_build.kernels.templates import ir, overlap
 from precast_build.kernels.templates.context import Arguments, Context, Work
 from precast_build.kernels.templates.epilogue import Output
 from precast_build.kernels.templates.ir import Value
-from precast_build.kernels.templates.multipliers import Sums, Wgmma, mma_step, zeroed_sums
+from precast_build.kernels.templates.multipliers import Mma, PromotingWgmma, RunningWgmma, Sums
 from precast_build.kernels.templates.pipelines import AsyncCopyPipeline, Cursor, TmaPipeline
 from precast_build.kernels.templates.reduction import RECIPROCAL_BITS, ReducedOutput, Split
 from precast_build.problem import Format
@@ -42,12 +43,15 @@ class _Grid:
         self._schedule, self._steps = schedule, arguments.steps
         self._token_tiles = arguments.token_tiles
         self._row_tiles = ceil_div(arguments.n, schedule.rows)
+        self._sharers = 2 if schedule.paired else 1
         self.split = Split()
         grid = [self._row_tiles, 1, self._token_tiles]
         if schedule.persistent:
             processors = kernel.parameter("processors", "int32")
-            self._workers = ir.minimum(self._row_tiles * self._token_tiles, processors)
-            grid = [self._workers]
+            self._workers = ir.minimum(
+                self._row_tiles * self._token_tiles, processors // self._sharers
+            )
+            grid, kernel.cluster = [self._workers * self._sharers], (self._sharers, 1, 1)
         elif schedule.can_split:
             size = grid[1] = kernel.parameter("split", "int32")
             kernel.cluster = (1, size, 1)
@@ -55,7 +59,8 @@ class _Grid:
             reciprocal = ceil_div(ir.i32(1 << RECIPROCAL_BITS), size)
             self.split = Split(size, reciprocal=kernel.parameter("reciprocal", "int32", reciprocal))
         shared_bytes = SharedMemory(format, schedule).total
-        thread = kernel.enter(grid, schedule.threads, shared_bytes, schedule.resident_blocks)
+        threads = Registers(format, schedule).threads
+        thread = kernel.enter(grid, threads, shared_bytes, schedule.resident_blocks)
         if schedule.can_split:
             self.split.rank = thread.block[1]
         self.context = Context(format, schedule, arguments, thread)
@@ -69,14 +74,16 @@ class _Grid:
             stop_step = ir.minimum(first_step + self._steps, self.context.arguments.steps)
             yield Work(block[2] * tokens, block[0] * schedule.tiles, first_step, stop_step)
             return
-        with ir.loop("tile", block[0], self._row_tiles * self._token_tiles, self._workers) as tile:
-            band_tiles = BAND_TOKENS // schedule.tokens
+        worker, rank = ir.divide(block[0], self._sharers)
+        with ir.loop("tile", worker, self._row_tiles * self._token_tiles, self._workers) as tile:
+            band_tiles = BAND_TOKENS // (schedule.tokens * self._sharers)
             band, within = ir.divide(tile, band_tiles * self._row_tiles)
             top = ir.variable("top", band * band_tiles)
             row_tile, token_tile = ir.divide(
                 within, ir.minimum(band_tiles, self._token_tiles - top)
             )
-            first_token = ir.variable("first_token", (top + token_tile) * tokens)
+            first_token = ((top + token_tile) * self._sharers + rank) * tokens
+            first_token = ir.variable("first_token", first_token)
             first_tile = ir.variable("first_tile", row_tile * schedule.tiles)
             yield Work(first_token, first_tile, ir.i32(0), self._steps)
 
@@ -94,20 +101,20 @@ def _with_async_copies(kernel: ir.Function, format: Format, schedule: Schedule) 
         overlap.prefetch_first_steps(context, work)
         overlap.await_previous_kernel()
         pipeline = AsyncCopyPipeline(context, x, work)
-        output, sums = grid.output(work), zeroed_sums(context)
+        output, mma = grid.output(work), Mma(context)
         cursor = Cursor(context, context.slice, schedule.k_slices)
         with pipeline.steps(cursor):
-            mma_step(context, cursor.slot, sums)
-        output.write(sums)
+            mma.step(cursor.slot)
+        output.write(mma.sums)
 
 
 def _with_producer_warps(kernel: ir.Function, format: Format, schedule: Schedule) -> None:
     arguments = Arguments(kernel, format, schedule)
     x_map = kernel.tensor_map(
         "x",
-        dims=[arguments.k, arguments.m],
-        byte_strides=[arguments.x_stride * 2],
-        box=[HALF_COLUMNS, arguments.tile_tokens],
+        dims=[arguments.k // Layout(format).column_multiple * CHUNK_BYTES, arguments.m],
+        byte_strides=[arguments.x_stride],
+        box=[SPAN_BYTES, arguments.tile_tokens],
     )
     grid = _Grid(kernel, format, schedule, arguments)
     context = grid.context
@@ -116,44 +123,41 @@ def _with_producer_warps(kernel: ir.Function, format: Format, schedule: Schedule
     def produce() -> None:
         producer = context.thread.warp - schedule.consumer_warps
         pipeline.open(producer)
-        if schedule.borrows_registers:
-            ir.ptx("setmaxnreg.dec.sync.aligned.u32", PRODUCER_REGISTERS)
+        if context.registers.borrows:
+            ir.ptx("setmaxnreg.dec.sync.aligned.u32", context.registers.producer)
         overlap.await_previous_kernel()
-        with ir.when(producer < pipeline.producers), ir.when(ir.elected()):
-            cursor = Cursor(context, producer, pipeline.producers)
-            with grid.work() as work:
-                pipeline.produce(work, producer, cursor)
+        with pipeline.producing(producer) as cursor, grid.work() as work:
+            pipeline.produce(work, producer, cursor)
 
     def consume() -> None:
-        if schedule.borrows_registers:
-            ir.ptx("setmaxnreg.inc.sync.aligned.u32", schedule.consumer_registers)
+        if context.registers.borrows:
+            ir.ptx("setmaxnreg.inc.sync.aligned.u32", context.registers.consumer)
         if not schedule.persistent:
             with grid.work() as work:
                 overlap.prefetch_first_steps(context, work)
         pipeline.await_opening()
         overlap.await_previous_kernel()
         cursor = Cursor(context, context.slice, schedule.k_slices)
-        multiply = _multiply_with_wgmma if schedule.template == "wgmma" else _multiply_with_mma
         with grid.work() as work:
-            output, sums = grid.output(work), zeroed_sums(context)
-            multiply(context, pipeline, work, cursor, sums)
-            output.write(sums)
+            output = grid.output(work)
+            output.write(_multiply(context, pipeline, work, cursor))
 
     ir.either(context.thread.warp >= schedule.consumer_warps, produce, consume)
 
 
-def _multiply_with_mma(
-    context: Context, pipeline: TmaPipeline, work: Work, cursor: Cursor, sums: Sums
-) -> None:
-    with pipeline.steps(work, cursor):
-        mma_step(context, cursor.slot, sums)
-        pipeline.release(cursor.slot)
-
-
-def _multiply_with_wgmma(
-    context: Context, pipeline: TmaPipeline, work: Work, cursor: Cursor, sums: Sums
-) -> None:
-    wgmma = Wgmma(context, sums)
+def _multiply(context: Context, pipeline: TmaPipeline, work: Work, cursor: Cursor) -> Sums:
+    if context.schedule.template != "wgmma":
+        mma = Mma(context)
+        with pipeline.steps(work, cursor):
+            mma.step(cursor.slot)
+            pipeline.release(cursor.slot)
+        return mma.sums
+    if context.layout.promotes:
+        promoting = PromotingWgmma(context)
+        with pipeline.steps(work, cursor):
+            promoting.step(cursor.slot, lambda: pipeline.release(cursor.slot))
+        return promoting.sums
+    wgmma = RunningWgmma(context)
     previous_slot = ir.variable("previous_slot", 0)
 
     def release_previous(turn: Value) -> None:
@@ -166,3 +170,4 @@ def _multiply_with_wgmma(
     wgmma.finish()
     if context.schedule.persistent:
         pipeline.release(previous_slot)
+    return wgmma.sums

@@ -44,8 +44,8 @@ def prefetch_first_steps(context: Context, work: Work) -> None:
         ir.call(
             "prefetch_to_l2",
             _PREFETCH,
-            context.weight_source(work, step),
-            context.weight_bytes(work),
+            context.weight_source(work, step, plane=0),
+            context.tiles(work) * context.layout.planes[0],
         )
     ir.sync_warp()
 

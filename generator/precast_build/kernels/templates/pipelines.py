@@ -3,17 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
-from precast_build.kernels.layout import (
-    CHUNK_BYTES,
-    HALF_COLUMNS,
-    STEP_COLUMNS,
-    X_COLUMN_MULTIPLE,
-    X_ROW_BYTES,
-    ceil_div,
-)
-from precast_build.kernels.schedule import WARP
+from precast_build.kernels.layout import CHUNK_BYTES, SPAN_BYTES, WARP, ceil_div
 from precast_build.kernels.templates import ir
 from precast_build.kernels.templates.context import Context, Work
 from precast_build.kernels.templates.ir import Value
@@ -22,6 +14,7 @@ BULK_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
 TENSOR_COPY = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
 ASYNC_COPY = "cp.async.cg.shared.global"
 OPENING_BARRIER = 1
+BOTH_BLOCKS = 0b11
 READ_ONCE_TOKENS = 64  # such tiles are for small M, where no weight is needed twice
 
 
@@ -39,38 +32,60 @@ class Cursor:
             ir.assign(self.phase, self.phase ^ 1)
 
 
+def _copy_x_scales(
+    context: Context, work: Work, step: Value, slot: Value, member: Value, threads: int
+) -> None:
+    """One at a time, so that they may have any strides."""
+    for first in range(0, context.schedule.tokens, threads):
+        with ir.when(first + member < context.tokens(work)):
+            source = context.x_scale_source(work.first_token + first + member, step)
+            target = context.x_scale_slot(slot) + (first + member) * 4
+            ir.ptx("cp.async.ca.shared.global", ir.u32(target), ir.pointer(source), 4)
+
+
 class TmaPipeline:
     """Hopper: producer warps fill the slots through the copy engine, and mbarriers hand them over.
 
     Weights need no tensor map, so they start to flow before any descriptor has been fetched.
+    Paired blocks fill each other's slots, so a slot is empty only when both are done with it.
     """
 
     def __init__(self, context: Context, x_map: Value) -> None:
         self._context, self._x_map = context, x_map
         schedule = context.schedule
         # Each slot must always be filled by the same warp, so that its laps stay in order.
-        counts = range(1, schedule.producer_warps + 1)
+        counts = range(1, context.registers.producer_warps + 1)
         self.producers = max(count for count in counts if schedule.k_slices % count == 0)
+        self._copies_x_scales = bool(context.format.activation_group_size)
+        self._rank = context.thread.block[0] % 2  # in a pair
 
     def open(self, producer: Value) -> None:
         """Each producer warp sets up its own slots' barriers, and does not wait for the others."""
-        context = self._context
+        context, schedule = self._context, self._context.schedule
         with ir.when(producer < self.producers), ir.when(ir.elected()):
             ir.ptx("prefetch.tensormap", self._x_map)
+            writers = ir.u32(1 + WARP * self._copies_x_scales)
+            readers = ir.u32(schedule.row_warps * (WARP + schedule.paired))
             for first in range(0, context.memory.slots, self.producers):
-                readers = ir.u32(context.schedule.row_warps * WARP)
-                ir.ptx("mbarrier.init.shared.b64", self._full(first + producer), ir.u32(1))
+                ir.ptx("mbarrier.init.shared.b64", self._full(first + producer), writers)
                 ir.ptx("mbarrier.init.shared.b64", self._empty(first + producer), readers)
-            if context.schedule.can_split:
+            if schedule.can_split:
                 with ir.when(ir.equal(producer, 0)):
-                    writers = ir.u32(context.schedule.consumer_warps * WARP)
-                    ir.ptx("mbarrier.init.shared.b64", context.inbox_barrier(), writers)
+                    senders = ir.u32(schedule.consumer_warps * WARP)
+                    ir.ptx("mbarrier.init.shared.b64", context.inbox_barrier(), senders)
             ir.ptx("fence.mbarrier_init.release.cluster")
         ir.sync_warp()
-        ir.ptx("bar.arrive", ir.u32(OPENING_BARRIER), ir.u32(context.schedule.threads))
+        if schedule.paired:
+            self.await_opening()
+        else:
+            ir.ptx("bar.arrive", ir.u32(OPENING_BARRIER), ir.u32(context.registers.threads))
 
     def await_opening(self) -> None:
-        ir.sync_threads(OPENING_BARRIER, self._context.schedule.threads)
+        if self._context.schedule.paired:
+            ir.ptx("barrier.cluster.arrive.relaxed.aligned")
+            ir.ptx("barrier.cluster.wait.aligned")
+        else:
+            ir.sync_threads(OPENING_BARRIER, self._context.registers.threads)
 
     def _full(self, slot: Value) -> Value:
         return ir.u32(self._context.thread.shared + self._context.memory.barriers + slot * 8)
@@ -78,28 +93,56 @@ class TmaPipeline:
     def _empty(self, slot: Value) -> Value:
         return self._full(slot + self._context.memory.slots)
 
+    @contextmanager
+    def producing(self, producer: Value) -> Iterator[Cursor]:
+        """The scope of the lanes that fill slots: one of each producer, or all for x's scales."""
+        lanes = nullcontext() if self._copies_x_scales else ir.when(ir.elected())
+        with ir.when(producer < self.producers), lanes:
+            cursor = Cursor(self._context, producer, self.producers)
+            yield cursor
+            if self._copies_x_scales:
+                ir.ptx("cp.async.wait_all")
+            if self._context.schedule.paired:  # the other block must find this one still there
+                with ir.repeat("left", self._context.memory.slots):
+                    ir.wait_barrier(self._empty(cursor.slot), cursor.phase ^ 1)
+                    cursor.advance()
+
     def produce(self, work: Work, producer: Value, cursor: Cursor) -> None:
         context = self._context
-        weight_bytes = ir.variable("weight_bytes", context.weight_bytes(work))
-        copy, policy = BULK_COPY, []
-        if context.schedule.tokens <= READ_ONCE_TOKENS:
-            copy += ".L2::cache_hint"
-            policy = [ir.compute("createpolicy.fractional.L2::evict_first.b64", "uint64")]
+        tiles = ir.variable("tiles", context.tiles(work))
         with ir.loop("step", work.first_step + producer, work.stop_step, self.producers) as step:
-            full = self._full(cursor.slot)
             ir.wait_barrier(self._empty(cursor.slot), cursor.phase ^ 1)
-            expected = ir.u32(weight_bytes + context.arguments.tile_tokens * (STEP_COLUMNS * 2))
-            ir.ptx("mbarrier.arrive.expect_tx.shared.b64", full, expected)
-            source = ir.pointer(context.weight_source(work, step))
-            target = ir.u32(context.weight_slot(cursor.slot))
-            ir.ptx(copy, target, source, ir.u32(weight_bytes), full, *policy)
-            for half in range(2):
-                target = ir.u32(
-                    context.x_slot(cursor.slot) + half * context.schedule.tokens * X_ROW_BYTES
-                )
-                corner = (step * STEP_COLUMNS + half * HALF_COLUMNS, work.first_token)
-                ir.ptx(TENSOR_COPY, target, self._x_map, *corner, full)
+            with ir.when(ir.elected()) if self._copies_x_scales else nullcontext():
+                self._start_copies(work, tiles, step, cursor.slot)
+            if self._copies_x_scales:
+                _copy_x_scales(context, work, step, cursor.slot, context.thread.lane, WARP)
+                ir.ptx("cp.async.mbarrier.arrive.noinc.shared.b64", self._full(cursor.slot))
             cursor.advance()
+
+    def _start_copies(self, work: Work, tiles: Value, step: Value, slot: Value) -> None:
+        context, layout, schedule = self._context, self._context.layout, self._context.schedule
+        full, x_bytes = (
+            self._full(slot),
+            context.arguments.tile_tokens * (layout.spans * SPAN_BYTES),
+        )
+        expected = ir.u32(tiles * layout.block_bytes + x_bytes)
+        ir.ptx("mbarrier.arrive.expect_tx.shared.b64", full, expected)
+        for plane, tile_bytes in enumerate(layout.planes):
+            copy, size, offset, options = BULK_COPY, tiles * tile_bytes, 0, []
+            if schedule.paired and plane == 0:
+                size = tiles * (tile_bytes // 2)
+                copy, offset = f"{copy}.multicast::cluster", self._rank * size
+                options = [ir.cast("uint16", BOTH_BLOCKS)]
+            elif schedule.tokens <= READ_ONCE_TOKENS:
+                copy += ".L2::cache_hint"
+                options = [ir.compute("createpolicy.fractional.L2::evict_first.b64", "uint64")]
+            source = ir.pointer(context.weight_source(work, step, plane) + ir.i64(offset))
+            target = ir.u32(context.weight_slot(slot, plane) + offset)
+            ir.ptx(copy, target, source, ir.u32(size), full, *options)
+        for span in range(layout.spans):
+            target = ir.u32(context.x_slot(slot) + span * schedule.tokens * SPAN_BYTES)
+            corner = ((step * layout.spans + span) * SPAN_BYTES, work.first_token)
+            ir.ptx(TENSOR_COPY, target, self._x_map, *corner, full)
 
     @contextmanager
     def steps(self, work: Work, cursor: Cursor) -> Iterator[Value]:
@@ -111,9 +154,21 @@ class TmaPipeline:
             cursor.advance()
 
     def release(self, slot: Value) -> None:
+        context = self._context
         # Without the fence the copy engine can overwrite a slot that a load has yet to read.
-        ir.ptx("fence.proxy.async.shared::cta")
+        if (
+            context.schedule.template != "wgmma"
+            or context.layout.term_bytes
+            or not context.layout.is_raw
+        ):
+            ir.ptx("fence.proxy.async.shared::cta")
         ir.ptx("mbarrier.arrive.shared.b64", self._empty(slot))
+        if context.schedule.paired:
+            ir.sync_warp()
+            with ir.when(ir.elected()):
+                place = (self._empty(slot), ir.u32(self._rank ^ 1))
+                other = ir.compute("mapa.shared::cluster.u32", "uint32", *place)
+                ir.ptx("mbarrier.arrive.shared::cluster.b64", other)
 
 
 def _turns(context: Context, work: Work) -> Value:
@@ -131,11 +186,11 @@ class AsyncCopyPipeline:
         arguments = context.arguments
         self._threads = context.schedule.row_warps * WARP
         self._member = ir.variable("member", context.row_warp * WARP + context.thread.lane)
-        self._weight_bytes = ir.variable("weight_bytes", context.weight_bytes(work))
+        self._tiles = ir.variable("tiles", context.tiles(work))
         self._tokens = ir.variable("tokens", context.tokens(work))
-        self._chunks_per_token = STEP_COLUMNS * 2 // CHUNK_BYTES
+        self._chunks_per_token = context.layout.spans * SPAN_BYTES // CHUNK_BYTES
         self._token, self._chunk = ir.divide(self._member, self._chunks_per_token)
-        row = ir.i64(work.first_token + self._token) * arguments.x_stride * 2
+        row = ir.i64(work.first_token + self._token) * arguments.x_stride
         self._x = ir.variable("x_row", x + row + ir.i64(self._chunk * CHUNK_BYTES), "int64")
         self._filled = Cursor(context, context.slice, context.schedule.k_slices)
         self._step = ir.variable("step", work.first_step + context.slice)
@@ -145,35 +200,42 @@ class AsyncCopyPipeline:
     def _fill(self) -> None:
         with ir.when(self._step < self._work.stop_step):
             self._copy_x()
-            self._copy_weights()
+            for plane in range(len(self._context.layout.planes)):
+                self._copy_weights(plane)
+            if self._context.format.activation_group_size:
+                place = (self._step, self._filled.slot, self._member, self._threads)
+                _copy_x_scales(self._context, self._work, *place)
         ir.ptx("cp.async.commit_group")
         ir.assign(self._step, self._step + self._context.schedule.k_slices)
         self._filled.advance()
 
-    def _copy_weights(self) -> None:
+    def _copy_weights(self, plane: int) -> None:
         context, offset = self._context, self._member * CHUNK_BYTES
-        source = context.weight_source(self._work, self._step) + ir.i64(offset)
+        tile_bytes = context.layout.planes[plane]
+        source = context.weight_source(self._work, self._step, plane) + ir.i64(offset)
         source = ir.variable("source", source, "int64")
-        target = ir.variable("target", context.weight_slot(self._filled.slot) + offset)
-        for start in range(0, context.memory.weight_slot_bytes, self._threads * CHUNK_BYTES):
-            with ir.when(offset + start < self._weight_bytes):
+        target = ir.variable("target", context.weight_slot(self._filled.slot, plane) + offset)
+        for start in range(0, context.schedule.tiles * tile_bytes, self._threads * CHUNK_BYTES):
+            with ir.when(offset + start < self._tiles * tile_bytes):
                 operands = ir.u32(target + start), ir.pointer(source + start)
                 ir.ptx(ASYNC_COPY, *operands, CHUNK_BYTES)
 
     def _copy_x(self) -> None:
         """Tokens past M are left as they are; columns past K are filled with zeros."""
-        context, tokens = self._context, self._context.schedule.tokens
-        inside = self._step * STEP_COLUMNS + self._chunk * X_COLUMN_MULTIPLE < context.arguments.k
-        size = ir.variable("size", ir.u32(ir.select(inside, CHUNK_BYTES, 0)), "uint32")
-        source = ir.variable("source", self._x + ir.i64(self._step) * (STEP_COLUMNS * 2), "int64")
-        half = context.x_slot(self._filled.slot) + self._chunk // 8 * (tokens * X_ROW_BYTES)
+        context, layout, tokens = self._context, self._context.layout, self._context.schedule.tokens
+        column = self._step * layout.step_columns + self._chunk * layout.column_multiple
+        size = ir.u32(ir.select(column < context.arguments.k, CHUNK_BYTES, 0))
+        size = ir.variable("size", size, "uint32")
+        source = self._x + ir.i64(self._step) * (layout.spans * SPAN_BYTES)
+        source = ir.variable("source", source, "int64")
+        span = context.x_slot(self._filled.slot) + self._chunk // 8 * (tokens * SPAN_BYTES)
         tokens_at_once = self._threads // self._chunks_per_token
         for turn in range(ceil_div(tokens, tokens_at_once)):
             token = self._token + turn * tokens_at_once
             with ir.when(token < self._tokens):
-                target = half + token * X_ROW_BYTES + (self._chunk % 8 ^ token % 8) * CHUNK_BYTES
+                target = span + token * SPAN_BYTES + (self._chunk % 8 ^ token % 8) * CHUNK_BYTES
                 ir.ptx(ASYNC_COPY, ir.u32(target), ir.pointer(source), CHUNK_BYTES, size)
-            ir.assign(source, source + context.arguments.x_stride * (2 * tokens_at_once))
+            ir.assign(source, source + context.arguments.x_stride * tokens_at_once)
 
     @contextmanager
     def steps(self, cursor: Cursor) -> Iterator[None]:

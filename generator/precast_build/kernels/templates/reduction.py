@@ -4,7 +4,7 @@ A *piece* is one tile by one token block. The warps that share rows, in every sl
 hold a part of the same pieces. Piece p is finished by block `p % split`, where it has the *place*
 `p // split`, and there by slice `place % k_slices`. Each block has an inbox for those parts,
 
-    float32 [place][source block][source slice][row warp][32 lanes][4]
+    [place][source block][source slice][row warp][32 lanes][4]
 
 and adds them from the first source to the last, so results repeat bit for bit.
 """
@@ -13,16 +13,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from precast_build.kernels.layout import ceil_div
-from precast_build.kernels.schedule import PIECE_BYTES, TOKEN_BLOCK, WARP
+from precast_build.kernels.layout import WARP, ceil_div
+from precast_build.kernels.resources import PIECE_BYTES
+from precast_build.kernels.schedule import TOKEN_BLOCK
 from precast_build.kernels.templates import ir
 from precast_build.kernels.templates.context import Context, Work
-from precast_build.kernels.templates.epilogue import Output, Position, RowTerms
+from precast_build.kernels.templates.epilogue import Output, Position
 from precast_build.kernels.templates.ir import Value
 from precast_build.kernels.templates.multipliers import Sums
 from precast_build.kernels.templates.pipelines import OPENING_BARRIER
 
-ASYNC_STORE = "st_async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+ASYNC_STORE = "st_async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4"
 RECIPROCAL_BITS = 16
 
 
@@ -59,7 +60,7 @@ class ReducedOutput(Output):
             )
         else:
             self._post_in_block(pieces)
-        self._by_alignment(lambda whole_words: self._collect(corner, count, whole_words))
+        self._by_kind(lambda plain: self._collect(corner, count, plain))
 
     def _inbox(self, place: Value, source_block: Value, source_slice: Value, split: Value) -> Value:
         context, schedule = self._context, self._context.schedule
@@ -70,13 +71,14 @@ class ReducedOutput(Output):
     def _post_in_block(self, pieces: list[list[Value]]) -> None:
         self._sync_consumers(0)  # the inbox overwrites the ring
         for piece, values in enumerate(pieces):
-            ir.store("shared", self._inbox(piece, 0, self._context.slice, 1), values, "float32")
+            address = self._inbox(piece, 0, self._context.slice, 1)
+            ir.store("shared", address, values, self._context.sum_dtype)
         self._sync_consumers(1)
 
     def _sync_consumers(self, turn: int) -> None:
         """Each turn has a barrier of its own, which lets compute-sanitizer tell them apart."""
         schedule = self._context.schedule
-        if schedule.producer_warps:
+        if schedule.uses_tma:
             ir.sync_threads(OPENING_BARRIER + 1 + turn, schedule.consumer_warps * WARP)
         else:
             ir.ptx("bar.sync", ir.u32(0))
@@ -109,37 +111,29 @@ class ReducedOutput(Output):
                 ir.compute("mapa.shared::cluster.u32", "uint32", ir.u32(local), ir.u32(owner))
                 for local in (address, context.inbox_barrier())
             )
-            ir.ptx(ASYNC_STORE, target, *values, counter)
+            sum_type = "b32" if context.format.has_integer_sums else "f32"
+            ir.ptx(f"{ASYNC_STORE}.{sum_type}", target, *values, counter)
 
         ir.either(
             ir.equal(owner, split.rank),
-            lambda: ir.store("shared", address, values, "float32"),
+            lambda: ir.store("shared", address, values, context.sum_dtype),
             to_another_block,
         )
 
-    def _collect(self, corner: Position, count: Value, whole_words: bool) -> None:
+    def _collect(self, corner: Position, count: Value, plain: bool) -> None:
         context, schedule, split = self._context, self._context.schedule, self._split
         place = ir.variable("place", context.slice)
         first, stride = place * split.size + split.rank, schedule.k_slices * split.size
         with ir.loop("piece", first, count, stride) as piece:
-            totals = [ir.variable("total", ir.f32(0), "float32") for _ in range(4)]
+            dtype = context.sum_dtype
+            totals = [ir.variable("total", ir.cast(dtype, 0), dtype) for _ in range(4)]
             with ir.repeat("source", split.size) as source:
                 for k_slice in range(schedule.k_slices):
                     address = self._inbox(place, source, k_slice, split.size)
-                    parts = ir.load("shared", "parts", 4, address, "float32")
+                    parts = ir.load("shared", "parts", 4, address, dtype)
                     for total, part in zip(totals, parts, strict=True):
                         ir.assign(total, total + part)
             token_block, tile = ir.divide(piece, schedule.warp_tiles)
-            at = self._moved(corner, tile, token_block)
-            self._write_tile(at, self._terms_of(tile), totals, whole_words)
+            at = self._moved(corner, tile, token_block, plain)
+            self._write_tile(at, self._terms_of(tile), totals, plain)
             ir.assign(place, place + schedule.k_slices)
-
-    def _terms_of(self, tile: Value) -> list[RowTerms]:
-        """Registers cannot be indexed at run time, so this selects."""
-        chosen = self._terms[0]
-        for index, terms in enumerate(self._terms[1:], 1):
-            chosen = [
-                RowTerms(*(ir.select(tile >= index, *pair) for pair in zip(new, old, strict=True)))
-                for new, old in zip(terms, chosen, strict=True)
-            ]
-        return chosen
