@@ -12,6 +12,7 @@ from precast._errors import InputError
 from precast._formats import (
     WeightType,
     column_groups,
+    field_type,
     field_values,
     group_count,
     packed_bytes,
@@ -126,8 +127,20 @@ class Parts:
             for rows in row_chunks(*matrix.shape):
                 if (matrix[rows] & (matrix[rows] >> 1) & 0x55).any():
                     raise InputError("a code stands for 2, but ternary values are -1, 0 and 1")
-        if self.code_type.is_dense:
-            check_finite(self.packed.view(self.dtype), "codes")
+        if self.code_type.float_type is not None and self.code_type.bits >= 8:
+            self._check_float_codes()
+
+    def _check_float_codes(self) -> None:
+        """Without their signs, NaN and infinity are the highest bit patterns."""
+        bits = self.code_type.bits
+        first_not_finite = int(np.isfinite(field_values(self.code_type)).argmin())
+        patterns = self.packed.view(field_type(bits)).reshape(-1, self.k)
+        for rows in row_chunks(*patterns.shape):
+            magnitudes = patterns[rows] & (2 ** (bits - 1) - 1)
+            if magnitudes.max() >= first_not_finite:
+                row, column = np.argwhere(magnitudes >= first_not_finite)[0]
+                place = map(int, (*np.unravel_index(rows.start + row, self.shape[:-1]), column))
+                raise InputError(f"the code at {list(place)} is NaN or infinity: replace it")
 
     def _check_sizes(self) -> None:
         check_group_size(self.code_type, self.group_size)

@@ -11,19 +11,20 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2, float8_e8m0fnu
 from numpy.testing import assert_allclose, assert_array_equal
 
-from precast import InputError, UnsupportedError, load_checkpoint
+from precast import InputError, UnsupportedError, load_checkpoint, matmul, prepare
 from precast._safetensors import SafetensorsFile, write_safetensors
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 GOLDEN = Path(__file__).resolve().parents[2].parent / "shared" / "checkpoints"
 LAYER = "model.layers.0.mlp.down_proj"
 E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+DECLARED = {  # the activation type, its group size, and whether its scale is static
+    **dict.fromkeys(("bitnet", "bitnet_auto", "ct_w8a8_int"), ("int8", None, False)),
+    **dict.fromkeys(("ct_fp8_block", "fp8_block"), ("fp8_e4m3", 128, False)),
+    **dict.fromkeys(("ct_fp8_channel", "fp8_tensor"), ("fp8_e4m3", None, False)),
+    "ct_fp8_tensor": ("fp8_e4m3", None, True),
+}
 GPTQMODEL = {"meta": {"quantizer": ["gptqmodel:7.7.0"]}}
-
-
-def assert_plain_4_bit(parts):
-    assert parts.dtype in ("int4", "uint4") and parts.group_size in (None, 32, 64, 128)
-    assert parts.block_rows == 1 and set(parts.arrays()) <= {"packed", "scales", "zeros"}
 
 
 def rng():
@@ -156,9 +157,31 @@ def test_a_makers_checkpoint_has_its_makers_values(name):
         piece = weight.shard(axis, 5, 32).dequantize()
         assert_array_equal(piece, np.split(weight.dequantize(), 32, axis)[5])
     if name in ("awq", "ct_w4a16", "gptq_int4", "gptq_v2_int4"):
-        assert_plain_4_bit(weight._parts)
+        assert (weight.dtype, weight.group_size) == ("uint4" if name == "awq" else "int4", 128)
     if name.startswith("bnb_nf4"):
         assert weight.dtype == "nf4"
+
+
+@pytest.mark.parametrize("name", golden_folders())
+def test_a_makers_layer_runs_with_its_makers_activations(name):
+    checkpoint = load_checkpoint(GOLDEN / name)
+    ((layer, weight),) = checkpoint.items()
+    if name == "nvfp4_modelopt":
+        with pytest.raises(UnsupportedError, match=f"{layer}.*NVFP4 activations.*bfloat16"):
+            checkpoint.activation(layer)
+    elif name not in DECLARED:
+        assert checkpoint.activation(layer) is None
+    else:
+        declared = checkpoint.activation(layer)
+        assert (declared.dtype, declared.group_size, declared.scale is not None) == DECLARED[name]
+        # A dynamic scale makes the largest value a code exactly. A static one rounds it.
+        step = 1 if declared.scale is None else 2.0 ** np.frexp(declared.scale)[1]
+        x = (np.eye(weight.shape[1]) * step).astype(np.float16)
+        ready = prepare(weight, "cpu", declared.dtype, activation_group_size=declared.group_size)
+        y = matmul(x, ready, x_scale=declared.scale, out_dtype="float32")
+        assert_allclose(
+            y, weight.dequantize().T * step, rtol=1e-6 if declared.scale is None else 2**-4
+        )
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
@@ -177,20 +200,19 @@ def test_gptq_zero_points_that_autogptq_overwrote(check, refuses, bits):
     check(*gptq(bits, writer="gptqmodel"))  # no meta, but AutoGPTQ cannot write these words
 
 
-@pytest.mark.parametrize(("size", "kernel_size"), [(32, 32), (256, 128), (96, 32), (1024, None)])
+@pytest.mark.parametrize(("size", "kept_size"), [(32, 32), (256, 256), (576, None), (1000, None)])
 @pytest.mark.parametrize("sym", [False, True])
-def test_gptq_takes_the_kernels_form_where_it_can(check, size, kernel_size, sym):
+def test_gptq_takes_the_simplest_form(check, size, kept_size, sym):
     config, tensors, values = gptq(size=size, k=576, sym=sym)
     weight = check(config | {"desc_act": True}, tensors, values)
-    assert (weight.dtype, weight.group_size) == ("int4" if sym else "uint4", kernel_size)
-    assert_plain_4_bit(weight._parts)
+    assert (weight.dtype, weight.group_size) == ("int4" if sym else "uint4", kept_size)
+    assert weight._parts.group_index is None
 
 
-def test_act_order_is_kept_and_cut(check):
+def test_act_order_is_cut_anywhere(check):
     config, tensors, values = gptq(k=512, shuffle=True)
     weight = check(config, tensors, values)
     assert_array_equal(np.hstack([weight.shard(1, r, 4).dequantize() for r in range(4)]), values)
-    assert weight._parts.group_index is not None
 
 
 def test_gptq_aliases_and_overrides(check):
@@ -274,7 +296,7 @@ def test_compressed_tensors_closest_target_wins(check, target):
     ours = config["config_groups"]["group_0"] | {"targets": [target], "format": "pack-quantized"}
     other = {"targets": ["Linear", "re:.*q_proj"], "weights": {"num_bits": 8, "type": "float"}}
     config |= {"format": "mixed-precision", "config_groups": {"a": other, "b": ours}}
-    assert_plain_4_bit(check(config, tensors, values)._parts)
+    check(config, tensors, values)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -291,9 +313,7 @@ def test_compressed_tensors_plain_integers(check, bits, strategy, rows, columns)
     scheme = {"num_bits": bits, "strategy": strategy, "block_structure": [4, 32]}
     tensors = {".weight": codes, ".weight_scale": scales, ".weight_zero_point": zeros}
     values = (np.float32(codes) - zeros[spread]) * scales[spread]
-    weight = check(ct_config("int-quantized", symmetric=False, **scheme), tensors, values)
-    if bits == 4:
-        assert_plain_4_bit(weight._parts)
+    check(ct_config("int-quantized", symmetric=False, **scheme), tensors, values)
 
 
 @pytest.mark.parametrize("scale_type", [np.float32, bfloat16, float8_e8m0fnu, np.uint8])
@@ -316,6 +336,76 @@ def test_fp8_per_tensor_and_its_errors(check, refuses):
     refuses(config | {"fmt": "e4m3"}, tensors, InputError, "fmt e4m3")
     refuses(config | {"weight_block_size": [128, 128]}, tensors, InputError, "128 x 128")
     refuses(config, {".weight": codes}, InputError, "weight_scale_inv is missing")
+
+
+@pytest.mark.parametrize(("dtype", "pattern"), [(float8_e4m3fn, 0xFF), (float8_e5m2, 0x7C)])
+def test_fp8_codes_must_be_finite(refuses, dtype, pattern):
+    codes = np.full((4, 8), pattern - 1, np.uint8)
+    codes[2, 5] = pattern
+    tensors = {".weight": codes.view(dtype), ".weight_scale": np.float32(1)}
+    refuses({"quant_method": "fp8"}, tensors, InputError, r"\[2, 5\] is NaN or infinity")
+
+
+@pytest.fixture
+def declared(write):
+    """What `activation` gives for an FP8 layer, as plain values."""
+
+    def declared(config, tensors=()):
+        layer = {".weight": np.ones((4, 8), float8_e4m3fn), ".weight_scale": np.float32(1)}
+        found = load_checkpoint(write(config, layer | dict(tensors))).activation(LAYER)
+        assert found is None or found.scale is None or found.scale.dtype == np.float32
+        return found and (found.dtype, found.group_size, np.asarray(found.scale).tolist())
+
+    return declared
+
+
+def ct_inputs(**scheme):
+    config = ct_config("float-quantized", num_bits=8, type="float")
+    config["config_groups"]["group_0"]["input_activations"] = {"num_bits": 8} | scheme
+    return config
+
+
+def test_declared_activations(declared):
+    fp8, scale = {"quant_method": "fp8"}, {".input_scale": np.float16([0.5])}
+    static, blocks = fp8 | {"activation_scheme": "static"}, {"weight_block_size": [128, 128]}
+    assert declared(fp8) == ("fp8_e4m3", None, None)
+    assert declared(fp8 | {"activation_scheme": "dynamic"}, scale) == ("fp8_e4m3", None, None)
+    assert declared(fp8, scale) == declared(static, scale) == ("fp8_e4m3", None, 0.5)
+    assert declared(static | blocks, {".activation_scale": np.float32(2)}) == ("fp8_e4m3", 128, 2)
+    modelopt = {"quant_method": "modelopt", "quant_algo": "FP8"}
+    assert (declared(modelopt), declared(modelopt, scale)) == (None, ("fp8_e4m3", None, 0.5))
+    assert declared(ct_inputs(strategy="tensor"), scale) == ("int8", None, 0.5)
+    assert declared(ct_inputs(num_bits=4, dynamic=True, strategy="token")) == ("int4", None, None)
+    assert declared(ct_inputs(dynamic=True, group_size=128)) == ("int8", 128, None)
+    assert declared(ct_inputs(num_bits=16, type="float")) is None
+
+
+def test_each_stacked_expert_has_its_own_input_scale(write):
+    tensors = {"": np.ones((2, 4, 8), float8_e4m3fn), "_scale_inv": np.ones((2, 1, 1), "f")}
+    tensors["_activation_scale"] = np.float32([2, 3])
+    checkpoint = load_checkpoint(write({"quant_method": "fp8"}, tensors))
+    assert_array_equal(checkpoint.activation(LAYER).scale, np.float32([2, 3]), strict=True)
+
+
+def test_activations_that_cannot_be_run_as_declared(declared):
+    fp8 = {"quant_method": "fp8"}
+    twins = ct_inputs(dynamic=True)
+    twins["config_groups"]["other"] = ct_inputs()["config_groups"]["group_0"]
+    for config, tensors, kind, cause in [
+        (fp8 | {"activation_scheme": "static"}, {}, InputError, "input_scale is missing"),
+        (fp8, {".input_scale": np.float32(0)}, InputError, "input_scale is 0.0, but must be pos"),
+        (fp8, {".input_scale": np.ones(3, "f")}, InputError, r"input_scale has shape \[3\]"),
+        (twins, {}, InputError, "they differ"),
+        (fp8 | {"activation_scheme": "other"}, {}, UnsupportedError, "'other'"),
+        (fp8 | {"weight_block_size": [64, 64]}, {}, UnsupportedError, "groups of 64"),
+        (fp8, {".weight": np.ones((4, 8), np.uint8)}, UnsupportedError, "FP4 weights"),
+        (ct_inputs(symmetric=False), {}, UnsupportedError, "zero points.*bfloat16"),
+        (ct_inputs(num_bits=4, type="float", dynamic="local"), {}, UnsupportedError, "4-bit float"),
+        (ct_inputs(strategy="channel"), {}, UnsupportedError, "static int8 activations by channel"),
+        (ct_inputs(num_bits=4, dynamic=True, group_size=128), {}, UnsupportedError, "by group"),
+    ]:
+        with pytest.raises(kind, match=f"layer '{LAYER}'.*{cause}"):
+            declared(config, tensors)
 
 
 def test_fp8_model_with_fp4_experts(check):
@@ -352,7 +442,8 @@ def test_modelopt_with_only_its_side_file(write):
 
 
 @pytest.mark.parametrize(
-    ("n", "k", "storage"), [(8, 96, bfloat16), (1, 5, np.uint8), (4001, 37, np.uint8)]
+    ("n", "k", "storage"),
+    [(8, 96, bfloat16), (2, 8, np.float64), (1, 5, np.uint8), (4001, 37, np.uint8)],
 )
 @pytest.mark.parametrize("nested", [False, True])
 def test_bitsandbytes_blocks_cross_rows(check, n, k, storage, nested):
@@ -380,6 +471,14 @@ def test_bitnet_errors(refuses):
     refuses(config | {"use_rms_norm": True}, tensors, UnsupportedError, "use_rms_norm")
     refuses(config, tensors | {".weight": np.full((2, 8), 3, np.uint8)}, InputError, "ternary")
     refuses(config, tensors | {".weight_scale": np.float32([0])}, InputError, "1 / weight_scale")
+
+
+@pytest.mark.parametrize(("linear_class", "added"), [("bitlinear", 3), ("autobitlinear", 6)])
+def test_bitnet_scales_its_bias_in_one_class_only(write, linear_class, added):
+    tensors = {".weight": np.zeros((1, 8), np.uint8), ".weight_scale": np.float32([2])}
+    config = {"quant_method": "bitnet", "linear_class": linear_class}
+    checkpoint = load_checkpoint(write(config, tensors | {".bias": np.full(4, 3, bfloat16)}))
+    assert checkpoint.bias(LAYER).tolist() == [added] * 4
 
 
 def test_bitnet_online(write):
@@ -441,6 +540,7 @@ def test_shards_split_a_layer_and_fail_alone(write):
         with pytest.raises(InputError, match=f"layer 'b'.*{cause}"):
             checkpoint["b"]
     assert_array_equal(checkpoint.bias("a"), bias, strict=True)
+    assert_array_equal(load_checkpoint(folder / "a.qweight.safetensors").bias("a"), bias)
     assert checkpoint.bias("b") is None and checkpoint.get("c") is None
     with pytest.raises(KeyError, match="not quantised"):
         checkpoint["lm_head"]
@@ -460,6 +560,14 @@ def test_what_is_no_quantised_checkpoint(write, tmp_path):
     for path, cause in [(tmp_path / "absent", "does not exist"), (None, "pass a str")]:
         with pytest.raises(InputError, match=cause):
             load_checkpoint(path)
+
+
+def test_a_named_file_is_not_swapped_for_another(write):
+    folder = write(*gptq()[:2])
+    (folder / "pytorch_model.bin").touch()
+    with pytest.raises(UnsupportedError, match=r"pytorch_model\.bin is not a safetensors file"):
+        load_checkpoint(folder / "pytorch_model.bin")
+    assert list(load_checkpoint(folder / "config.json")) == [LAYER]
 
 
 def test_memory_is_about_one_layers(write):

@@ -1,5 +1,7 @@
 """BitNet's ternary layers, packed or as the floats that it rounds at run time."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,6 +9,7 @@ from precast._errors import InputError, UnsupportedError
 from precast._formats import pack_rows
 from precast._host import row_chunks
 from precast._parts import Parts
+from precast.checkpoints._activation import Activation
 from precast.checkpoints._reader import Reader
 from precast.checkpoints._settings import matches
 from precast.checkpoints._tensors import FLOATS, Layer
@@ -34,8 +37,7 @@ class BitNet(Reader):
     def read(self, layer: Layer) -> Parts:
         if self._is_online():
             return _round_floats(layer)
-        linear_class = self.settings.require("linear_class", among=("bitlinear", "autobitlinear"))
-        scale = layer.factor(".weight_scale", divides=linear_class == "bitlinear")
+        scale = layer.factor(".weight_scale", divides=not self._is_auto())
         quarter, k = layer.shape(".weight")
         stored = layer.read(".weight", ("U8",))
 
@@ -45,6 +47,20 @@ class BitNet(Reader):
             return np.asarray(stored[row] >> (2 * which).astype(np.uint8)[:, None] & 3)
 
         return _ternary(pack_rows((4 * quarter, k), 2, fields), k, float(scale))
+
+    def bias(self, layer: Layer) -> NDArray[Any] | None:
+        stored = super().bias(layer)
+        if stored is None or self._is_online() or not self._is_auto():
+            return stored
+        # This class scales its whole output, after it has added the bias.
+        return stored.astype(np.float32) * layer.factor(".weight_scale")
+
+    def activation(self, layer: Layer) -> Activation:
+        return Activation("int8")
+
+    def _is_auto(self) -> bool:
+        classes = ("bitlinear", "autobitlinear")
+        return self.settings.require("linear_class", among=classes) == "autobitlinear"
 
     def _is_online(self) -> bool:
         return self.settings.require("quantization_mode", among=("offline", "online")) == "online"

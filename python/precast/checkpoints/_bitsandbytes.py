@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from precast._errors import InputError, UnsupportedError
 from precast._formats import NF4_VALUES, group_count, pack_rows, packed_bytes
 from precast._parts import Parts
+from precast._safetensors import DTYPES
 from precast.checkpoints._reader import Reader
 from precast.checkpoints._settings import Settings
 from precast.checkpoints._tensors import FLOATS, Layer
@@ -29,7 +30,7 @@ class Bitsandbytes(Reader):
         state = self._read_state(layer)
         (n, k), block = state.block("shape"), _positive(state, "blocksize")
         # Whatever type the tensor is labelled with, it holds bytes.
-        stream = layer.read(".weight", ("U8", "I8", *FLOATS)).reshape(-1).view(np.uint8)
+        stream = layer.read(".weight", DTYPES).reshape(-1).view(np.uint8)
         if len(stream) != packed_bytes(n * k, 4):
             raise InputError(
                 f"weight has {len(stream)} bytes, but the quant_state's shape {[n, k]} "

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from precast._errors import InputError, UnsupportedError
 from precast._safetensors import as_path
 from precast._weights import QuantizedWeight
+from precast.checkpoints._activation import Activation
 from precast.checkpoints._awq import Awq
 from precast.checkpoints._bitnet import BitNet
 from precast.checkpoints._bitsandbytes import Bitsandbytes
@@ -20,7 +21,7 @@ from precast.checkpoints._modelopt import ModelOpt
 from precast.checkpoints._mxfp4 import Mxfp4
 from precast.checkpoints._reader import Reader
 from precast.checkpoints._settings import Settings, find_settings
-from precast.checkpoints._tensors import FLOATS, Layer, Tensors
+from precast.checkpoints._tensors import Layer, Tensors
 
 _READERS: dict[str, type[Reader]] = {
     "awq": Awq,
@@ -79,12 +80,14 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
         return QuantizedWeight._of(parts)
 
     def bias(self, name: str) -> NDArray[Any] | None:
-        """A layer's bias as it is stored, [N] or [E, N], or None if it has none."""
+        """What a layer adds to its product, [N] or [E, N], or None if it has no bias."""
         with self._reading(name) as layer:
-            for stem, suffix in ((name, ".bias"), (name.removesuffix("_weight"), "_bias")):
-                if stem + suffix in self._tensors:
-                    return Layer(stem, layer.tensors).read(suffix, FLOATS)
-        return None
+            return self._reader.bias(layer)
+
+    def activation(self, name: str) -> Activation | None:
+        """How the maker quantises a layer's inputs, or None if they stay 16-bit floats."""
+        with self._reading(name) as layer:
+            return self._reader.activation(layer)
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Layer]:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from precast._errors import InputError, UnsupportedError
 from precast._formats import group_count, pack_rows
 from precast._parts import Parts
+from precast.checkpoints._activation import Activation, static_scale, unsupported_activations
 from precast.checkpoints._floats import read_fp8, read_mxfp4, read_nvfp4
 from precast.checkpoints._integers import integer_parts, stream_bytes, stream_fields, word_count
 from precast.checkpoints._reader import Reader
@@ -24,6 +25,7 @@ _FORMATS: dict[str, tuple[str, int | None, int | None]] = {
 }
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 _FIRST_WITH_BIT_STREAM = (0, 18)
+_ACTIVATION_TYPES = {("int", 8): "int8", ("int", 4): "int4", ("float", 8): "fp8_e4m3"}
 
 
 class CompressedTensors(Reader):
@@ -40,7 +42,7 @@ class CompressedTensors(Reader):
                 )
 
     def read(self, layer: Layer) -> Parts:
-        group = self._group_for(layer.name)
+        group = self._group_for(layer.name, "weights")
         scheme = group.section("weights")
         layout = self._layout(group, scheme)
         if layout in ("pack-quantized", "int-quantized"):
@@ -53,8 +55,31 @@ class CompressedTensors(Reader):
             return read_mxfp4(layer, ".weight_packed", ".weight_scale")
         return read_nvfp4(layer, ".weight_packed", ".weight_global_scale", divides=True)
 
-    def _group_for(self, name: str) -> Settings:
-        """The group that targets a layer most closely: by name, by pattern, then by class."""
+    def activation(self, layer: Layer) -> Activation | None:
+        scheme = self._group_for(layer.name, "input_activations").section("input_activations")
+        if not scheme.values or (bits := scheme.integer("num_bits")) >= 16:
+            return None
+        kind, strategy = scheme.text("type", default="int"), scheme.text("strategy", default="")
+        if (dtype := _ACTIVATION_TYPES.get((kind, bits))) is None:
+            raise unsupported_activations(f"{bits}-bit {kind} activations")
+        if not scheme.flag("symmetric", default=True):
+            raise unsupported_activations("activations with zero points")
+        is_dynamic = scheme.flag("dynamic")
+        has_groups = strategy == "group" or (not strategy and scheme.get("group_size") is not None)
+        group_size = scheme.group_size("group_size") if has_groups else None
+        strategies = ("", "tensor", "token", "group") if is_dynamic else ("", "tensor")
+        if strategy not in strategies or (group_size and not (is_dynamic and bits == 8)):
+            when = "dynamic" if is_dynamic else "static"
+            raise unsupported_activations(f"{when} {dtype} activations by {strategy or 'group'}")
+        codes = layer.one_of(".weight", ".weight_packed")
+        scale = None if is_dynamic else static_scale(layer, ".input_scale", codes)
+        return Activation(dtype, group_size, scale)
+
+    def _group_for(self, name: str, subject: str) -> Settings:
+        """The group that targets a layer most closely: by name, by pattern, then by class.
+
+        Groups that are equally close must agree on `subject`, which is one of their keys.
+        """
         section = self.settings.section("config_groups")
         groups = {key: section.section(key) for key in section.values}
         tests = (
@@ -73,7 +98,7 @@ class CompressedTensors(Reader):
             }
             if found:
                 first, *others = found.values()
-                if any(other.get("weights") != first.get("weights") for other in others):
+                if any(other.get(subject) != first.get(subject) for other in others):
                     raise InputError(
                         f"the config groups {', '.join(found)} all target it, and they differ: "
                         "name the layer in the targets of one"

@@ -2,6 +2,7 @@
 
 from precast._errors import InputError
 from precast._parts import Parts
+from precast.checkpoints._activation import Activation, static_scale, unsupported_activations
 from precast.checkpoints._floats import read_fp8, read_mxfp4
 from precast.checkpoints._reader import Reader
 from precast.checkpoints._tensors import FP8, Layer
@@ -40,3 +41,17 @@ class Fp8(Reader):
             return read_fp8(layer, codes, scale, *self.settings.block("weight_block_size"))
         per_channel = layer.entry(scale).shape == (*layer.entry(codes).shape[:-1], 1)
         return read_fp8(layer, codes, scale, 1 if per_channel else None, None)
+
+    def activation(self, layer: Layer) -> Activation:
+        codes = "" if layer.has("") else ".weight"
+        if layer.entry(codes).dtype not in FP8:
+            raise unsupported_activations("FP8 activations with FP4 weights")
+        suffix = layer.one_of(".input_scale", ".activation_scale") if codes else "_activation_scale"
+        schemes = ("static", "dynamic") if layer.has(suffix) else ("dynamic", "static")
+        is_static = self.settings.require("activation_scheme", among=schemes) == "static"
+        has_blocks = self.settings.get("weight_block_size") is not None
+        return Activation(
+            f"fp8_{self.settings.text('fmt', default='e4m3')}",
+            self.settings.block("weight_block_size")[1] if has_blocks else None,
+            static_scale(layer, suffix, codes) if is_static else None,
+        )

@@ -1,16 +1,19 @@
 """Integer layers, which several formats share, in the simplest form that keeps their values."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precast._formats import INTEGER_BITS, group_count, pack_rows, packed_bytes, unpack_bits
+from precast._formats import (
+    GROUP_SIZES,
+    INTEGER_BITS,
+    group_count,
+    pack_rows,
+    packed_bytes,
+    unpack_bits,
+)
 from precast._parts import Parts, check_range
-
-KERNEL_TYPES = ("int4", "uint4")
-KERNEL_GROUP_SIZES = (None, 128, 64, 32)  # from the widest
 
 
 def word_count(fields: int, bits: int) -> int:
@@ -58,25 +61,8 @@ def integer_parts(
         if not np.array_equal(g_idx, np.arange(k) // (group_size or k)):
             group_index = g_idx.astype(np.int32)
     dtype = f"int{bits}" if zeros is None else f"uint{bits}"
-    parts = Parts(
+    if group_size not in GROUP_SIZES and (group_size or k) >= k:
+        group_size = None  # one group a row, whose size the kernels may not have
+    return Parts(
         packed, scales, zeros, dtype, k, group_size, block_rows=block_rows, group_index=group_index
     )
-    return _regroup_for_kernels(parts) if dtype in KERNEL_TYPES else parts
-
-
-def _regroup_for_kernels(parts: Parts) -> Parts:
-    """Repeat or reorder scales, if that gives groups that the kernels have: 256 is twice 128."""
-    if (
-        parts.group_size in KERNEL_GROUP_SIZES
-        and parts.group_index is None
-        and parts.block_rows == 1
-    ):
-        return parts
-    groups = parts.column_groups()
-    for size in KERNEL_GROUP_SIZES:
-        firsts = groups[:: size or parts.k]
-        if np.array_equal(groups, firsts.repeat(size or parts.k)[: parts.k]):
-            chosen = np.ix_(parts.row_blocks(), firsts)
-            arrays: dict[str, Any] = {name: a[chosen] for name, a in parts.group_arrays().items()}
-            return replace(parts, group_size=size, group_index=None, block_rows=1, **arrays)
-    return parts

@@ -2,6 +2,7 @@
 
 from precast._errors import InputError, UnsupportedError
 from precast._parts import Parts
+from precast.checkpoints._activation import Activation, static_scale, unsupported_activations
 from precast.checkpoints._floats import read_fp8, read_nvfp4
 from precast.checkpoints._reader import Reader
 from precast.checkpoints._tensors import FP8, Layer
@@ -24,3 +25,10 @@ class ModelOpt(Reader):
         if self.settings.text("quant_algo") == "fp8":
             return read_fp8(layer, ".weight", ".weight_scale", None, None)
         return read_nvfp4(layer, ".weight", ".weight_scale_2", divides=False)
+
+    def activation(self, layer: Layer) -> Activation | None:
+        if not layer.has(".input_scale"):
+            return None  # ModelOpt calibrates every input that it quantises
+        if self.settings.text("quant_algo") == "nvfp4":
+            raise unsupported_activations("NVFP4 activations")
+        return Activation("fp8_e4m3", scale=static_scale(layer, ".input_scale"))

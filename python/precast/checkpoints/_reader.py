@@ -1,10 +1,14 @@
 """What each checkpoint format provides."""
 
 from abc import ABC, abstractmethod
+from typing import Any
+
+from numpy.typing import NDArray
 
 from precast._parts import Parts
+from precast.checkpoints._activation import Activation
 from precast.checkpoints._settings import Settings
-from precast.checkpoints._tensors import Layer, Tensors
+from precast.checkpoints._tensors import FLOATS, Layer, Tensors
 
 
 class Reader(ABC):
@@ -20,3 +24,13 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, layer: Layer) -> Parts: ...
+
+    def bias(self, layer: Layer) -> NDArray[Any] | None:
+        for stem, suffix in ((layer.name, ".bias"), (layer.name.removesuffix("_weight"), "_bias")):
+            if stem + suffix in self.tensors:
+                return Layer(stem, self.tensors).read(suffix, FLOATS)
+        return None
+
+    def activation(self, layer: Layer) -> Activation | None:
+        """None where inputs stay 16-bit floats."""
+        return None

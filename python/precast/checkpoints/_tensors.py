@@ -19,6 +19,7 @@ FLOATS = ("F16", "BF16", "F32")
 FP8 = ("F8_E4M3", "F8_E5M2")
 
 _SUFFIX, _INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
+_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".gguf")
 
 
 class Tensors:
@@ -27,8 +28,7 @@ class Tensors:
     def __init__(self, folder: Path, path: Path, base_name: object) -> None:
         self._files: dict[Path, SafetensorsFile] = {}
         self._homes: dict[str, Path] = {}
-        named = path != folder and path.name.endswith((_SUFFIX, _INDEX_SUFFIX))
-        for source in [path] if named else _weight_files(folder, base_name):
+        for source in (_weight_files if path == folder else _files_with)(path, base_name):
             for name, home in self._listing(source).items():
                 if self._homes.setdefault(name, home) != home:
                     raise InputError(
@@ -159,6 +159,19 @@ def _squeezed(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
+def _files_with(path: Path, base_name: object) -> list[Path]:
+    """The files to read when the caller names one."""
+    if path.name.endswith(_OTHER_WEIGHTS):
+        raise UnsupportedError(f"{path} is not a safetensors file: convert it first")
+    if not path.name.endswith((_SUFFIX, _INDEX_SUFFIX)):
+        return _weight_files(path.parent, base_name)
+    # Alone, a shard could lack a layer's bias or input scale, and nothing would show it.
+    for index in sorted(path.parent.glob(f"[!.]*{_INDEX_SUFFIX}")):
+        if path.name in read_json(index).section("weight_map").values.values():
+            return [index]
+    return [path]
+
+
 def _weight_files(folder: Path, base_name: object) -> list[Path]:
     stems = [Path(base_name).name, "model"] if isinstance(base_name, str) else ["model"]
     for stem in stems:
@@ -168,6 +181,6 @@ def _weight_files(folder: Path, base_name: object) -> list[Path]:
     for suffix in (_INDEX_SUFFIX, _SUFFIX):
         if found := sorted(folder.glob(f"[!.]*{suffix}")):
             return found
-    if any(any(folder.glob(pattern)) for pattern in ("*.bin", "*.pt", "*.pth", "*.gguf")):
+    if any(any(folder.glob(f"*{suffix}")) for suffix in _OTHER_WEIGHTS):
         raise UnsupportedError(f"{folder} has weights, but not as safetensors: convert them first")
     raise InputError(f"{folder} has no safetensors files: pass the folder of a downloaded model")
