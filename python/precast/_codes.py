@@ -37,7 +37,7 @@ def parts_from_codes(
     per_group = (*experts, group_count(n, block_rows), group_count(k, group_size))
     given = {name: to_numpy(array, name) for name, array in optional.items() if array is not None}
 
-    arrays = _group_arrays(given, code_type, per_group)
+    arrays = group_arrays(given, code_type, per_group)
     if "table" in given:
         arrays["table"] = _copy_floats(given["table"], "table", np.float32)
     if "global_scale" in given:
@@ -60,7 +60,7 @@ def parts_from_codes(
     )
 
 
-def _group_arrays(
+def group_arrays(
     given: dict[str, NDArray[Any]], code_type: WeightType, shape: tuple[int, ...]
 ) -> dict[str, Any]:
     """Scales and zero points, where a single number stands for the whole tensor."""
