@@ -1,21 +1,31 @@
-"""4-bit layers, as their makers' own packages wrote them, on the GPU."""
+"""Layers as their makers' own packages wrote them, on the GPU."""
 
 from pathlib import Path
 
 import pytest
 
 import precast
-from support.gpu import assert_product, random_x, torch
+from precast._bench.tolerance import AVERAGE_ROUNDING
+from support.gpu import formats
+from support.layers import Layer
 
 GOLDEN = Path(__file__).resolve().parents[2].parent / "shared" / "checkpoints"
+FOLDERS = sorted(path.parent.name for path in GOLDEN.glob("*/expected.safetensors"))
 
 
-@pytest.mark.parametrize("folder", ["awq", "gptq_int4", "gptq_v2_int4", "ct_w4a16"])
+@pytest.mark.skipif(not FOLDERS, reason="the golden checkpoints are not beside this checkout")
+@pytest.mark.parametrize("folder", FOLDERS)
 def test_a_loaded_layer_runs(folder):
-    if not GOLDEN.is_dir():
-        pytest.skip("the golden checkpoints are not beside this checkout")
     (weight,) = precast.load_checkpoint(GOLDEN / folder).values()
-    ready = precast.prepare(weight, activation="float16")
-    for m in (1, 70):
-        x = random_x(m, weight.shape[1], dtype=torch.float16)
-        assert_product(precast.matmul(x, ready), x, weight)
+    weight = weight[0] if len(weight.shape) == 3 else weight
+    parts = weight._parts
+    found = formats(weight=weight.dtype, group_size=weight.group_size or 0)
+    if parts.block_rows == 1:
+        found = [format for format in found if format in formats(block_rows=1)]
+    if not found:
+        pytest.skip("the pack lacks this layer's format")
+    for format in found:
+        layer = Layer(weight, format)
+        if not layer.is_narrow:
+            layer.roundings += AVERAGE_ROUNDING**-2  # a whole group shares its scale's rounding
+        layer.assert_right(batches=(1, 70))

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import precast
-from support.gpu import assert_product, bounds, dense, random_weight, random_x, torch
+from support.gpu import assert_product, bounds, dense, random_weight, random_x, require, torch
+
+pytestmark = pytest.mark.usefixtures("plain_format")
 
 VIEWS = {
     "columns": lambda: random_x(9, 576)[:, :512],
@@ -20,6 +22,10 @@ VIEWS = {
     "batched slice": lambda: random_x(4, 7, 512)[:, 2:5],
     "five permuted axes": lambda: random_x(2, 3, 4, 3, 2, 512).permute(4, 3, 2, 1, 0, 5),
 }
+
+
+def grouping(group_size):
+    return f"g{group_size}" if group_size else "channel"
 
 
 @pytest.mark.parametrize("view", VIEWS)
@@ -43,18 +49,20 @@ def test_narrow_layers(n):
 
 @pytest.mark.parametrize("dtype", ["int4", "uint4"])
 @pytest.mark.parametrize("group_size", [32, 64, 128, None])
-@pytest.mark.parametrize("activation", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("activation", ["float16", "bfloat16"])
 def test_a_shape_in_no_table(dtype, group_size, activation):
+    require(f"{dtype}_{grouping(group_size)}_{activation}")
     weight = random_weight(1000, 1056, dtype, group_size)
     ready = precast.prepare(weight, activation=activation)
     for m in (1, 2, 3, 17, 33, 257, 4097):
-        x = random_x(m, 1056, dtype=activation)
+        x = random_x(m, 1056, dtype=getattr(torch, activation))
         assert_product(precast.matmul(x, ready), x, weight)
 
 
 @pytest.mark.parametrize("group_size", [32, 128, None])
 @pytest.mark.parametrize(("k", "world"), [(384, 2), (29568, 2), (29568, 4), (29568, 8), (381, 3)])
 def test_shards_cut_inside_groups(k, world, group_size):
+    require(f"uint4_{grouping(group_size)}_bfloat16")
     weight, x = random_weight(72, k, "uint4", group_size), random_x(5, k)
     for rank, (part, values) in enumerate(
         zip(x.chunk(world, 1), dense(weight).chunk(world, 1), strict=True)
@@ -67,6 +75,7 @@ def test_shards_cut_inside_groups(k, world, group_size):
 @pytest.mark.parametrize("m", [1, 64])
 @pytest.mark.parametrize(("scale", "x_scale"), [(2.0**-20, 2.0**12), (2.0**24, 2.0**-20)])
 def test_scales_beyond_float16s_range(m, scale, x_scale):
+    require("int4_g128_float16")
     random = np.random.default_rng(0)
     codes = random.integers(-8, 8, (64, 512))
     scales = (random.integers(128, 256, (64, 4)) * 2.0**-10 * scale).astype(np.float32)
@@ -78,6 +87,7 @@ def test_scales_beyond_float16s_range(m, scale, x_scale):
 @pytest.mark.parametrize("scale_dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("group_size", [64, None])
 def test_every_scale_type(scale_dtype, group_size):
+    require(f"int4_{grouping(group_size)}_bfloat16")
     random = np.random.default_rng(0)
     scales = torch.tensor(random.integers(1, 99, (40, 256 // (group_size or 256))) / 64)
     weight = precast.QuantizedWeight.from_codes(
@@ -101,7 +111,9 @@ def test_nan_stays_in_its_own_row_and_beyond_k(m):
 
 def test_a_weight_of_more_than_two_to_the_31_elements():
     period = random_weight(4099, 8192)
-    packed, scales = (np.tile(part, (64, 1)) for part in (period._packed, period._scales))
+    packed, scales = (
+        np.tile(part, (64, 1)) for part in (period._parts.packed, period._parts.scales)
+    )
     weight = precast.QuantizedWeight._from_packed(
         packed, scales, None, dtype="int4", k=8192, group_size=128
     )

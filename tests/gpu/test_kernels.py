@@ -1,66 +1,58 @@
-"""Every kernel that the pack holds for this GPU, at the edges of its tiles."""
+"""Every matmul kernel that the pack holds for this GPU, at the edges of its tiles."""
 
 import functools
-import re
 
 import pytest
 
 import precast
-from precast._plans import WeightKind
-from precast._prepared import lay_out
-from support.gpu import bounds, dense, families, pack_under_test, random_weight, random_x, torch
+from support.gpu import families, outside, pack_under_test, random_x, torch, type_name
+from support.layers import Layer, assert_all_zero
 
 SPLITS = (1, 2, 3, 8)
-LONG_K = 128 * 67 + 64  # more steps than any ring has slots, and half of one more
+MANY_TILES = (1300, 8200, 320)  # several for each SM, and a short last band
 MARGIN = 2  # rows and columns around the output, which must stay untouched
 
 
-def cases(schedule):
-    """(M, N, K)"""
-    tokens, warp_rows, warps = map(int, re.search(r"_m(\d+)_n(\d+)x(\d+)", schedule).groups())
-    rows = warp_rows * warps
+def edge_sizes(tokens, rows, step):
+    """(M, N, K). The last K has more steps than any ring has slots, and half of one more."""
     return [
         (1, 1, 1),
-        (tokens - 1, rows - 1, 128),
-        (tokens, rows, 576),
+        (tokens - 1, rows - 1, step),
+        (tokens, rows, 4 * step + step // 2),
         (tokens + 1, rows + 1, 200),
-        (2 * tokens + 3, 2 * rows + 18, LONG_K),
+        (2 * tokens + 3, 2 * rows + 18, 67 * step + step // 2),
     ]
 
 
-@functools.lru_cache(maxsize=256)
-def operands(format, m, n, k):
-    kind = WeightKind.of_format(format, n, k)
-    weight, dtype = (
-        random_weight(n, k, kind.dtype, kind.group_size),
-        getattr(torch, kind.activation),
-    )
-    x, bias = random_x(m, k, dtype=dtype), random_x(n, dtype=dtype, seed=1)
-    ready = lay_out(weight, kind, 0, pack_under_test().plan(kind, 0))
-    return kind, ready, x, bias, bounds(x, dense(weight), bias)
+def runs(family):
+    for name, schedule in family["schedules"].items():
+        sizes = edge_sizes(schedule["tokens"], schedule["rows"], family["step_columns"])
+        splits = [split for split in SPLITS if split <= schedule["max_split"]]
+        yield from ((name, split, *size) for split in splits for size in sizes)
+        yield (name, 1, *MANY_TILES)
 
 
-def wrong_outputs(format, schedule, split, m, n, k):
-    kind, ready, x, bias, (exact, slack) = operands(format, m, n, k)
-    try:
-        ready._plan = pack_under_test().plan(kind, 0, schedule, split)
-    except precast.UnsupportedError:
-        pytest.skip("this card cannot run the schedule, so it is never chosen")
-    frame = torch.full((m + 2 * MARGIN, n + 2 * MARGIN), torch.nan, dtype=x.dtype, device="cuda")
-    y = precast.matmul(x, ready, bias, out=frame[MARGIN:-MARGIN, MARGIN:-MARGIN])
-    wrong = ~((y.double() - exact).abs() <= slack)
-    unrepeatable = precast.matmul(x, ready, bias) != y
-    return wrong.sum() + unrepeatable.sum() + ((~frame.isnan()).sum() - m * n).abs()
+@pytest.mark.parametrize("format", families())
+def test_tile_edges(format):
+    layer_of = functools.cache(functools.partial(Layer.of_format, format))
 
+    @functools.cache
+    def operands(m, n, k):
+        layer = layer_of(n, k)
+        x, bias = layer.random_x(m), random_x(n, dtype=layer.float_type, seed=1)
+        return layer, x, bias, layer.bounds(x, type_name(bias), bias)
 
-@pytest.mark.parametrize(
-    ("format", "schedule", "max_split"),
-    [(family["format"], *item) for family in families() for item in family["schedules"].items()],
-)
-def test_tile_edges(format, schedule, max_split):
-    sizes = cases(schedule)
-    if schedule.endswith("persistent"):  # several tiles for each SM, and a short last band
-        sizes.append((1300, 8200, 320))
-    runs = [(split, *size) for split in SPLITS if split <= max_split for size in sizes]
-    counts = torch.stack([wrong_outputs(format, schedule, *run) for run in runs]).tolist()
-    assert {run: count for run, count in zip(runs, counts, strict=True) if count} == {}
+    counts = {}
+    for run in runs(families()[format]):
+        schedule, split, m, n, k = run
+        layer, x, bias, bounds = operands(m, n, k)
+        try:
+            layer.ready._plan = pack_under_test().plan(layer.ready._kind, 0, schedule, split)
+        except precast.UnsupportedError:
+            continue  # this card cannot run the schedule, so it is never chosen
+        frame = bias.new_full((m + 2 * MARGIN, n + 2 * MARGIN), torch.nan)
+        y = layer.multiply(x, bias, out=frame[MARGIN:-MARGIN, MARGIN:-MARGIN])
+        counts["wrong", run] = outside(y, *bounds)
+        counts["unrepeatable", run] = (layer.multiply(x, bias) != y).sum()
+        counts["stray", run] = (~frame.isnan()).sum() - m * n
+    assert_all_zero(counts)

@@ -9,7 +9,10 @@ import pytest
 
 import precast
 from precast._plans import DTYPE_CODES
-from support.gpu import assert_product, random_weight, random_x, torch
+from support.gpu import assert_product, assert_same, on_gpu, random_weight, random_x, require, torch
+from support.layers import Layer, one_format_for_each_narrow_activation
+
+pytestmark = pytest.mark.usefixtures("plain_format")
 
 BATCHES = [1, 16, 64, 300]
 
@@ -27,6 +30,24 @@ def test_the_first_call_can_be_captured(m, k, dependent):
         graph.replay()
         assert torch.equal(y, precast.matmul(x, ready))
     assert_product(y, x, weight)
+
+
+@pytest.mark.parametrize("format", one_format_for_each_narrow_activation())
+@pytest.mark.parametrize("dependent", [False, True])
+def test_a_call_that_quantises_x_can_be_captured(format, dependent):
+    layer, graph = (
+        Layer.of_format(format, 520, 1024, dependent_launch=dependent),
+        torch.cuda.CUDAGraph(),
+    )
+    inputs = [random_x(m, 1024) for m in BATCHES]
+    with torch.cuda.graph(graph):
+        outputs = [precast.matmul(x, layer.ready) for x in inputs]
+    for seed in (1, 2):
+        for x in inputs:
+            x.copy_(random_x(*x.shape, seed=seed) * seed)
+        graph.replay()
+        for x, y in zip(inputs, outputs, strict=True):
+            assert_same(y, layer.multiply(layer.quantized(x)))
 
 
 def test_freeing_a_weight_does_not_break_a_capture():
@@ -74,20 +95,34 @@ def test_results_repeat_bit_for_bit(n, k):
         assert int(sum((precast.matmul(x, ready) != first).sum() for _ in range(200))) == 0
 
 
-@pytest.mark.parametrize(("n", "k"), [(512, 8192), (4096, 4096), (28672, 4096), (1000, 1056)])
-@pytest.mark.parametrize(
-    ("dtype", "group_size", "activation"),
-    [("int4", 128, torch.bfloat16), ("uint4", 128, torch.float16), ("uint4", 32, torch.bfloat16)],
-)
-def test_batch_invariance(n, k, dtype, group_size, activation):
-    weight, x = random_weight(n, k, dtype, group_size), random_x(4100, k, dtype=activation)
-    ready = precast.prepare(weight, activation=activation, batch_invariant=True)
-    whole = precast.matmul(x, ready)
-    assert_product(whole[:8], x[:8], weight)
+def assert_batch_invariant(layer):
+    x = random_x(4100, layer.k, dtype=layer.float_type)
+    whole = precast.matmul(x, layer.ready)
+    assert int(layer.wrong(whole[:8], layer.quantized(x[:8]))) == 0
     for m in (1, 7, 16, 17, 33, 64, 100, 200, 1000):
-        for first in (0, 5, 3001):
-            rows = slice(first, first + m)
-            assert torch.equal(precast.matmul(x[rows], ready), whole[rows])
+        slices = [slice(first, first + m) for first in (0, 5, 3001)]
+        differences = [(precast.matmul(x[r], layer.ready) != whole[r]).sum() for r in slices]
+        assert int(sum(differences)) == 0
+
+
+@pytest.mark.parametrize(("n", "k"), [(512, 8192), (4096, 4096), (28672, 4096), (1000, 1056)])
+def test_batch_invariance_at_many_shapes(n, k):
+    assert_batch_invariant(Layer.of_format("int4_g128_bfloat16", n, k, batch_invariant=True))
+
+
+@pytest.mark.parametrize(
+    "format",
+    [
+        "uint4_g128_float16",
+        "uint4_g32_bfloat16",
+        "dense_channel_bfloat16",
+        "nvfp4_g16_bfloat16",
+        *one_format_for_each_narrow_activation(),
+    ],
+)
+@pytest.mark.parametrize(("n", "k"), [(512, 8192), (1000, 1056)])
+def test_batch_invariance_in_other_formats(format, n, k):
+    assert_batch_invariant(Layer.of_format(format, n, k, batch_invariant=True))
 
 
 @pytest.mark.parametrize("m", BATCHES)
@@ -112,13 +147,15 @@ def test_a_dependent_launch_sees_weights_that_were_just_written(m):
     weights, x = [random_weight(4096, 1024, seed=seed) for seed in (1, 2)], random_x(m, 1024)
     expected = [precast.matmul(x, precast.prepare(weight)) for weight in weights]
     ready = precast.prepare(weights[0], dependent_launch=True)
-    sources = [[torch.tensor(part).cuda() for part in (w._packed, w._scales)] for w in weights]
+    sources = [
+        {"codes": on_gpu(w._parts.packed), "scales": on_gpu(w._parts.scales)} for w in weights
+    ]
     graph, results = torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
         stream = torch.cuda.current_stream().cuda_stream
         for turn in range(20):
-            codes, scales = (part.data_ptr() for part in sources[turn % 2])
-            ready._plan.prepare(codes, scales, DTYPE_CODES["float32"], 0, ready._address, stream)
+            addresses = {name: part.data_ptr() for name, part in sources[turn % 2].items()}
+            ready._plan.prepare(addresses, DTYPE_CODES["float32"], ready._address, stream)
             results.append(precast.matmul(x, ready))
     graph.replay()
     assert all(torch.equal(y, expected[turn % 2]) for turn, y in enumerate(results))
@@ -144,6 +181,7 @@ def test_fork_after_import_with_no_compiler_no_home_and_no_ptx(monkeypatch, tmp_
 def test_the_weights_device_need_not_be_current():
     if torch.cuda.device_count() < 2:
         pytest.skip("this needs two GPUs")
+    require("int4_g64_bfloat16")
     weight, x = random_weight(4096, 4096, group_size=64), random_x(4, 4096)
     precast.matmul(x, precast.prepare(weight))
     second = precast.prepare(weight, device="cuda:1")

@@ -1,4 +1,4 @@
-"""Random layers and an element-by-element check, for the tests that need a GPU."""
+"""The pack under test, plain 4-bit operands, and an element-by-element check on a GPU."""
 
 import functools
 import os
@@ -9,14 +9,13 @@ import pytest
 
 import precast
 from precast import _driver
-from precast._bench.health import runnable_families
+from precast._bench import tolerance
+from precast._bench.health import runnable_formats
 from precast._plans import Pack, built_in_pack
 
 torch = pytest.importorskip("torch")
 if not torch.cuda.is_available():
     pytest.skip("there is no CUDA GPU", allow_module_level=True)
-
-UNIT_ROUNDOFF = {torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8}
 
 
 @functools.cache
@@ -26,8 +25,45 @@ def pack_under_test():
     return Pack(Path(path)) if path else built_in_pack()
 
 
+@functools.cache
+def _runnable():
+    return {item.format: item for item in runnable_formats(pack_under_test(), _driver.device(0))}
+
+
+def formats(**facts):
+    """Those that this GPU can run, and whose description has these values."""
+    described = pack_under_test().description["formats"]
+    return [name for name in _runnable() if described[name].items() >= facts.items()]
+
+
 def families():
-    return list(runnable_families(pack_under_test(), _driver.device(0)))
+    """By the format that stands for each."""
+    return {name: item.family for name, item in _runnable().items() if item.leads}
+
+
+def require(*names):
+    if missing := [name for name in names if name not in _runnable()]:
+        pytest.skip(f"the pack lacks {', '.join(missing)} for this GPU")
+
+
+def on_gpu(array):
+    """torch takes only NumPy's own types, so every array crosses as bytes."""
+    raw = torch.from_numpy(np.array(array, order="C", ndmin=1).view(np.uint8)).to("cuda")
+    return raw.view(getattr(torch, array.dtype.name)).reshape(array.shape)
+
+
+def type_name(tensor):
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def outside(y, exact, slack):
+    """How many outputs are wrong. The count stays on the GPU, since waiting for it is slow."""
+    assert y.shape == exact.shape
+    return (~((y.double() - exact).abs() <= slack)).sum()
+
+
+def assert_same(y, expected):
+    torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def random_weight(n, k, dtype="int4", group_size=128, seed=0):
@@ -49,17 +85,16 @@ def random_x(*shape, dtype=torch.bfloat16, seed=0):
 
 
 def dense(weight):
-    return torch.from_numpy(weight.dequantize()).cuda().double()
+    return on_gpu(weight.dequantize()).double()
 
 
 def bounds(x, values, bias=None):
-    """The exact product, and its slack: the result's rounding, and 7 sigma of the weights'."""
+    """The exact product and its slack, for a 16-bit x and weights that are rounded once."""
     exact = x.double() @ values.T + (0 if bias is None else bias.double())
     spread = (x.double() ** 2 @ (values**2).T).sqrt()
-    return exact, UNIT_ROUNDOFF[x.dtype] * (exact.abs() + 3 * spread) + 2.0**-24
+    return exact, tolerance.slack(exact, spread, x.shape[-1], type_name(x), type_name(x), 1)
 
 
 def assert_product(y, x, weight, bias=None):
-    exact, slack = bounds(x, dense(weight), bias)
-    assert (y.shape, y.dtype) == (exact.shape, x.dtype)
-    assert int((~((y.double() - exact).abs() <= slack)).sum()) == 0
+    assert y.dtype == x.dtype
+    assert int(outside(y, *bounds(x, dense(weight), bias))) == 0

@@ -1,0 +1,20 @@
+"""support.gpu skips whatever imports it where there is no GPU, so the fixtures import it late."""
+
+import pytest
+
+from precast import _prepared
+
+
+@pytest.fixture(autouse=True)
+def prepare_uses_the_pack_under_test(monkeypatch):
+    from support.gpu import pack_under_test
+
+    monkeypatch.setattr(_prepared, "built_in_pack", pack_under_test)
+
+
+@pytest.fixture
+def plain_format():
+    """What `random_weight` and `prepare` give by default."""
+    from support.gpu import require
+
+    require("int4_g128_bfloat16")
