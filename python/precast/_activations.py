@@ -146,7 +146,8 @@ def quantize_activations(
     groups = column_groups(k, group_size, group_offset)
     with np.errstate(all="ignore"):
         if x_scale is None:
-            starts = np.flatnonzero(np.diff(groups, prepend=-1))
+            # A shard may start beyond x's first groups. Those get a scale that nothing uses.
+            starts = np.searchsorted(groups, np.arange(groups[-1] + 1))
             farthest = np.maximum.reduceat(np.abs(values), starts, axis=-1)
             scales = np.maximum(farthest / largest, _SMALLEST_SCALE)
         else:
