@@ -25,6 +25,7 @@ else:
 VERSION = 1
 DEFAULT_CATALOG = Path(__file__).parent / "catalogs" / "default.toml"
 DEFAULT_M = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
+ALL_FORMATS = "all"  # every weight format that the operator's activations can multiply
 SEARCHES = ("minimal", "basic", "full")  # from the narrowest
 DEFAULT_SEARCH = "full"
 LARGEST_SIZE = 2**31 - 256  # still a 32-bit integer when rounded up to a whole tile
@@ -211,14 +212,16 @@ def _read_operator(value: object, key: str) -> Operator:
             "shapes": "`shapes = [[N, K]]`",
         },
     )
-    activations = table.get("activations", list(WIDE_ACTIVATIONS))
+    written = table.get("activations", list(WIDE_ACTIVATIONS))
+    activations = _read_list(written, f"{key}.activations", _ACTIVATIONS.read)
+    if table["formats"] in (ALL_FORMATS, [ALL_FORMATS]):
+        formats = tuple(f for f in FORMATS.values() if f.activation_name in activations)
+    else:
+        weight_names = _read_list(table["formats"], f"{key}.formats", _WEIGHT_FORMATS.read)
+        formats = _product(weight_names, activations, key)
     return Operator(
         kind=_KINDS.read(table["kind"], f"{key}.kind"),
-        formats=_product(
-            _read_list(table["formats"], f"{key}.formats", _WEIGHT_FORMATS.read),
-            _read_list(activations, f"{key}.activations", _ACTIVATIONS.read),
-            key,
-        ),
+        formats=formats,
         shapes=_read_shapes(table["shapes"], f"{key}.shapes"),
         m=tuple(sorted(_read_list(table.get("m", list(DEFAULT_M)), f"{key}.m", _read_size))),
         search=_SEARCHES.read(table.get("search", DEFAULT_SEARCH), f"{key}.search"),
