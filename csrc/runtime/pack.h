@@ -11,7 +11,7 @@
 
 namespace precast {
 
-inline constexpr size_t kMaxArguments = 32;
+inline constexpr size_t kMaxArguments = 48;
 inline constexpr size_t kMaxTensorMaps = 4;
 inline constexpr size_t kMaxTensorRank = 5;
 inline constexpr int64_t kMaxSplit = 8;

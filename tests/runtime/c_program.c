@@ -13,6 +13,13 @@ static void check(precast_status status) {
   exit((int)status);
 }
 
+/* Makes a struct an older, shorter one, with rubbish behind it. */
+static void shrink(void* arguments, size_t size) {
+  size_t* struct_size = arguments;
+  memset((char*)arguments + size, 0x5A, *struct_size - size);
+  *struct_size = size;
+}
+
 int main(int argc, char** argv) {
   const int64_t n = atoll(argv[1]), k = atoll(argv[2]), m = atoll(argv[3]);
   if (precast_abi_version() != PRECAST_ABI_VERSION) return 99;
@@ -23,6 +30,8 @@ int main(int argc, char** argv) {
   desc.group_size = MISTAKE("group") ? 48 : 128;
   desc.activation = PRECAST_BFLOAT16;
   if (MISTAKE("size")) desc.struct_size = 0;
+  if (MISTAKE("odd size")) desc.struct_size = 60;
+  if (MISTAKE("version 1")) shrink(&desc, 56);
   precast_plan* plan;
   check(precast_plan_create(pack, MISTAKE("null") ? NULL : &desc, &plan));
   precast_pack_close(pack);
@@ -32,12 +41,14 @@ int main(int argc, char** argv) {
   prepare.prepared = (char*)AT(3) + 8 * MISTAKE("alignment");
   prepare.scale_dtype = PRECAST_FLOAT32;
   prepare.stream = (void*)7;
+  if (MISTAKE("version 1")) shrink(&prepare, 56);
   check(precast_prepare(plan, &prepare));
 
   const int64_t x_shape[] = {m, k}, y_shape[] = {m, n};
   precast_tensor x = {NULL, x_shape, NULL, 2, PRECAST_BFLOAT16};
   const precast_tensor y = {AT(5), y_shape, NULL, 2, PRECAST_BFLOAT16};
   precast_matmul_args args = {.struct_size = sizeof args, .x = &x};
+  if (MISTAKE("version 1")) shrink(&args, 64);
   check(precast_workspace_bytes(plan, &args, &args.workspace_bytes));
   printf("%zu %zu\n", precast_prepared_bytes(plan), args.workspace_bytes);
   x.data = AT(4); /* the query needs no memory yet */

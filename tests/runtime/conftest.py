@@ -10,7 +10,22 @@ from urllib.parse import unquote, urlparse
 
 import pytest
 
+from precast_build.architectures import ARCHITECTURES
+from precast_build.build import build_pack
+from precast_build.catalog import Catalog, Operator
+from precast_build.problem import FORMATS
 from support.machine import Machine
+
+# One of each kind that the dispatcher treats differently. Most of them share their kernels.
+WIDE_FORMATS = {
+    "sm_90a": """
+        int4_g128_bfloat16 int4_channel_bfloat16 int4_g32_bfloat16 uint4f_g128_bfloat16
+        nf4_g64_bfloat16 table4_g64_bfloat16 mxfp4_g32_bfloat16 dense_channel_bfloat16
+        int8_channel_int8 int4_channel_int4
+        fp8_e4m3_block_fp8_e4m3_g128 fp8_e4m3_g128_fp8_e4m3_g128
+    """,
+    "sm_80": "int4_channel_int4",  # which reads x's nibbles as they are
+}
 
 
 @pytest.fixture(scope="session")
@@ -40,3 +55,22 @@ def machine(clean_python, fake_driver, tmp_path):
 @pytest.fixture
 def process(machine):
     return machine.start()
+
+
+@pytest.fixture(scope="session")
+def wide_packs(tmp_path_factory):
+    """By architecture. They are not in the wheel, where each kernel is compiled four times."""
+    folder = tmp_path_factory.mktemp("packs")
+    for architecture, names in WIDE_FORMATS.items():
+        formats = tuple(FORMATS[name] for name in names.split())
+        operator = Operator("matmul", formats, ((256, 1024),), (1,), "minimal")
+        catalog = Catalog((ARCHITECTURES[architecture],), (operator,))
+        (folder / architecture).write_bytes(build_pack(catalog, []))
+    return {architecture: folder / architecture for architecture in WIDE_FORMATS}
+
+
+@pytest.fixture
+def wide(process, wide_packs):
+    """A process whose pack has many kinds of format."""
+    process.use_pack(wide_packs["sm_90a"])
+    return process

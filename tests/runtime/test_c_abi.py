@@ -14,13 +14,22 @@ CODES, SCALES, PREPARED, X, Y, WORKSPACE = (index << 40 for index in range(1, 7)
 INPUT_ERROR, UNSUPPORTED_ERROR, DRIVER_ERROR, PACK_ERROR = 1, 2, 3, 4
 
 
-@pytest.fixture(scope="module")
-def program(package, tmp_path_factory):
+def compiled(name, package, tmp_path_factory):
     path, library = tmp_path_factory.mktemp("c") / "program", package / "lib"
     command = [os.environ.get("CC", "cc"), "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
-    command += [Path(__file__).with_name("c_program.c"), "-I", package / "include", "-o", path]
+    command += [Path(__file__).with_name(name), "-I", package / "include", "-o", path]
     subprocess.run([*command, "-L", library, "-lprecast", f"-Wl,-rpath,{library}"], check=True)
     return path
+
+
+@pytest.fixture(scope="module")
+def program(package, tmp_path_factory):
+    return compiled("c_program.c", package, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def preparer(package, tmp_path_factory):
+    return compiled("c_prepare.c", package, tmp_path_factory)
 
 
 @pytest.mark.parametrize(("n", "k", "m"), [(100, 256, 3), (262144, 8192, 1), (2**20, 2**14, 300)])
@@ -32,16 +41,24 @@ def test_it_prepares_and_multiplies(machine, program, n, k, m):
     assert {launch.stream for launch in launches} == {7}
     assert preparation[-1].values("codes", "scales", "weight") == (CODES, SCALES, PREPARED)
     product.assert_follows_facts(
-        **{"M": m, "N": n, "K": k, "split": product.cluster, "processors": HOPPER.processors},
-        **{"x": X, "x_stride": k, "y": Y, "y_stride": n, "weight": PREPARED},
+        **{"M": m, "N": n, "K": k, "split": product.split, "processors": HOPPER.processors},
+        **{"x": X, "x_stride": 2 * k, "y": Y, "y_stride": 2 * n, "y_dtype": 2, "weight": PREPARED},
     )
+
+
+def test_a_program_that_was_built_with_the_first_header(machine, program):
+    """Its structs end sooner, and whatever follows them must not be read."""
+    new = machine.run(program, 100, 250, 3), machine.launches()
+    old = machine.run(program, 100, 250, 3, "version 1"), machine.launches()
+    assert (old[0].returncode, old[0].stdout, old[1]) == (0, new[0].stdout, new[1])
+    assert [launch.role for launch in old[1][-2:]] == ["gather", "matmul"]
 
 
 def test_it_is_told_what_workspace_to_bring(machine, program):
     workspace_bytes = int(machine.run(program, 100, 250, 3).stdout.split()[1])
     gather, product = machine.launches()[-2:]
     assert workspace_bytes == 3 * 256 * 2
-    assert gather.values("x", "y", "y_stride") == (X, WORKSPACE, 256)
+    assert gather.values("x", "y", "y_stride") == (X, WORKSPACE, 512)
     assert product.values("x") == (WORKSPACE,)
 
 
@@ -54,8 +71,9 @@ def test_it_is_told_what_workspace_to_bring(machine, program):
         ((100, 250, 3, "path"), PACK_ERROR, "cannot read the kernel pack absent.pack"),
         ((100, 250, 3, "group"), UNSUPPORTED_ERROR, "no kernels for int4_g48"),
         ((100, 250, 3, "size"), INPUT_ERROR, "desc->struct_size is 0"),
+        ((100, 250, 3, "odd size"), INPUT_ERROR, "desc->struct_size is 60"),
         ((100, 250, 3, "null"), INPUT_ERROR, "desc is null"),
-        ((100, 250, 3, "zeros"), INPUT_ERROR, "pass codes, scales and no zeros"),
+        ((100, 250, 3, "zeros"), INPUT_ERROR, "zeros is set, but this int4 weight has none"),
         ((100, 250, 3, "alignment"), INPUT_ERROR, "prepared is null or unaligned"),
         ((100, 250, 3, "small workspace"), INPUT_ERROR, "has 1535 bytes: pass the 1536"),
         ((100, 250, 3, "shared workspace"), INPUT_ERROR, "workspace overlaps an argument"),
@@ -73,3 +91,51 @@ def test_it_starts_without_a_driver(machine, program, no_driver):
     result = machine.run(program, 100, 256, 3)
     assert result.returncode == DRIVER_ERROR
     assert result.stderr.startswith("no NVIDIA driver was found")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        "int4 codes",
+        "int4 codes scales group_size=256 group_offset=255 global_scale",
+        "uint4f codes scales group_size=128 offsets",
+        "uint4f codes scales group_size=128 float_zeros",
+        "nf4 codes scales group_size=64 table",
+        "mxfp4 codes scales group_size=32 scale_dtype=9",
+        "int4 codes scales group_size=32 ordered_columns=288 column_order",
+        "fp8_e4m3 codes scales group_size=128 block_rows=64 activation=6 activation_group_size=128",
+    ],
+)
+def test_other_formats_are_prepared(machine, preparer, wide_packs, fields):
+    result = machine.run(preparer, wide_packs["sm_90a"], *fields.split())
+    assert (result.returncode, result.stderr) == (0, "")
+    assert [launch.role for launch in machine.launches()] == ["prepare_terms", "prepare_codes"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ("int4 scales", "codes is null, but this int4 weight needs it"),
+        ("int4 codes group_size=128", "scales is null, but this int4 weight needs it"),
+        ("int4 codes offsets", "offsets is set, but this int4 weight has none"),
+        ("int4 codes float_zeros", "float_zeros is set"),
+        ("int4 codes table", "table is set"),
+        ("int4 codes column_order", "column_order is set"),
+        ("int4 codes ordered_columns=256", "column_order is null"),
+        ("int4 codes scales scale_dtype=9", "(fp8_e8m0): pass int4's scales as float16, bfloat16"),
+        ("mxfp4 codes scales group_size=32", "(float32): pass mxfp4's scales as fp8_e8m0"),
+        ("nf4 codes scales group_size=64", "table is null, but this nf4 weight needs it"),
+        ("uint4f codes scales group_size=128", "float_zeros or offsets: pass exactly one"),
+        ("uint4f codes scales group_size=128 offsets float_zeros", "pass exactly one"),
+        ("uint4f codes scales group_size=128 offsets zeros", "zeros is set"),
+        ("int4 group_size=-128", "group_size is -128"),
+        ("int4 block_rows=-1", "block_rows is -1"),
+        ("int4 ordered_columns=255", "ordered_columns is 255: it must be 0, or from K = 256"),
+        ("int4 ordered_columns=256 group_size=32 group_offset=1", "beside a column order"),
+    ],
+)
+def test_a_weight_that_contradicts_itself(machine, preparer, wide_packs, fields, message):
+    result = machine.run(preparer, wide_packs["sm_90a"], *fields.split())
+    assert result.returncode == INPUT_ERROR
+    assert message in result.stderr
+    assert machine.launches() == []

@@ -16,7 +16,7 @@ from support.tuning import FORMAT, SCHEDULES
 
 CATALOG = load_catalog(SMALL_CATALOG)
 FAMILIES = plan_families(CATALOG, read_database(DEFAULT_DATABASE))
-FORMATS = sorted({family.format.name for family in FAMILIES})
+FORMATS = sorted({format.name for family in FAMILIES for format in family.served})
 KERNELS = len({target for family in FAMILIES for target in family.targets()})
 
 
@@ -59,15 +59,16 @@ def test_info_needs_no_driver(machine, no_driver):
 
 
 @pytest.mark.parametrize(("gpu", "architecture"), [(HOPPER, "sm_90a"), (UNKNOWN, "sm_120")])
-def test_check_runs_every_matmul_kernel_for_the_card(machine, gpu, architecture):
+def test_check_runs_every_kernel_for_the_card(machine, gpu, architecture):
     result = machine.precast("check", "--device", 1, gpus=[ADA, gpu])
     families = [family for family in FAMILIES if family.architecture.name == architecture]
     lines = [f"{family.format.name}: {len(family.schedules)} kernels ok" for family in families]
+    lines += [f"{f.name}: ok" for family in families for f in family.served if f != family.format]
     assert result.stdout.splitlines() == [*lines, f"Precast works on {gpu.name}."]
     assert result.returncode == 0
-    shipped = {kernel.name for f in families for kernel, _ in f.targets() if kernel.schedule}
+    shipped = {kernel.name for f in families for kernel, _ in f.targets()}
     launches = machine.launches()
-    assert {launch.name for launch in launches if launch.role == "matmul"} == shipped
+    assert {launch.name for launch in launches} == shipped
     assert {launch.device for launch in launches} == {1}
 
 
@@ -85,6 +86,33 @@ def test_check_names_a_bad_kernel(machine, fault, message):
     }
     assert re.search(r"^uint4_g32_float16: \d+ kernels ok$", result.stdout, re.M)
     assert result.stdout.endswith("Precast gives WRONG results on Fake Hopper.\n")
+
+
+def test_check_runs_every_format_and_the_quantising_kernels(machine, process, wide_packs):
+    description = process.description(wide_packs["sm_90a"])
+    result = machine.precast("check", "--pack", wide_packs["sm_90a"])
+    assert result.returncode == 0
+    assert sorted(re.findall(r"^(\w+): .*ok$", result.stdout, re.M)) == sorted(
+        description["formats"]
+    )
+    assert len({launch.name for launch in machine.launches()}) == description["kernels"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("crash", "it crashed with status -6"), ("hang", "it hung"), ("fault", r".*\(700\).*")],
+)
+def test_check_goes_on_after_a_kernel_that_stops_it(machine, fault, message):
+    bad = SCHEDULES[-1].name
+    formats = ("--format", FORMAT.name, "uint4_g32_float16")
+    settings = {fault: f"{FORMAT.name}_{bad}_kernel"}
+    result = machine.precast("check", *formats, "--timeout", 5, **settings)
+    expected = (
+        rf"{FORMAT.name}: \d+ kernels FAILED\n  {bad}, split 1, M = 1: {message}\n"
+        r"uint4_g32_float16: \d+ kernels ok\nPrecast gives WRONG results on Fake Hopper.\n"
+    )
+    assert re.fullmatch(expected, result.stdout)
+    assert result.returncode == 1
 
 
 def test_bench_prints_the_drivers_time_and_the_choice(machine, process):
@@ -106,6 +134,7 @@ def test_bench_prints_the_drivers_time_and_the_choice(machine, process):
         ("check --device 1", {}, "there is no device cuda:1"),
         ("check --pack absent", {}, "cannot read the kernel pack absent"),
         ("bench --format int3", {}, "there is no format 'int3': use int4_"),
+        ("check --format int3", {}, "there is no format 'int3': use int4_"),
         (
             "bench --shape 64 128 --m 1",
             {"wrong": "matmul"},

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from precast import DriverError, InputError, UnsupportedError
+from precast import DriverError, InputError, UnsupportedError, quantize
 from support.fake_cupy import CPU, Device, ndarray
 from support.machine import HOPPER, Gpu
 
@@ -59,12 +59,22 @@ def test_a_machine_that_cannot_run_it(machine, settings, kind, message):
             process.prepare(N, K)
 
 
-@pytest.mark.parametrize("format", ["uint4_g64_bfloat16", "int4_g128_float16"])
-def test_a_format_that_the_wheel_lacks(process, format):
-    weights, activation = format.rsplit("_", 1)
-    message = f"{weights} weights with {activation} .*only for .*int4_g128_bfloat16.*`formats`"
+@pytest.mark.parametrize(
+    ("dtype", "group_size", "activation", "nearest"),
+    [
+        ("int4", 64, "bfloat16", "int4_channel_bfloat16, int4_g128_bfloat16"),
+        ("int4", 128, "float16", "int4_channel_bfloat16, int4_g128_bfloat16"),
+        ("int2", 128, "float16", "uint4 weights with float16"),
+        ("int8", 128, "int8", "other weights with bfloat16, float16"),
+    ],
+)
+def test_a_format_that_the_wheel_lacks(process, dtype, group_size, activation, nearest):
+    message = (
+        f"no kernels for {dtype}_g{group_size} weights with {activation} on Fake Hopper, "
+        f"and the nearest are for {nearest}: use one of those, or build a wheel .*release catalog"
+    )
     with pytest.raises(UnsupportedError, match=message):
-        process.prepare(N, K, format)
+        process.prepare_weight(quantize(np.ones((N, K)), dtype, group_size), activation)
 
 
 def test_a_device_that_is_not_there(process):
@@ -79,15 +89,15 @@ def test_a_device_that_is_not_there(process):
     ("name", "array", "message"),
     [
         ("x", ndarray(X, (M, K), dtype="float16"), "x is float16, .* for bfloat16: convert x"),
-        ("x", ndarray(X, (M, K), dtype="float32"), "x is float32: convert it"),
+        ("x", ndarray(X, (M, K), dtype="float32"), "x is float32, .* for bfloat16: convert x"),
         ("x", ndarray(X, (M, K), dtype="int16"), "x is int16: convert it"),
         ("x", ndarray(X, (M, K + 1)), r"x has shape \[4, 257\].*must have size 256"),
         ("x", ndarray(X, (0, K + 1)), r"x has shape \[0, 257\].*must have size 256"),
         ("x", ndarray(X, ()), "x has 0 axes: pass an array"),
         ("x", ndarray(X, (2**31, K)), "x has 2147483648 rows: pass at most"),
         ("x", ndarray(X, (M, K), (2**62, 1)), "x spans more than .*: check its shape"),
-        ("x", ndarray(0, (M, K)), "x has a null or odd address: pass"),
-        ("x", ndarray(X + 1, (M, K)), "x has a null or odd address: pass"),
+        ("x", ndarray(0, (M, K)), "x has a null or unaligned address: pass"),
+        ("x", ndarray(X + 1, (M, K)), "x has a null or unaligned address: pass"),
         ("x", ndarray(X, (M, K), device=Device(1)), "x is on cuda:1, .* on cuda:0: move x"),
         ("x", ndarray(X, (M, K), device_type=CPU), "x is not on a GPU, .*: move x"),
         ("x", np.zeros((M, K), np.float16), "weight is on a GPU: pass a torch, CuPy or JAX"),
@@ -97,7 +107,13 @@ def test_a_device_that_is_not_there(process):
         ("bias", ndarray(BIAS, (M, N)), r"bias has shape \[4, 64\]: pass .* shape \[64\]"),
         ("bias", ndarray(BIAS, (N,), device=Device(1)), "bias is on cuda:1, .*: move bias"),
         ("bias", 1.5, "bias is a float: pass a cupy array"),
-        ("out", ndarray(Y, (M, N), dtype="float16"), "out is float16, .*: convert out"),
+        ("out", ndarray(Y, (M, N), dtype="float64"), "out is float64: convert it"),
+        ("out", ndarray(Y, (M, N), dtype="float8_e5m2"), "out is fp8_e5m2: use float16"),
+        ("out", ndarray(Y, (M, N), dtype="int32"), "cannot be int32, .*: ask for a float"),
+        ("out", ndarray(Y + 2, (M, N), dtype="float32"), "out has a null or unaligned address"),
+        ("x_scale", ndarray(2**38, (1,), dtype="float32"), "has no scale: leave x_scale out"),
+        ("out_dtype", "float32", "out is bfloat16, but out_dtype is float32: leave"),
+        ("out_dtype", ["float32"], "result type .* is not supported: use"),
         ("out", ndarray(Y, (M, N + 1)), r"out has shape \[4, 65\].*must have size 64"),
         ("out", ndarray(Y, (M + 1, N)), r"out has shape \[5, 64\] .*must be equal"),
         ("out", ndarray(Y, (1, M, N)), r"out has shape \[1, 4, 64\] .*must be equal"),

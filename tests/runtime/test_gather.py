@@ -28,9 +28,10 @@ def assert_gathers(machine, process, x, weight, group_offset=0):
     assert y.shape == (*x.shape[:-1], N)
     assert {launch.role for launch in gathers} == {"gather"}
     assert {launch.stream for launch in launches} == {STREAM}
-    (width,) = gathers[0].values("y_stride")
+    width, row_bytes = gathers[0].values("width", "y_stride")
     assert width >= k + group_offset and width % 8 == 0
-    assert workspace.shape == (len(rows) * width,)
+    assert (workspace.shape, workspace.dtype) == ((len(rows) * row_bytes,), "uint8")
+    assert row_bytes == 2 * width
     assert product.values("x", "M", "y") == (workspace.address, len(rows), y.address)
 
     sources, targets = [], []
@@ -38,13 +39,13 @@ def assert_gathers(machine, process, x, weight, group_offset=0):
         assert launch.values("K", "group_offset", "column_stride") == (
             k,
             group_offset,
-            column_stride,
+            2 * column_stride,
         )
         source, target, middle, inner = launch.values("x", "y", "middle_rows", "inner_rows")
         strides = launch.values("outer_stride", "middle_stride", "x_stride")
         for row in range(launch.grid[0]):
             index = (row // inner // middle, row // inner % middle, row % inner)
-            sources.append(source + 2 * int(np.dot(index, strides)))
+            sources.append(source + int(np.dot(index, strides)))
             targets.append(target + 2 * row * width)
     assert sources == rows
     assert_array_equal(targets, workspace.address + 2 * width * np.arange(len(rows)))
@@ -73,11 +74,11 @@ def test_aligned_rows_at_one_stride_are_read_in_place(machine, process, x):
             "M": len(rows),
             "N": N,
             "K": K,
-            "split": launch.cluster,
+            "split": launch.split,
             "processors": HOPPER.processors,
         },
-        **{"x": X, "x_stride": (rows[1] - X) // 2 if rows[1:] else K},
-        **{"y": y.address, "y_stride": N, "weight": weight.address},
+        **{"x": X, "x_stride": rows[1] - X if rows[1:] else 2 * K},
+        **{"y": y.address, "y_stride": 2 * N, "y_dtype": 2, "weight": weight.address},
     )
 
 

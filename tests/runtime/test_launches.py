@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from precast._plans import DTYPE_CODES
 from precast_build.kernels import kernel as kernels
 from precast_build.kernels.layout import Layout, ceil_div
 from precast_build.problem import FORMATS
@@ -39,12 +40,13 @@ def test_a_call_is_one_launch_of_the_explained_kernel(machine, gpu, architecture
             assert (y.shape, y.dtype) == ((m, N), dtype)
             assert (choice.architecture, choice.origin) == (architecture, "modelled")
             assert (launch.name, launch.schedule.name) == (choice.kernel, choice.schedule)
-            assert (launch.stream, launch.cluster) == (STREAM, choice.split)
+            assert (launch.stream, launch.split) == (STREAM, choice.split)
             assert launch.values("M", "x", "y", "bias") == (m, X, y.address, BIAS)
             launch.assert_follows_facts(
                 **{"M": m, "N": N, "K": K, "split": choice.split, "processors": gpu.processors},
-                **{"x": X, "x_stride": K, "y": y.address, "y_stride": N},
-                **{"weight": weight.address, "bias": BIAS, "bias_stride": 1},
+                **{"x": X, "x_stride": 2 * K, "y": y.address, "y_stride": 2 * N},
+                **{"weight": weight.address, "bias": BIAS, "bias_stride": 2},
+                **dict.fromkeys(("y_dtype", "bias_dtype"), DTYPE_CODES[dtype]),
             )
             tiles = ceil_div(m, launch.schedule.tokens) * ceil_div(N, launch.schedule.rows)
             if launch.schedule.persistent:
@@ -57,12 +59,13 @@ def test_a_call_is_one_launch_of_the_explained_kernel(machine, gpu, architecture
 def test_prepare_lays_the_weight_out_and_keeps_one_buffer(machine, process, format):
     weight, format = process.prepare(33, 577, format), FORMATS[format]
     launches = machine.launches()
-    assert [item.name for item in launches] == [k.name for k in kernels.preparation(format)]
+    preparation = kernels.Helpers.of(format, format.kernel_format).preparation
+    assert [item.name for item in launches] == [kernel.name for kernel in preparation]
     assert weight.nbytes == Layout(format.kernel_format).total_bytes(33, 577)
     groups = ceil_div(577, format.group_size or 577)
-    for launch in launches:
-        described = launch.values("N", "K", "group_size", "groups", "weight")
-        assert described == (33, 577, format.group_size, groups, weight.address)
+    terms, codes = launches
+    assert terms.values("N", "group_size", "groups") == (33, format.group_size, groups)
+    assert codes.values("N", "K", "positions", "weight") == (33, 577, 577, weight.address)
 
     second = process.prepare(33, 577, format.name)
     names = [call["call"] for call in machine.calls()]
@@ -114,7 +117,7 @@ def test_a_narrow_weight_runs(machine, process, n):
     weight = process.prepare(n, 5120)
     for m in (1, 64):
         assert process.matmul(ndarray(X, (m, 5120)), weight).shape == (m, n)
-        assert machine.launches()[-1].values("M", "N", "y_stride") == (m, n, n)
+        assert machine.launches()[-1].values("M", "N", "y_stride") == (m, n, 2 * n)
 
 
 def test_out_and_bias_keep_their_strides(machine, process):
@@ -122,7 +125,7 @@ def test_out_and_bias_keep_their_strides(machine, process):
     assert process.matmul(ndarray(X, (5, K)), weight, ndarray(BIAS, (N,), (3,)), out) == out
     assert process.allocated() == []
     values = machine.launches()[-1].values("y", "y_stride", "bias", "bias_stride")
-    assert values == (Y + 2, N + 7, BIAS, 3)
+    assert values == (Y + 2, 2 * (N + 7), BIAS, 6)
     process.matmul(ndarray(X, (5, K)), weight)
     assert machine.launches()[-1].values("bias") == (0,)
 

@@ -86,7 +86,10 @@ def install_damaged(machine, package, damage):
 
 @pytest.mark.parametrize(
     "kernel",
-    [kernels.GATHER, kernels.matmul(tuning.FORMAT, tuning.SCHEDULES[-1])],
+    [
+        kernels.Helpers.of(tuning.FORMAT, tuning.FORMAT).gather,
+        kernels.matmul(tuning.FORMAT, tuning.SCHEDULES[-1]),
+    ],
     ids=["gather", "matmul"],
 )
 def test_a_flipped_bit_in_a_cubin_of_the_installed_library(machine, package, kernel):

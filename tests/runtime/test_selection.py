@@ -8,6 +8,7 @@ from precast_build.architectures import ARCHITECTURES
 from precast_build.build import build_pack
 from precast_build.emit import compiler
 from precast_build.kernels import kernel as kernels
+from precast_build.kernels.resources import arithmetic
 from precast_build.tune import space
 from precast_build.tune.model import modelled_nanoseconds
 from support import tuning
@@ -43,7 +44,7 @@ def random_size(generator, most):
         ({"gpu": "Smaller Hopper", "processors": 114}, "modelled"),
         ({"processors": 60}, "modelled"),  # a slice of the same card
         ({"architecture": "sm_100"}, "modelled"),
-        ({"format": "int4_channel_bfloat16"}, "modelled"),
+        ({"format": "uint4_g128_bfloat16"}, "modelled"),
         ({"format": "from_a_later_release"}, "modelled"),
         ({"n": N + 16}, "modelled"),
         ({"k": K + 128}, "modelled"),
@@ -125,8 +126,12 @@ def test_any_problem_gets_a_legal_choice_that_repeats(machine, gpu):
     generator = random.Random(gpu.capability)
     gpu = gpu._replace(processors=generator.randrange(1, 200, 2))
     first, second = machine.start(gpus=[gpu]), machine.start(gpus=[gpu])
-    families = {(f["architecture"], f["format"]): f for f in first.description()["families"]}
-    formats = first.description()["formats"]
+    families = {
+        (family["architecture"], name): family
+        for family in first.description()["families"]
+        for name in family["serves"]
+    }
+    formats = sorted(first.description()["formats"])
     for _ in range(15):
         n, k, format = *(random_size(generator, 2**19) for _ in "nk"), generator.choice(formats)
         batches = [random_size(generator, 2**31 - 1) for _ in range(10)]
@@ -134,7 +139,7 @@ def test_any_problem_gets_a_legal_choice_that_repeats(machine, gpu):
         assert choices == second.choices(None, n, k, batches[::-1], format)[::-1]
         for choice in choices:
             assert ARCHITECTURES[choice.architecture].runs_on(gpu.capability)
-            most = families[choice.architecture, format]["schedules"][choice.schedule]
+            most = families[choice.architecture, format]["schedules"][choice.schedule]["max_split"]
             assert 1 <= choice.split <= min(most, gpu.processors)
             assert shared_bytes(choice.kernel) <= gpu.shared_bytes
 
@@ -163,7 +168,9 @@ def test_a_batch_invariant_weight_sums_in_one_way_at_every_m(machine, gpu):
     for n, k in ((512, 8192), (1000, 1056)):
         weight = process.prepare(n, k, batch_invariant=True)
         choices = [process.explain(weight, m) for m in (1, 7, 64, 1000, 2**20)]
-        assert len({(kernels.parse(c.kernel).schedule.arithmetic, c.split) for c in choices}) == 1
+        assert (
+            len({(arithmetic(*kernels.parse(c.kernel).parameters), c.split) for c in choices}) == 1
+        )
 
 
 def test_a_winner_that_does_not_fit_the_card_is_passed_over(machine, pack_of):

@@ -3,6 +3,7 @@
 Requests and answers are pickles, so an error reaches the test as its own kind.
 """
 
+import ctypes
 import multiprocessing
 import pickle
 import sys
@@ -12,7 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 import precast
-from precast._plans import Pack, WeightKind
+from precast import _prepared
+from precast._plans import Pack
 from support import fake_cupy
 
 _weights = {}
@@ -25,22 +27,44 @@ class Weight:
     device: str
 
 
+def use_pack(path):
+    """From now on, `prepare` takes this file for the wheel's pack."""
+    pack = Pack(path)
+    _prepared.built_in_pack = lambda: pack
+
+
 def prepare(n, k, format="int4_g128_bfloat16", device="cuda:0", shard=None, **options):
-    kind = WeightKind.of_format(format, n, k)
+    kind = _prepared.built_in_pack().kind(format, n, k)
     weight = precast.quantize(np.ones((n, k), np.float32), kind.dtype, kind.group_size)
     weight = weight.shard(*shard) if shard else weight
-    ready = precast.prepare(weight, device, kind.activation, **options)
+    options["activation_group_size"] = kind.activation_group_size
+    return prepare_weight(weight, kind.activation, device, **options)
+
+
+def prepare_weight(weight, activation="bfloat16", device="cuda:0", **options):
+    ready = precast.prepare(weight, device, activation, **options)
     _weights[handle := Weight(ready._address, ready.nbytes, ready.device)] = ready
     return handle
+
+
+def keep_memory():
+    """From now on nothing is freed, so that `read` can see what `prepare` uploaded."""
+    _prepared._driver._free = lambda *arguments: None
+
+
+def read(address, shape, dtype):
+    """The fake driver's GPU memory is this process's own."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.frombuffer(ctypes.string_at(address, size), dtype).reshape(shape)
 
 
 def forget(weight):
     del _weights[weight]
 
 
-def matmul(x, weight, bias=None, out=None, stream=0):
+def matmul(x, weight, bias=None, out=None, stream=0, **options):
     fake_cupy.stream.ptr = stream
-    return precast.matmul(x, _weights[weight], bias, out)
+    return precast.matmul(x, _weights[weight], bias, out, **options)
 
 
 def matmul_with_torch(shape, device, weight):
@@ -68,7 +92,8 @@ def description(pack=None):
 
 def choices(pack, n, k, batches, format="int4_g128_bfloat16", device=0):
     """What `explain` would say of a pack file. It needs no weight, so any size is quick."""
-    plan = Pack(pack).plan(WeightKind.of_format(format, n, k), device)
+    pack = Pack(pack)
+    plan = pack.plan(pack.kind(format, n, k), device)
     return [
         precast.Choice(**{key: value or None for key, value in plan.explain(m).items()})
         for m in batches

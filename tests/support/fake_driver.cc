@@ -5,7 +5,7 @@
 //   FAKE_CUDA_VERSION   such as 12080
 //   FAKE_CUDA_GPUS      name:capability:SMs:shared bytes, joined by ';' (default: one H100)
 //   FAKE_CUDA_FAIL      function:status
-//   FAKE_CUDA_CRASH, _HANG, _WRONG, _UNSTABLE, _FAST
+//   FAKE_CUDA_CRASH, _FAULT, _HANG, _WRONG, _UNSTABLE, _FAST
 //                       part of a kernel's name; that kernel behaves so
 #include <cuda.h>
 #include <elf.h>
@@ -45,6 +45,7 @@ namespace {
 
 std::mutex mutex;
 pid_t initialised_in = 0;
+bool faulted = false;  // as after an illegal address, every later call fails
 std::map<CUdeviceptr, size_t> allocations;
 thread_local std::vector<CUcontext> contexts;
 thread_local CUgraph capture = nullptr;
@@ -94,6 +95,7 @@ CUresult enter(const std::string& call, bool needs_context, const std::string& d
   if (const std::string fail = setting("FAIL"); fail.rfind(call + ":", 0) == 0) {
     return static_cast<CUresult>(std::stoi(fail.substr(call.size() + 1)));
   }
+  if (faulted) return CUDA_ERROR_ILLEGAL_ADDRESS;
   if (call == "cuDriverGetVersion") return CUDA_SUCCESS;
   if (call == "cuInit" && gpus().empty()) return CUDA_ERROR_NO_DEVICE;
   if (call == "cuInit" && !initialised_in) initialised_in = getpid();
@@ -181,8 +183,6 @@ FAKE(cuMemcpyHtoDAsync_v2, (CUdeviceptr to, const void* from, size_t size, CUstr
      std::memcpy(reinterpret_cast<void*>(to), from, size))
 FAKE(cuMemcpyDtoHAsync_v2, (void* to, CUdeviceptr from, size_t size, CUstream), true,
      std::memcpy(to, reinterpret_cast<void*>(from), size))
-FAKE(cuMemcpyDtoDAsync_v2, (CUdeviceptr, CUdeviceptr, size_t, CUstream), true, )
-FAKE(cuMemsetD8Async, (CUdeviceptr, unsigned char, size_t, CUstream), true, )
 FAKE(cuMemFree_v2, (CUdeviceptr address), true, const std::lock_guard lock(mutex);
      munmap(reinterpret_cast<void*>(address), allocations.at(address)), allocations.erase(address))
 FAKE(cuStreamBeginCapture_v2, (CUstream, CUstreamCaptureMode), true, capture = new CUgraph_st)
@@ -223,6 +223,16 @@ CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t size) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+  const uint64_t arguments[] = {to, from, size, reinterpret_cast<uintptr_t>(stream)};
+  return enter(__func__, true, ",\"arguments\":" + list(arguments, 4));
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t size, CUstream stream) {
+  const uint64_t arguments[] = {to, byte, size, reinterpret_cast<uintptr_t>(stream)};
+  return enter(__func__, true, ",\"arguments\":" + list(arguments, 4));
+}
+
 // A launch logs the map as its address.
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank,
                                 void* address, const cuuint64_t* dims, const cuuint64_t* strides,
@@ -248,31 +258,34 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     arguments.push_back(size == 4 ? *static_cast<const int32_t*>(value)
                                   : *static_cast<const int64_t*>(value));
   }
-  unsigned cluster = 1, overlaps = 0;
+  unsigned cluster[] = {1, 1, 1}, overlaps = 0;
   for (unsigned index = 0; index < config->numAttrs; ++index) {
     const CUlaunchAttribute& attribute = config->attrs[index];
-    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) cluster = attribute.value.clusterDim.y;
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
+      std::memcpy(cluster, &attribute.value.clusterDim, sizeof cluster);
+    }
     overlaps |= attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   }
   const unsigned grid[] = {config->gridDimX, config->gridDimY, config->gridDimZ};
   const std::string& name = function->name;
   std::ostringstream details;
   details << ",\"kernel\":\"" << name << "\",\"grid\":" << list(grid, 3)
-          << ",\"threads\":" << config->blockDimX << ",\"cluster\":" << cluster
+          << ",\"threads\":" << config->blockDimX << ",\"cluster\":" << list(cluster, 3)
           << ",\"overlaps\":" << overlaps << ",\"shared_bytes\":" << config->sharedMemBytes
           << ",\"stream\":" << reinterpret_cast<uintptr_t>(config->hStream)
           << ",\"arguments\":" << list(arguments.data(), arguments.size());
   ENTER(true, details.str());
   if (function->module->context != current()) return CUDA_ERROR_INVALID_HANDLE;
-  if (!grid[0] || !grid[1] || !grid[2] || grid[1] > 65535 || grid[2] > 65535 || grid[1] % cluster ||
-      config->sharedMemBytes > function->shared_limit) {
+  if (!grid[0] || !grid[1] || !grid[2] || grid[1] > 65535 || grid[2] > 65535 ||
+      grid[0] % cluster[0] || grid[1] % cluster[1] || config->sharedMemBytes > function->shared_limit) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   if (named_by("CRASH", name)) std::abort();
+  if (named_by("FAULT", name)) faulted = true;
   while (named_by("HANG", name)) pause();
   if (name.rfind("matmul", 0) == 0) last_matmul = name;
   if (name.rfind("compare", 0) == 0) imitate_compare(arguments);
-  (capture ? capture->microseconds : clock_microseconds) += (named_by("FAST", name) ? 5 : 10) + cluster;
+  (capture ? capture->microseconds : clock_microseconds) += (named_by("FAST", name) ? 5 : 10) + cluster[1];
   return CUDA_SUCCESS;
 }
 }

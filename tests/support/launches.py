@@ -1,7 +1,6 @@
 """A launch in the fake driver's log, read with the launch facts that the generator emitted."""
 
 import functools
-import math
 from types import SimpleNamespace
 
 from precast_build.emit import compiler
@@ -9,13 +8,15 @@ from precast_build.emit.launch import TensorMap
 from precast_build.expression import evaluate
 from precast_build.kernels import kernel as kernels
 
+_parse = functools.cache(kernels.parse)
+
 
 class Launched(SimpleNamespace):
     """Its attributes are the keys of the log's line, and `maps`."""
 
-    @functools.cached_property
+    @property
     def _parsed(self):
-        return kernels.parse(self.kernel.removesuffix("_kernel"))
+        return _parse(self.kernel.removesuffix("_kernel"))
 
     @functools.cached_property
     def facts(self):
@@ -31,7 +32,12 @@ class Launched(SimpleNamespace):
 
     @property
     def schedule(self):
-        return self._parsed.schedule
+        _, schedule = self._parsed.parameters
+        return schedule
+
+    @property
+    def split(self):
+        return self.cluster[1]
 
     def values(self, *names):
         """The arguments that carry these variables of the dispatcher."""
@@ -47,7 +53,7 @@ class Launched(SimpleNamespace):
 
         facts = self.facts
         assert (self.kernel, self.threads) == (facts.symbol, facts.threads)
-        assert (self.grid, self.cluster) == (each(facts.grid), math.prod(each(facts.cluster)))
+        assert (self.grid, self.cluster) == (each(facts.grid), each(facts.cluster))
         assert self.shared_bytes == facts.shared_bytes
         assert self.arguments == each(map(_variable, facts.arguments))
         assert self.maps == [
