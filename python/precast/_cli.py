@@ -61,7 +61,7 @@ def _pack(arguments: argparse.Namespace) -> Pack:
 
 def _known_format(pack: Pack, name: str) -> str:
     if name not in (formats := sorted(pack.description["formats"])):
-        nearest = difflib.get_close_matches(name, formats, n=5, cutoff=0)
+        nearest = sorted(difflib.get_close_matches(name, formats, n=5, cutoff=0))
         raise InputError(
             f"there is no format {name!r}: use {', '.join(nearest)}, "
             "or another that `precast info` lists"

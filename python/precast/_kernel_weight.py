@@ -17,7 +17,7 @@ from precast._plans import Pack, WeightKind
 Arrays = dict[str, NDArray[Any]]  # under the names of precast_prepare_args
 
 _SMALLEST_TILE = 16  # the columns of a group, and the rows of a block, are multiples of this
-_LARGEST_GROUP = 2**31 - 1
+_USUAL_GROUP, _LARGEST_GROUP = 128, 2**31 - 1
 _BITS_PER_GROUP = 24  # about what a scale and a zero point take, once prepared
 
 # Any other part must be absent, so that one which is added later is refused by default.
@@ -114,12 +114,13 @@ def _with_leanest_groups(
         positions = int((-(-counts // size)).sum()) * size
         return replace(kind, group_size=size, group_offset=0, ordered_columns=positions)
 
-    def row_bits(size: int) -> float:
-        return padded(size).ordered_columns * (parts.code_type.bits + _BITS_PER_GROUP / size)
+    def row_bits(candidate: WeightKind) -> float:
+        own_format = formats[pack.family(candidate, ordinal)["format"]]  # may have smaller groups
+        bits: float = parts.code_type.bits + _BITS_PER_GROUP / own_format["group_size"]
+        return candidate.ordered_columns * bits
 
-    sizes = {format["group_size"] for format in pack.description["formats"].values()}
-    candidates = sorted((sizes | {_SMALLEST_TILE}) - {0}, key=lambda size: (row_bits(size), -size))
-    for size in candidates:
-        if pack.serves(padded(size), ordinal):
-            return padded(size)
-    return padded(candidates[0])  # making its plan says what the pack lacks
+    formats = pack.description["formats"]
+    sizes = sorted({format["group_size"] for format in formats.values()} - {0}, reverse=True)
+    served = [candidate for candidate in map(padded, sizes) if pack.serves(candidate, ordinal)]
+    # If there is none, making the plan says what the pack lacks.
+    return min(served, key=row_bits, default=padded(_USUAL_GROUP))

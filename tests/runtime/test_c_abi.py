@@ -37,9 +37,10 @@ def test_it_prepares_and_multiplies(machine, program, n, k, m):
     result = machine.run(program, n, k, m)
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout == f"{Layout(FORMAT).total_bytes(n, k)} 0\n"
-    *preparation, product = launches = machine.launches()
+    terms, codes, product = launches = machine.launches()
     assert {launch.stream for launch in launches} == {7}
-    assert preparation[-1].values("codes", "scales", "weight") == (CODES, SCALES, PREPARED)
+    assert terms.values("scales", "weight") == (SCALES, PREPARED)
+    assert codes.values("codes", "weight") == (CODES, PREPARED)
     product.assert_follows_facts(
         **{"M": m, "N": n, "K": k, "split": product.split, "processors": HOPPER.processors},
         **{"x": X, "x_stride": 2 * k, "y": Y, "y_stride": 2 * n, "y_dtype": 2, "weight": PREPARED},

@@ -100,7 +100,7 @@ def test_optional_parts_arrive_as_float32(wide, prepare, dtype, part, value):
     assert_array_equal(wide.read(addresses[part], expected.shape, "float32"), expected)
 
 
-@pytest.mark.parametrize(("rank", "world", "height"), [(1, 2, 64), (3, 8, 16), (5, 16, 8)])
+@pytest.mark.parametrize(("rank", "world", "height"), [(1, 2, 64), (5, 8, 16), (5, 16, 8)])
 def test_a_cut_inside_a_block_gives_lower_blocks(wide, prepare, rank, world, height):
     shard = weight_of("fp8_e4m3", 128, 384, block_rows=128).shard(0, rank, world)
     _, terms, _ = prepare(shard, **BLOCKS)
@@ -115,7 +115,7 @@ def test_a_cut_inside_a_block_gives_lower_blocks(wide, prepare, rank, world, hei
     [
         (weight_of("int4", 128, group_index=shuffled_groups(128)), 128, K),
         (weight_of("int4", 256, group_index=shuffled_groups(256)), 128, K),
-        (weight_of("int4", 64, group_index=shuffled_groups(64)), 32, K),
+        (weight_of("int4", 64, group_index=shuffled_groups(64)), 64, K),
         (weight_of("int4", 128, group_index=shuffled_groups(128)).shard(1, 1, 8), 32, 128),
         (weight_of("int4", 24), 32, 22 * 32),
         (weight_of("int4", 125, k=500), 128, 4 * 128),
@@ -151,7 +151,7 @@ def test_other_groups_become_a_column_order(wide, prepare, machine, weight, grou
         (weight_of("int4", 48), {}, "int4_g48 weights with bfloat16 .* int4_g32_bfloat16"),
         (weight_of("nf4", None), {}, "nf4_channel weights .* nearest are for nf4_g64_bfloat16:"),
         (weight_of("uint4", 128), {}, "uint4_g128 weights .* nearest are for dense, int4, "),
-        (weight_of("int2", 24), {}, "no kernels for int2_g32 weights with bfloat16"),
+        (weight_of("int2", 24), {}, "no kernels for int2_g128 weights with bfloat16"),
         (weight_of("int8", 128), {"activation": "int8"}, "nearest are for int8_channel_int8:"),
         (
             weight_of("fp8_e4m3", 128, block_rows=16),

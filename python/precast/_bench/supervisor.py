@@ -74,7 +74,7 @@ def supervise(
     cause = cause or f"it crashed with status {worker.returncode}"
     if running is None:
         raise DriverError(
-            f"the worker stopped between candidates ({cause}): fix that, and run again to resume"
+            f"the worker stopped outside any kernel ({cause}): fix that, and run again to resume"
         )
     record(running | {"error": cause})
     return False
