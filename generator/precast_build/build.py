@@ -16,7 +16,7 @@ from precast_build.errors import BuildError
 from precast_build.kernels.resources import why_illegal
 from precast_build.kernels.schedule import Schedule
 from precast_build.problem import FORMATS, Format, Problem
-from precast_build.support import is_refused, matmul_format
+from precast_build.support import matmul_format
 from precast_build.tune import space
 from precast_build.tune.database import Record
 
@@ -33,28 +33,16 @@ def searches(catalog: Catalog) -> dict[Problem, str]:
     return dict(sorted(found.items()))
 
 
-def builds_for(format: Format, architecture: Architecture, catalog: Catalog) -> bool:
-    """An architecture is left out where an earlier one's code runs on it, and is the same code."""
-    if is_refused(format, architecture):
-        return False
-    return not any(
-        other.capability < architecture.capability
-        and other.runs_on(architecture.capability)
-        and not is_refused(format, other)
-        for other in catalog.architectures
-    )
-
-
 def plan_families(catalog: Catalog, database: Sequence[Record]) -> list[pack.Family]:
     """Each format gets the general schedules, and each problem's winner or the model's pick."""
     problems, records = searches(catalog), _usable_records(database)
-    formats = sorted({format for operator in catalog.operators for format in operator.formats})
+    formats = catalog.formats
     families: list[pack.Family] = []
     for architecture in catalog.architectures:
         chosen: dict[Format, set[Schedule]] = defaultdict(set)
         winners: dict[Format, list[Record]] = defaultdict(list)
         for problem, search in problems.items():
-            if not builds_for(problem.format, architecture, catalog):
+            if not catalog.builds(problem.format, architecture):
                 continue
             schedules = chosen[problem.format]
             general = "basic" if search == "full" else search
@@ -116,7 +104,7 @@ def _count_origins(
     families: Iterable[pack.Family],
     compiled: Mapping[Target, Compiled],
 ) -> dict[str, int]:
-    problems = sum(builds_for(p.format, architecture, catalog) for p in searches(catalog))
+    problems = sum(catalog.builds(p.format, architecture) for p in searches(catalog))
     measured: dict[tuple[str, int, int, int], bool] = {}
     for family in families:
         if family.architecture != architecture:

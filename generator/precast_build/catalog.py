@@ -55,6 +55,19 @@ class Catalog:
     architectures: tuple[Architecture, ...]
     operators: tuple[Operator, ...]
 
+    @property
+    def formats(self) -> list[Format]:
+        return sorted({format for operator in self.operators for format in operator.formats})
+
+    def builds(self, format: Format, architecture: Architecture) -> bool:
+        """Not if it is refused, nor if an earlier architecture's code runs there as it is."""
+        return not is_refused(format, architecture) and not any(
+            other.capability < architecture.capability
+            and other.runs_on(architecture.capability)
+            and not is_refused(format, other)
+            for other in self.architectures
+        )
+
 
 def load_catalog(path: Path) -> Catalog:
     """Read a catalog, or raise a BuildError that names the file, the key and the fix."""
@@ -71,9 +84,9 @@ def load_catalog(path: Path) -> Catalog:
 
 
 def parse_formats(
-    names: Sequence[str], option: str, activations: Sequence[str] = WIDE_ACTIVATIONS
+    names: Sequence[str], option: str, activations: Sequence[str]
 ) -> tuple[Format, ...]:
-    """The formats that a command-line option names, with every 16-bit activation by default."""
+    """The formats that a command-line option names, with each activation."""
     return _product(
         _unique(_WEIGHT_FORMATS.read(name, option) for name in names),
         _unique(_ACTIVATIONS.read(name, "--activation") for name in activations),
@@ -179,7 +192,7 @@ def _read_catalog(document: dict[str, object]) -> Catalog:
         architectures=tuple(ARCHITECTURES[name] for name in names),
         operators=_read_list(table["operator"], "operator", _read_operator),
     )
-    for format in (format for operator in catalog.operators for format in operator.formats):
+    for format in catalog.formats:
         if all(is_refused(format, architecture) for architecture in catalog.architectures):
             able = [name for name in TABLE if support(format, name).instructions]
             raise BuildError(

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from precast_build import expression
+from precast_build import expression, formats_page
 from precast_build.architectures import ARCHITECTURES
 from precast_build.build import build_pack, plan_families
 from precast_build.catalog import DEFAULT_CATALOG, load_catalog, render_catalog
@@ -26,9 +26,16 @@ DEFAULT_TOP = 6
 
 
 def _catalog(arguments: argparse.Namespace) -> None:
-    formats = [name.strip() for names in arguments.format for name in names.split(",")]
-    catalog = catalog_for_model(arguments.model, formats, arguments.tp)
+    formats, activations = (
+        [name.strip() for names in option for name in names.split(",")]
+        for option in (arguments.format, arguments.activation)
+    )
+    catalog = catalog_for_model(arguments.model, formats, arguments.tp, activations)
     write_atomically(arguments.output, render_catalog(catalog).encode())
+
+
+def _formats(arguments: argparse.Namespace) -> None:
+    print(formats_page.support_table(), formats_page.weights_table(), sep="\n\n")
 
 
 def _build(arguments: argparse.Namespace) -> None:
@@ -112,7 +119,9 @@ def _parser() -> argparse.ArgumentParser:
     catalog = command(_catalog, "write a catalog for a model")
     catalog.add_argument("model", help="a Hugging Face folder, id or config.json")
     catalog.add_argument("--format", action="append", default=[], help="such as int4_g128")
+    catalog.add_argument("--activation", action="append", default=[], help="such as int8")
     catalog.add_argument("--tp", type=_positives, default=[1], help="such as 1,2,4,8")
+    command(_formats, "show what each architecture runs, and the bits that each format takes")
     build = command(_build, "compile a catalog's kernels into a pack file")
     emit = command(_emit, "show a kernel's launch facts and CUDA source")
     what = emit.add_mutually_exclusive_group(required=True)

@@ -12,10 +12,10 @@ from typing import Any
 from .architectures import ARCHITECTURES
 from .catalog import DEFAULT_M, DEFAULT_SEARCH, LARGEST_SIZE, Catalog, Operator, parse_formats
 from .errors import BuildError
-from .problem import GROUP_SIZES, PER_CHANNEL, WIDE_ACTIVATIONS, Format
+from .model_formats import formats_of, section
+from .problem import WIDE_ACTIVATIONS
 
-DEFAULT_ARCHITECTURES = ("sm_80", "sm_90a", "sm_100", "sm_120")
-DEFAULT_FORMAT = "int4_g128"
+DEFAULT_ARCHITECTURES = ("sm_80", "sm_89", "sm_90a", "sm_100", "sm_120")
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _WRITE_BY_HAND = "list the [N, K] shapes of its layers in a catalog by hand"
@@ -62,13 +62,18 @@ MODEL_TYPES: Mapping[str, Mapping[str, int]] = {
 
 
 def catalog_for_model(
-    model: str, formats: Sequence[str], tensor_parallel: Sequence[int]
+    model: str,
+    formats: Sequence[str],
+    tensor_parallel: Sequence[int],
+    activations: Sequence[str] = (),
 ) -> Catalog:
     """The catalog for a model's folder, config.json or hub id, on each number of GPUs.
 
-    With no `formats`, the model's own 4-bit format is used, or else the default one.
+    With no `formats`, the model's own are used, or else the default one.
     """
-    requested_formats = parse_formats(formats, "--format")
+    if activations and not formats:
+        raise BuildError("--activation: it needs weights to go with; add --format")
+    requested = parse_formats(formats, "--format", activations or WIDE_ACTIVATIONS)
     for world in tensor_parallel:
         if world < 1:
             raise BuildError(f"--tp {world}: the number of GPUs must be at least 1")
@@ -77,16 +82,15 @@ def catalog_for_model(
         config = _read_json(path)
         decoder = _read_decoder(config)
         shapes = [shape for world in tensor_parallel or (1,) for shape in decoder.shapes(world)]
-        operator = Operator(
-            kind="matmul",
-            formats=requested_formats or _checkpoint_formats(config),
-            shapes=tuple(dict.fromkeys(shapes)),
-            m=DEFAULT_M,
-            search=DEFAULT_SEARCH,
+        operators = tuple(
+            Operator("matmul", group, tuple(dict.fromkeys(shapes)), DEFAULT_M, DEFAULT_SEARCH)
+            for group in ([requested] if requested else formats_of(config))
         )
     except BuildError as error:
         raise BuildError(f"{path}: {error}") from None
-    return Catalog(tuple(ARCHITECTURES[name] for name in DEFAULT_ARCHITECTURES), (operator,))
+    catalog = Catalog(tuple(ARCHITECTURES[name] for name in DEFAULT_ARCHITECTURES), operators)
+    used = [a for a in catalog.architectures if any(catalog.builds(f, a) for f in catalog.formats)]
+    return Catalog(tuple(used), operators)
 
 
 @dataclass(frozen=True)
@@ -159,15 +163,8 @@ def _read_json(path: Path) -> dict[str, Any]:
     return config
 
 
-def _section(config: Mapping[str, Any], key: str) -> dict[str, Any]:
-    section = config.get(key) or {}
-    if not isinstance(section, dict):
-        raise BuildError(f"{key}: expected an object, not {json.dumps(section)}")
-    return section
-
-
 def _read_decoder(config: dict[str, Any]) -> _Decoder:
-    text_config = _section(config, "text_config")
+    text_config = section(config, "text_config")
     prefix = "text_config." if text_config else ""
     config = text_config or config
     model_type = _read_model_type(config, prefix)
@@ -217,56 +214,3 @@ def _mlp_width_keys(model_type: str, config: Mapping[str, Any]) -> list[str]:
     if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1:
         keys.append("intermediate_size")
     return keys
-
-
-def _checkpoint_formats(config: Mapping[str, Any]) -> tuple[Format, ...]:
-    quantization = _section(config, "quantization_config") or _section(
-        _section(config, "text_config"), "quantization_config"
-    )
-    names = [_weight_name(*scheme) for scheme in _four_bit_schemes(quantization)]
-    return parse_formats(names or [DEFAULT_FORMAT], "quantization_config")
-
-
-def _four_bit_schemes(quantization: Mapping[str, Any]) -> list[tuple[bool, object]]:
-    """Whether it has zero points, and its group size, for each 4-bit integer scheme."""
-    method = str(quantization.get("quant_method")).lower()
-    bits = quantization.get("bits", quantization.get("w_bit"))
-    if method in ("gptq", "awq") and bits in (4, "4"):
-        group_size = quantization.get("group_size", quantization.get("q_group_size", 128))
-        if method == "gptq":
-            return [(not _flag(quantization, "sym"), group_size)]
-        return [(_flag(quantization, "zero_point"), group_size)]
-    if method == "compressed-tensors":
-        groups = _section(quantization, "config_groups")
-        return [
-            (
-                not _flag(weights, "symmetric"),
-                -1 if weights.get("strategy") == "channel" else weights.get("group_size"),
-            )
-            for weights in (_section(_section(groups, name), "weights") for name in groups)
-            if weights.get("num_bits") in (4, "4") and weights.get("type", "int") == "int"
-        ]
-    return []
-
-
-def _flag(section: Mapping[str, Any], key: str) -> bool:
-    value = section.get(key, True)  # each of the three quantisers defaults its flag to true
-    if not isinstance(value, bool):
-        raise BuildError(
-            f"quantization_config: {key} must be true or false, not {json.dumps(value)}"
-        )
-    return value
-
-
-def _weight_name(has_zero_points: bool, group_size: object) -> str:
-    if group_size == -1:
-        group_size = PER_CHANNEL
-    if type(group_size) is not int or group_size not in GROUP_SIZES:
-        supported = ", ".join(str(size) for size in GROUP_SIZES if size != PER_CHANNEL)
-        raise BuildError(
-            f"quantization_config: no format has the group size {json.dumps(group_size)} "
-            f"(valid: {supported}, or -1 for per channel); choose a format with --format"
-        )
-    return Format(
-        "uint4" if has_zero_points else "int4", group_size, WIDE_ACTIVATIONS[0]
-    ).weight_name

@@ -7,25 +7,25 @@ import pytest
 
 from precast_build.architectures import ARCHITECTURES
 from precast_build.build import plan_families
-from precast_build.catalog import load_catalog
+from precast_build.catalog import DEFAULT_CATALOG, load_catalog
 from precast_build.emit import compiler, toolchain
 from precast_build.errors import BuildError
 from precast_build.kernels import kernel as kernels
-from precast_build.kernels.schedule import Schedule, SharedMemory, why_illegal
-from precast_build.problem import FORMATS, Format
+from precast_build.kernels.resources import Registers, SharedMemory
+from precast_build.problem import FORMATS
+from precast_build.support import is_refused, matmul_format, support
 from precast_build.tune import space
+from precast_build.tune.database import DEFAULT_DATABASE, read_database
 from support import SMALL_CATALOG
-from support.tuning import FORMAT
 
 SMALL_KERNELS = {
     kernel
     for family in plan_families(load_catalog(SMALL_CATALOG), [])
     for kernel, _ in family.targets()
 }
-SCHEDULES = sorted({s for a in ARCHITECTURES.values() for s in space.schedules(FORMAT, a, "basic")})
 TEMPLATES = [(a.name, template) for a in ARCHITECTURES.values() for template in a.templates]
 ONE_OF_EACH = {
-    (kernel.role, kernel.schedule and kernel.schedule.template): kernel
+    (kernel.role, kernel.role == "matmul" and kernel.parameters[1].template): kernel
     for kernel in sorted(SMALL_KERNELS, key=lambda kernel: kernel.name)
 }
 
@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(1024, 2) spills(volatile float* dat
 
 
 def test_the_small_catalog_has_every_template():
-    templates = {kernel.schedule.template for kernel in SMALL_KERNELS if kernel.schedule}
+    templates = {template for role, template in ONE_OF_EACH if role == "matmul"}
     assert templates == {template for _, template in TEMPLATES}
 
 
@@ -56,23 +56,35 @@ def test_emission_repeats_and_needs_no_tvm_header(kernel):
     assert (
         len(re.findall(rf"__global__ [^;]*\b{emitted.launch.symbol}\([^;]*{{", emitted.source)) == 1
     )
-    if schedule := kernel.schedule:
-        assert emitted.launch.threads == schedule.threads
-        assert emitted.launch.shared_bytes == SharedMemory(kernel.format, schedule).total
+    if kernel.role == "matmul":
+        assert emitted.launch.threads == Registers(*kernel.parameters).threads
+        assert emitted.launch.shared_bytes == SharedMemory(*kernel.parameters).total
 
 
-@pytest.mark.parametrize(("architecture", "template"), TEMPLATES)
-def test_instructions_are_counted_as_nvdisasm_counts_them(architecture, template, tmp_path):
-    legal = (s for s in SCHEDULES if not why_illegal(FORMAT, s, ARCHITECTURES[architecture]))
-    kernel = kernels.matmul(FORMAT, next(s for s in legal if s.template == template))
-    (compiled,) = compiler.compile_all([(kernel, architecture)]).values()
+@pytest.mark.parametrize(("name", "template"), TEMPLATES)
+@pytest.mark.parametrize("activation", ["bfloat16", "int8", "fp8_e4m3", "int4"])
+def test_machine_code_holds_what_the_table_says(name, template, activation, tmp_path):
+    format, architecture = FORMATS[f"int4_g128_{activation}"], ARCHITECTURES[name]
+    schedule = next(
+        s for s in space.schedules(format, architecture, "full") if s.template == template
+    )
+    kernel = kernels.matmul(matmul_format(format, architecture), schedule)
+    if is_refused(format, architecture):
+        with pytest.raises(BuildError, match="nvcc failed"):
+            toolchain.compile_cubin(kernel.name, compiler.emit(kernel).source, name, None)
+        return
+    (compiled,) = compiler._build(kernel, [name]).values()
     (tmp_path / "kernel.cubin").write_bytes(compiled.cubin)
     command = [toolchain.find_tool("nvdisasm"), "--print-code", tmp_path / "kernel.cubin"]
     listing = subprocess.check_output(command, text=True)
-    assert re.search(rf"\.target\s+{architecture}\n", listing)
-    counts = {name: len(re.findall(rf"\s{name}\.", listing)) for name in toolchain.OPCODES}
-    assert {name: toolchain.count_instructions(compiled.cubin, name) for name in counts} == counts
-    assert [name for name in counts if counts[name]] == [kernel.matrix_instruction]
+    assert re.search(rf"\.target\s+{name}\n", listing)
+    counts = {code: len(re.findall(rf"\s{code}\.", listing)) for code in toolchain.OPCODES}
+    assert {code: toolchain.count_instructions(compiled.cubin, code) for code in counts} == counts
+    assert [code for code in counts if counts[code]] == [kernel.matrix_instruction(name)]
+    has_four_bits = bool(re.search(r"MMA\S*\.S4", listing))
+    assert has_four_bits == (
+        support(format, name).status == "native" and format.activation == "int4"
+    )
 
 
 def test_a_spill_fails_the_build():
@@ -84,7 +96,7 @@ def test_a_spill_fails_the_build():
 
 @pytest.mark.parametrize("instruction", toolchain.OPCODES)
 def test_a_missing_matrix_instruction_fails_the_build(instruction):
-    source = compiler.emit(kernels.GATHER).source
+    source = compiler.emit(kernels.parse("gather_16_16")).source
     with pytest.raises(BuildError, match=f"lacks the matrix instruction {instruction}: fix"):
         toolchain.compile_cubin("gather", source, "sm_90a", instruction)
 
@@ -95,13 +107,10 @@ def test_a_compiler_error_names_the_kernel():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ARCHITECTURES.values(), ids=ARCHITECTURES)
-def test_the_basic_schedules_of_every_format_compile(architecture):
-    targets = {
-        (kernels.matmul(format, schedule), architecture.name)
-        for format in FORMATS.values()
-        for schedule in space.schedules(format, architecture, "basic")
-    }
+def test_the_release_catalog_compiles():
+    catalog = load_catalog(DEFAULT_CATALOG.with_name("release.toml"))
+    families = plan_families(catalog, read_database(DEFAULT_DATABASE))
+    targets = {target for family in families for target in family.targets()}
     assert compiler.compile_all(targets).keys() == targets
 
 
@@ -110,12 +119,3 @@ def test_the_environment_cannot_add_compiler_flags(monkeypatch):
     plain = toolchain.compile_cubin("kernel", source, "sm_80", None)
     monkeypatch.setenv("NVCC_APPEND_FLAGS", "-G")
     assert toolchain.compile_cubin("kernel", source, "sm_80", None) == plain
-
-
-@pytest.mark.parametrize(
-    "schedule", ["mma_m16_n32x1_slices4_stages2", "wgmma_m64_n16x8_slices1_stages4"]
-)
-def test_templates_allow_a_scale_for_every_16_columns(schedule):
-    target = kernels.matmul(Format("uint4", 16, "float16"), Schedule.parse(schedule)), "sm_90a"
-    cubin = compiler.compile_all([target])[target].cubin
-    assert toolchain.count_instructions(cubin, target[0].matrix_instruction) >= 8

@@ -1,67 +1,70 @@
-"""The prepared layout holds every code exactly once, where the matrix instructions expect it."""
+"""The prepared layout holds every bit of every code exactly once, and wastes little."""
 
-import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
 
-from precast_build.kernels import layout
-from precast_build.kernels.layout import STEP_COLUMNS, TILE_ROWS, Layout, ceil_div
-from precast_build.problem import FORMATS
+from precast_build.kernels.layout import CHUNK_BYTES, TILE_ROWS, Layout
+from precast_build.problem import FORMATS, PER_CHANNEL
 
 KERNEL_FORMATS = {format.kernel_format.name: format.kernel_format for format in FORMATS.values()}
-SHIFTS = np.arange(8, dtype=np.uint32) * layout.CODE_BITS
+each_layout = pytest.mark.parametrize(
+    "layout", map(Layout, KERNEL_FORMATS.values()), ids=KERNEL_FORMATS
+)
 
 
-def sources(tiles, steps):
-    """The row and the column of each nibble, by [step][tile][half][lane][fragment][nibble]."""
-    halves = STEP_COLUMNS // layout.HALF_COLUMNS
-    step, tile, half, lane, fragment, nibble = np.indices(
-        (steps, tiles, halves, 32, layout.FRAGMENTS_PER_HALF, 8)
-    )
-    row, column = layout.nibble_source(lane, nibble)
-    first = step * STEP_COLUMNS + half * layout.HALF_COLUMNS + fragment * layout.FRAGMENT_COLUMNS
-    return tile * TILE_ROWS + row, first + column
+@each_layout
+def test_a_steps_codes_fill_a_lanes_words_exactly(layout):
+    coding, taken = layout.coding, []
+    for register in range(4 * layout.fragments):
+        bits = [(piece, bit) for piece in coding.pieces(register) for bit in range(piece.count)]
+        assert sorted(piece.code_bit + bit for piece, bit in bits) == list(range(coding.bits))
+        taken += [
+            (piece.word, piece.word_bit + bit + element * coding.element_stride)
+            for piece, bit in bits
+            for element in range(coding.elements)
+        ]
+    assert sorted(taken) == [(word, bit) for word in range(layout.lane_words) for bit in range(32)]
 
 
-def pack(codes):
-    tiles, steps = ceil_div(codes.shape[0], TILE_ROWS), ceil_div(codes.shape[1], STEP_COLUMNS)
-    padded = np.zeros((tiles * TILE_ROWS, steps * STEP_COLUMNS), np.uint32)
-    padded[: codes.shape[0], : codes.shape[1]] = codes
-    return (padded[sources(tiles, steps)] << SHIFTS).sum(-1, np.uint32)
+@each_layout
+def test_blocks_are_aligned_for_bulk_copies(layout):
+    assert [size % CHUNK_BYTES for size in layout.planes] == [0] * len(layout.planes)
+    assert sum(layout.planes) == layout.block_bytes
+    blocks = layout.total_bytes(TILE_ROWS + 1, 2 * layout.step_columns + 1) // layout.block_bytes
+    assert blocks == 2 * 3
 
 
-def unpack(words):
-    steps, tiles = words.shape[:2]
-    codes = np.full((tiles * TILE_ROWS, steps * STEP_COLUMNS), -1)
-    codes[sources(tiles, steps)] = words[..., None] >> SHIFTS & 0xF
-    return codes
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    {
+        "int4_g128_bfloat16": 4 + 16 / 128,
+        "uint4_g32_float16": 4 + 24 / 32,
+        "uint4f_g64_float16": 4 + 40 / 64,
+        "int3_g128_bfloat16": 3 + 16 / 128,
+        "ternary_channel_int8": 2,
+        "mxfp4_g32_bfloat16": 4.25,
+        "nvfp4_g16_float16": 4.5,
+        "fp8_e4m3_block_fp8_e4m3_g128": 8 + 1 / 16,
+        "dense_channel_float16": 16,
+    }.items(),
+)
+def test_bits_for_each_weight(name, bits):
+    layout = Layout(FORMATS[name].kernel_format)
+    assert layout.block_bytes * 8 / (TILE_ROWS * layout.step_columns) == bits
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_packing_is_a_bijection(seed):
-    random = np.random.default_rng(seed)
-    n, k = random.integers(1, 70), random.integers(1, 600)
-    codes = random.integers(0, 16, (n, k))
-    words = pack(codes)
-    assert words[0, 0].nbytes == layout.CODE_BYTES
-    assert_array_equal(unpack(words), np.pad(codes, ((0, -n % TILE_ROWS), (0, -k % STEP_COLUMNS))))
-    any_words = random.integers(0, 2**32, words.shape, np.uint32)
-    assert_array_equal(pack(unpack(any_words)), any_words)
+def test_a_format_borrows_only_kernels_that_can_hold_it():
+    for guest in FORMATS.values():
+        host = guest.kernel_format
+        assert host.kernel_format == host
+        assert host.activation_name == guest.activation_name
+        assert host.weight_type.bits == guest.weight_type.bits
+        assert host.weight_type.zeros >= guest.weight_type.zeros
+        assert guest.group_size == PER_CHANNEL or guest.group_size % host.group_size == 0
+        assert host.has_integer_sums == guest.has_integer_sums
 
 
-def test_a_word_is_a_lanes_share_of_the_a_operand():
-    """PTX's m16n8k16 fragment, in which the layout renames rows r and r + 8 to 2r and 2r + 1."""
-    for lane in range(32):
-        for register, (row, column) in enumerate([(0, 0), (8, 0), (0, 8), (8, 8)]):
-            row, column = row + lane // 4, column + lane % 4 * 2
-            halves = [layout.nibble_source(lane, nibble) for nibble in (register, register + 4)]
-            assert halves == [(row % 8 * 2 + row // 8, column + half) for half in (0, 1)]
-
-
-@pytest.mark.parametrize("format", KERNEL_FORMATS.values(), ids=KERNEL_FORMATS)
-def test_blocks_are_full_and_aligned_for_bulk_copies(format):
-    blocks, groups = Layout(format), TILE_ROWS * STEP_COLUMNS // format.group_size
-    assert blocks.block_bytes == layout.CODE_BYTES + groups * (2 + format.has_zero_points)
-    assert blocks.block_bytes % 16 == 0
-    total = blocks.total_bytes(TILE_ROWS + 1, 2 * STEP_COLUMNS + 1)
-    assert total == 2 * 3 * blocks.block_bytes + 2 * TILE_ROWS * 4
+def test_no_int32_sum_can_overflow():
+    for layout in map(Layout, KERNEL_FORMATS.values()):
+        if layout.format.has_integer_sums:
+            largest_operand = 2 ** (layout.format.activation_bits - 1)
+            assert 2**30 < layout.largest_k * largest_operand**2 < 2**31

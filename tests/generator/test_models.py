@@ -7,6 +7,7 @@ import pytest
 from precast_build.catalog import DEFAULT_CATALOG, load_catalog, render_catalog
 from precast_build.errors import BuildError
 from precast_build.models import MODEL_TYPES, catalog_for_model
+from support import ROOT
 
 
 def decoder(model_type, hidden, intermediate, heads, kv_heads, **others):
@@ -114,7 +115,7 @@ def test_experts(operator_for, model_type, others, widths):
     [
         ({"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}, ["int4_g32"]),
         ({"quant_method": "gptq", "bits": 4, "group_size": -1, "sym": False}, ["uint4_channel"]),
-        ({"quant_method": "gptq", "bits": 8, "group_size": 32}, ["int4_g128"]),
+        ({"quant_method": "gptq", "bits": 8, "group_size": 96}, ["int8_g32"]),
         ({"quant_method": "awq", "bits": 4, "group_size": 64}, ["uint4_g64"]),
         ({"quant_method": "awq", "bits": "4", "group_size": 64}, ["uint4_g64"]),
         ({"quant_method": "AWQ", "w_bit": 4, "q_group_size": 32}, ["uint4_g32"]),
@@ -125,10 +126,10 @@ def test_experts(operator_for, model_type, others, widths):
                 {"num_bits": 4, "type": "int", "group_size": 64, "symmetric": False},
                 {"num_bits": 8, "type": "int", "group_size": 32},
             ),
-            ["int4_channel", "uint4_g64"],
+            ["int4_channel", "uint4_g64", "int8_g32"],
         ),
-        (compressed_tensors({"num_bits": 4, "type": "float", "group_size": 16}), ["int4_g128"]),
-        ({"quant_method": "fp8"}, ["int4_g128"]),
+        (compressed_tensors({"num_bits": 4, "type": "float", "group_size": 16}), ["nvfp4_g16"]),
+        ({"quant_method": "fp8"}, ["fp8_e4m3_channel"]),
         (None, ["int4_g128"]),
     ],
 )
@@ -136,13 +137,40 @@ def test_the_format_comes_from_the_checkpoint(operator_for, quantization, expect
     assert weight_names(operator_for(SMOLLM2 | {"quantization_config": quantization})) == expected
 
 
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    {
+        "bitnet": "ternary_channel_int8",
+        "bnb_nf4": "nf4_g64_bfloat16",
+        "ct_fp8_block": "fp8_e4m3_block_fp8_e4m3_g128",
+        "ct_fp8_tensor": "fp8_e4m3_channel_fp8_e4m3",
+        "ct_mxfp4": "mxfp4_g32_bfloat16",
+        "ct_w8a8_int": "int8_channel_int8",
+        "fp8_block": "fp8_e4m3_block_fp8_e4m3_g128",
+        "mxfp4": "mxfp4_g32_bfloat16",
+        "nvfp4_modelopt": "nvfp4_g16_bfloat16",
+    }.items(),
+)
+def test_a_makers_own_config_gives_its_format(tmp_path, folder, name):
+    path = ROOT.parent / "shared" / "checkpoints" / folder / "config.json"
+    if not path.is_file():
+        pytest.skip("the golden checkpoints are not beside this checkout")
+    quantization = {"quantization_config": json.loads(path.read_text())["quantization_config"]}
+    (tmp_path / "config.json").write_text(json.dumps(SMOLLM2 | quantization))
+    catalog = catalog_for_model(str(tmp_path), [], [1])
+    assert catalog.operators[0].formats[-1].name == name
+    assert ("sm_89" in [item.name for item in catalog.architectures]) == ("fp8" in name)
+    (tmp_path / "catalog.toml").write_text(render_catalog(catalog))
+    assert load_catalog(tmp_path / "catalog.toml") == catalog
+
+
 def test_requested_formats_overrule_the_checkpoint(operator_for):
-    config = SMOLLM2 | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 16}}
+    config = SMOLLM2 | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 24}}
     assert weight_names(operator_for(config, ["W4A16_ZP", "int4_g32"])) == [
         "uint4_g128",
         "int4_g32",
     ]
-    with pytest.raises(BuildError, match="no format has the group size 16"):
+    with pytest.raises(BuildError, match="no format has the group size 24"):
         operator_for(config)
     with pytest.raises(BuildError, match=r'^--format: .* did you mean "int4_g128"'):
         operator_for(config, ["int4_128"])

@@ -6,11 +6,14 @@ from dataclasses import replace
 import pytest
 
 from precast_build.architectures import ARCHITECTURES, SMALLEST_SHARED_MEMORY
+from precast_build.catalog import SEARCHES
 from precast_build.errors import BuildError
 from precast_build.kernels import kernel as kernels
-from precast_build.kernels.layout import STEP_COLUMNS, ceil_div
-from precast_build.kernels.schedule import Schedule, SharedMemory, why_illegal
+from precast_build.kernels.layout import Layout, ceil_div
+from precast_build.kernels.resources import SharedMemory, why_illegal
+from precast_build.kernels.schedule import Schedule
 from precast_build.problem import FORMATS, Problem
+from precast_build.support import matmul_format
 from precast_build.tune import space
 from support.tuning import ARCHITECTURE, FORMAT
 
@@ -26,14 +29,15 @@ def some(template):
 
 @each_architecture
 def test_a_kernels_name_spells_it_out(architecture):
+    members = set()
     for format in FORMATS.values():
-        members = [kernels.GATHER, kernels.compare(format.activation), *kernels.preparation(format)]
-        members += [
-            kernels.matmul(format, s) for s in space.schedules(format, architecture, "full")
-        ]
-        assert [kernels.parse(kernel.name) for kernel in members] == members
-        assert len(set(members)) == len(members)
-        assert all(kernel.name.isidentifier() for kernel in members)
+        multiplied = matmul_format(format, architecture)
+        members.update(kernels.Helpers.of(format, multiplied).kernels())
+        members.update(
+            kernels.matmul(multiplied, s) for s in space.schedules(format, architecture, "basic")
+        )
+    assert all(kernels.parse(kernel.name) == kernel for kernel in members)
+    assert all(kernel.name.isidentifier() for kernel in members)
 
 
 def test_any_schedules_name_reads_back():
@@ -81,16 +85,15 @@ def test_hoppers_templates_are_illegal_elsewhere(name, template):
 
 
 @each_architecture
-def test_every_format_has_legal_schedules_and_one_within_99_kib(architecture):
-    too_large = []
-    for format in FORMATS.values():
-        basic, full = (space.schedules(format, architecture, name) for name in ("basic", "full"))
+def test_every_format_has_legal_schedules_and_the_portable_ones_fit_99_kib(architecture):
+    for format in {matmul_format(format, architecture) for format in FORMATS.values()}:
+        minimal, basic, full = (space.schedules(format, architecture, name) for name in SEARCHES)
         assert set(basic) <= set(full)
-        assert {why_illegal(format.kernel_format, s, architecture) for s in full} == {None}
-        needs = [SharedMemory(format.kernel_format, schedule).total for schedule in basic]
-        if min(needs) > SMALLEST_SHARED_MEMORY:
-            too_large.append(format.name)
-    assert (too_large, SMALLEST_SHARED_MEMORY) == ([], 99 * 1024)
+        assert {why_illegal(format, s, architecture) for s in minimal + full} == {None}
+        for shipped in (minimal, basic):
+            assert min(s.tokens for s in shipped) <= 16 and max(s.tokens for s in shipped) >= 64
+            needs = [SharedMemory(format, schedule).total for schedule in shipped]
+            assert architecture.exact or max(needs) <= SMALLEST_SHARED_MEMORY == 99 * 1024
 
 
 @each_architecture
@@ -101,6 +104,7 @@ def test_any_problem_has_distinct_candidates_that_can_run(architecture):
         problem = Problem(format, *(round(2 ** generator.uniform(0, 18)) for _ in "nkm"))
         candidates = space.ranked(problem, architecture, "full")
         assert len(set(candidates)) == len(candidates) > 0
+        steps = ceil_div(problem.k, Layout(matmul_format(format, architecture)).step_columns)
         for schedule, split in candidates:
             assert schedule in space.schedules(format, architecture, "full")
-            assert 1 <= split <= min(schedule.max_split, ceil_div(problem.k, STEP_COLUMNS))
+            assert 1 <= split <= min(schedule.max_split, steps)

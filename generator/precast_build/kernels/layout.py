@@ -1,7 +1,7 @@
 """The prepared weight: one layout for every template and every M.
 
 The weight is cut into *tiles* of 16 rows and *steps* of 64, 128 or 256 columns. One tile of one
-step is a *block*, which has codes and *terms*: scales, then zero points or offsets.
+step is a *block*, which has codes and *terms*: scales, then zero points, then offsets.
 
     blocks      [step][plane][tile][the plane's bytes]
     row scales  float32 [tiles * 16]
@@ -18,7 +18,7 @@ make a *span*. The instructions give a lane rows r and r + 8; the layout puts we
     raw codes     [16 rows][128 bytes], swizzled like x; the terms are a plane of their own
     terms         [8 row pairs][groups][2 rows]
 
-A weight is `(decoded code * scale + offset) * row scale`. The float32 row scale is a per-channel
+A weight is `((level - zero) * scale + offset) * row scale`. The float32 row scale is a per-channel
 format's whole scale. It also holds every constant factor, and the power of two that keeps narrow
 scales and decoded weights clear of overflow and underflow.
 """
@@ -150,9 +150,14 @@ class Layout:
         return 1 if self.scale_byte else (0, 2, 2, 4, 4)[self.scale_type]
 
     @property
-    def zero_size(self) -> int:
-        """An integer zero point is a byte. Any other becomes an offset of the scales' type."""
-        return {NO_ZEROS: 0, FLOAT_ZEROS: 2}.get(self.format.weight_type.zeros, 1)
+    def has_zeros(self) -> bool:
+        """A byte for each. A float zero point is split into a whole one and an offset."""
+        return self.format.weight_type.zeros != NO_ZEROS
+
+    @property
+    def has_offsets(self) -> bool:
+        """Of the scales' type."""
+        return self.format.weight_type.zeros == FLOAT_ZEROS
 
     @property
     def headroom(self) -> int | None:
@@ -173,7 +178,7 @@ class Layout:
             return 0
         if self.scale_byte:
             return 1
-        return 2 + (self.coding.method == "table" or self.zero_size == 2)
+        return 2 + (self.coding.method == "table" or self.has_offsets)
 
     @property
     def zeros_offset(self) -> int:
@@ -183,8 +188,12 @@ class Layout:
         return TILE_ROWS * self.groups * self.scale_size
 
     @property
+    def offsets_offset(self) -> int:
+        return self.zeros_offset + TILE_ROWS * self.groups * self.has_zeros
+
+    @property
     def term_bytes(self) -> int:
-        return self.zeros_offset + TILE_ROWS * self.groups * self.zero_size
+        return self.offsets_offset + TILE_ROWS * self.groups * 2 * self.has_offsets
 
     @property
     def block_bytes(self) -> int:

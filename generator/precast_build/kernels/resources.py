@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from precast_build.architectures import Architecture
 from precast_build.kernels.layout import (
-    CHUNK_BYTES,
     SPAN_BYTES,
     TILE_ROWS,
     WARP,
@@ -14,7 +13,7 @@ from precast_build.kernels.layout import (
     ceil_div,
 )
 from precast_build.kernels.schedule import TOKEN_BLOCK, WARPGROUP_WARPS, Schedule
-from precast_build.problem import FLOAT_ZEROS, Format
+from precast_build.problem import Format
 
 PIECE_BYTES = TILE_ROWS * TOKEN_BLOCK * 4  # one tile's sums for one token block
 SCHEDULER_REGISTERS = 512  # per lane, shared by the warps on one of an SM's four schedulers
@@ -29,7 +28,7 @@ def scales_sums(format: Format, schedule: Schedule) -> bool:
     if layout.promotes:
         return True
     # Offsets are added to weights, and floats need their multiplication anyway.
-    able = layout.coding.method != "float" and format.weight_type.zeros != FLOAT_ZEROS
+    able = layout.coding.method != "float" and not layout.has_offsets
     return layout.is_grouped and able and schedule.template != "wgmma" and schedule.tokens <= 16
 
 
@@ -60,7 +59,8 @@ class Registers:
             return sums + 4 * schedule.token_blocks + 10 * tiles + 30 + extra
         if layout.promotes:
             return (tiles + 1) * tile_sums + (4 * tiles if layout.is_raw else 20) + 24 + extra
-        return tiles * (tile_sums + (2 if layout.is_raw else 40)) + 24 + extra
+        extra += 4 * (tile_sums >= 64)  # for the longer epilogue
+        return tiles * (tile_sums + (8 if layout.is_raw else 40)) + 24 + extra
 
     def _with(self, producer_warps: int) -> int:
         warps = (self.schedule.consumer_warps + producer_warps) * self.schedule.resident_blocks
@@ -174,10 +174,6 @@ def why_illegal(format: Format, schedule: Schedule, architecture: Architecture) 
         return "integer wgmma needs a multiple of 16 tokens beyond 32"
     if schedule.persistent and (not wgmma or schedule.k_slices > 1):
         return "only wgmma with one slice can be persistent"
-    if schedule.paired and (
-        not schedule.persistent or Layout(format).planes[0] % (2 * CHUNK_BYTES)
-    ):
-        return "only persistent blocks whose weights halve into whole chunks can be paired"
     registers = Registers(format, schedule)
     if registers.threads > 1024:
         return "a block has at most 1024 threads"

@@ -13,8 +13,7 @@ TOKEN_BLOCK = 8  # the narrowest B operand of a matrix instruction
 MAX_SPLIT = 8  # the largest cluster that every Hopper card allows
 
 _SPELLING = re.compile(
-    r"([a-z]+)_m(\d+)_n(\d+)x(\d+)_slices(\d+)_stages(\d+)(?:_resident(\d+))?"
-    r"(_persistent)?(_paired)?"
+    r"([a-z]+)_m(\d+)_n(\d+)x(\d+)_slices(\d+)_stages(\d+)(?:_resident(\d+))?(_persistent)?"
 )
 
 
@@ -28,7 +27,6 @@ class Schedule:
     stages: int  # steps that each slice keeps in shared memory
     resident_blocks: int = 1  # blocks meant to share an SM
     persistent: bool = False  # one block for each SM, walking over the tiles
-    paired: bool = False  # two such blocks take the same rows, and each loads half for both
 
     @property
     def name(self) -> str:
@@ -37,7 +35,6 @@ class Schedule:
             f"_slices{self.k_slices}_stages{self.stages}"
             + (f"_resident{self.resident_blocks}" if self.resident_blocks > 1 else "")
             + ("_persistent" if self.persistent else "")
-            + ("_paired" if self.paired else "")
         )
 
     @classmethod
@@ -49,7 +46,7 @@ class Schedule:
             )
         tokens, warp_rows, row_warps, k_slices, stages = map(int, match.group(2, 3, 4, 5, 6))
         sizes = (tokens, warp_rows // TILE_ROWS, row_warps, k_slices, stages, int(match[7] or 1))
-        return cls(match[1], *sizes, persistent=bool(match[8]), paired=bool(match[9]))
+        return cls(match[1], *sizes, persistent=bool(match[8]))
 
     @property
     def tiles(self) -> int:

@@ -20,7 +20,7 @@ class Settings(NamedTuple):
     scale_shift: Any  # 0 unless a scale is kept in a byte
     scale_base: Any
     zeros_offset: Any
-    zero_size: Any
+    zeros: Any  # their kind
     implied_zero: Any  # the zero point of a format that has none stored
     middle_code: Any  # the zero point of kernels that read none
     code_bias: Any  # the difference between those two, which such kernels' codes get
@@ -33,7 +33,7 @@ def settings_for(format: Format, layout: Layout) -> Settings:
     """For a weight of this format, which may be borrowing the layout."""
     shift, base = layout.scale_byte or (0, 0)
     implied_zero, middle_code = format.weight_type.implied_zero, 1 << layout.coding.bits - 1
-    is_symmetric = format.weight_type.codes == "integer" and not layout.zero_size
+    is_symmetric = format.weight_type.codes == "integer" and not layout.has_zeros
     return Settings(
         step_columns=layout.step_columns,
         step_groups=layout.groups,
@@ -44,7 +44,7 @@ def settings_for(format: Format, layout: Layout) -> Settings:
         scale_shift=shift,
         scale_base=base,
         zeros_offset=layout.zeros_offset,
-        zero_size=layout.zero_size,
+        zeros=layout.format.weight_type.zeros,
         implied_zero=implied_zero,
         middle_code=middle_code,
         code_bias=middle_code - implied_zero if is_symmetric else 0,

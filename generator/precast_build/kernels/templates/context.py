@@ -31,9 +31,8 @@ class Arguments:
         self.tiles = kernel.parameter("tiles", "int32", ceil_div(self.n, TILE_ROWS))
         self.steps = kernel.parameter("steps", "int32", ceil_div(self.k, layout.step_columns))
         # Tokens are dealt out evenly, since the copy engine is slow to fill rows past the end of x.
-        sharers = 2 if schedule.paired else 1
-        self.token_tiles = ceil_div(self.m, schedule.tokens * sharers)  # or pairs of them
-        even_share = ceil_div(self.m, self.token_tiles * sharers)
+        self.token_tiles = ceil_div(self.m, schedule.tokens)
+        even_share = ceil_div(self.m, self.token_tiles)
         self.tile_tokens = kernel.parameter("tile_tokens", "int32", even_share)
         tiles, steps = ir.i64(self.tiles), ir.i64(self.steps)
         self.step_bytes = kernel.parameter("step_bytes", value=tiles * layout.block_bytes)

@@ -34,7 +34,6 @@ class Decoder:
     ) -> None:
         self.layout, self.terms, self._codes, self._lane = layout, terms, codes, lane
         self._coding, self._dtype, self._table = layout.coding, layout.format.activation, table
-        self._has_zeros = layout.zero_size == 1
         self._words: list[Value] = []
         terms.load_first_group()
 
@@ -62,7 +61,7 @@ class Decoder:
             factor = numbers.power_of_two(dtype, layout.headroom) * BOTH_HALVES
             return numbers.multiply_pairs(dtype, level, factor)
         scale = self.terms.scale_pair(group, row)
-        if layout.zero_size == 2:
+        if layout.has_offsets:
             return numbers.fma_pairs(dtype, level, scale, self.terms.offset_pair(group, row))
         return numbers.multiply_pairs(dtype, level, scale)
 
@@ -119,7 +118,7 @@ class _Mantissa(Decoder):
 
     def _zero(self, group: int, row: int, position: int, negative_base: int) -> Value:
         """Minus the zero point, embedded in the same way."""
-        if not self._has_zeros:
+        if not self.layout.has_zeros:
             return (negative_base | 1 << self._coding.bits - 1 + position) * BOTH_HALVES
         if position == 0:
             return self.terms.zero_pair(group, row, negative_base >> 8)
@@ -141,7 +140,7 @@ class _SplitByte(Decoder):
         low = ir.and_or(codes, 0x7F * BOTH_HALVES, base * BOTH_HALVES)
         high = ir.and_or(codes, 0x80 * BOTH_HALVES, (base | SIGN_BIT) * BOTH_HALVES)
         level = numbers.add_pairs("bfloat16", low, high)
-        if not self._has_zeros:
+        if not self.layout.has_zeros:
             return level
 
         def from_middle() -> Value:

@@ -43,15 +43,12 @@ class _Grid:
         self._schedule, self._steps = schedule, arguments.steps
         self._token_tiles = arguments.token_tiles
         self._row_tiles = ceil_div(arguments.n, schedule.rows)
-        self._sharers = 2 if schedule.paired else 1
         self.split = Split()
         grid = [self._row_tiles, 1, self._token_tiles]
         if schedule.persistent:
             processors = kernel.parameter("processors", "int32")
-            self._workers = ir.minimum(
-                self._row_tiles * self._token_tiles, processors // self._sharers
-            )
-            grid, kernel.cluster = [self._workers * self._sharers], (self._sharers, 1, 1)
+            self._workers = ir.minimum(self._row_tiles * self._token_tiles, processors)
+            grid = [self._workers]
         elif schedule.can_split:
             size = grid[1] = kernel.parameter("split", "int32")
             kernel.cluster = (1, size, 1)
@@ -74,16 +71,14 @@ class _Grid:
             stop_step = ir.minimum(first_step + self._steps, self.context.arguments.steps)
             yield Work(block[2] * tokens, block[0] * schedule.tiles, first_step, stop_step)
             return
-        worker, rank = ir.divide(block[0], self._sharers)
-        with ir.loop("tile", worker, self._row_tiles * self._token_tiles, self._workers) as tile:
-            band_tiles = BAND_TOKENS // (schedule.tokens * self._sharers)
+        with ir.loop("tile", block[0], self._row_tiles * self._token_tiles, self._workers) as tile:
+            band_tiles = BAND_TOKENS // schedule.tokens
             band, within = ir.divide(tile, band_tiles * self._row_tiles)
             top = ir.variable("top", band * band_tiles)
             row_tile, token_tile = ir.divide(
                 within, ir.minimum(band_tiles, self._token_tiles - top)
             )
-            first_token = ((top + token_tile) * self._sharers + rank) * tokens
-            first_token = ir.variable("first_token", first_token)
+            first_token = ir.variable("first_token", (top + token_tile) * tokens)
             first_tile = ir.variable("first_tile", row_tile * schedule.tiles)
             yield Work(first_token, first_tile, ir.i32(0), self._steps)
 

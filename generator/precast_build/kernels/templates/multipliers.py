@@ -169,10 +169,34 @@ class _Operands:
 class _Wgmma(Multiplier):
     def _issue(self, sums: list[Value], weights: list[Value], tokens: Value, adds: bool) -> None:
         format, shape = self._context.format, f"m64n{self._schedule.tokens}k{self._depth}"
-        signs = [] if format.has_integer_activations else [1, 1]
-        not_transposed = [0] * (1 + self._layout.is_raw) if format.has_wide_activations else []
         instruction = f"wgmma.mma_async.sync.aligned.{shape}.{self._sum_type}.{self._operand_types}"
+        if format.has_integer_activations:
+            _integer_wgmma(instruction, sums, weights, tokens, adds)
+            return
+        signs = [1, 1]
+        not_transposed = [0] * (1 + self._layout.is_raw) if format.has_wide_activations else []
         ir.ptx(instruction, *sums, *weights, tokens, ir.boolean(adds), *signs, *not_transposed)
+
+
+def _integer_wgmma(
+    instruction: str, sums: list[Value], weights: list[Value], tokens: Value, adds: bool
+) -> None:
+    """Spelt out, because TVM knows this instruction only up to 224 tokens."""
+    from_registers = len(weights) > 1
+    kinds = ["+r"] * len(sums) + (["r"] * len(weights) if from_registers else ["l"]) + ["l"]
+    types = {"+r": "uint32_t&", "r": "uint32_t", "l": "uint64_t"}
+    parameters = ", ".join(f"{types[kind]} a{index}" for index, kind in enumerate(kinds))
+    bound = [f'"{kind}"(a{index})' for index, kind in enumerate(kinds)]
+    *places, b = (f"%{index}" for index in range(len(kinds)))
+    d, a = ", ".join(places[: len(sums)]), ", ".join(places[len(sums) :])
+    text = f"{instruction} {{{d}}}, {f'{{{a}}}' if from_registers else a}, {b}, {int(adds)};"
+    name = "add_product" if adds else "set_product"
+    source = (
+        f"__device__ __forceinline__ void {name}({parameters}) {{\n"
+        f'  asm volatile("{text}" : {", ".join(bound[: len(sums)])}\n'
+        f'    : {", ".join(bound[len(sums) :])} : "memory");\n}}\n'
+    )
+    ir.call(name, source, *sums, *weights, tokens)
 
 
 def _pin(*tiles: list[Value]) -> None:

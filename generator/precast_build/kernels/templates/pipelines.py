@@ -14,7 +14,6 @@ BULK_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
 TENSOR_COPY = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
 ASYNC_COPY = "cp.async.cg.shared.global"
 OPENING_BARRIER = 1
-BOTH_BLOCKS = 0b11
 READ_ONCE_TOKENS = 64  # such tiles are for small M, where no weight is needed twice
 
 
@@ -47,7 +46,6 @@ class TmaPipeline:
     """Hopper: producer warps fill the slots through the copy engine, and mbarriers hand them over.
 
     Weights need no tensor map, so they start to flow before any descriptor has been fetched.
-    Paired blocks fill each other's slots, so a slot is empty only when both are done with it.
     """
 
     def __init__(self, context: Context, x_map: Value) -> None:
@@ -57,7 +55,6 @@ class TmaPipeline:
         counts = range(1, context.registers.producer_warps + 1)
         self.producers = max(count for count in counts if schedule.k_slices % count == 0)
         self._copies_x_scales = bool(context.format.activation_group_size)
-        self._rank = context.thread.block[0] % 2  # in a pair
 
     def open(self, producer: Value) -> None:
         """Each producer warp sets up its own slots' barriers, and does not wait for the others."""
@@ -65,7 +62,7 @@ class TmaPipeline:
         with ir.when(producer < self.producers), ir.when(ir.elected()):
             ir.ptx("prefetch.tensormap", self._x_map)
             writers = ir.u32(1 + WARP * self._copies_x_scales)
-            readers = ir.u32(schedule.row_warps * (WARP + schedule.paired))
+            readers = ir.u32(schedule.row_warps * WARP)
             for first in range(0, context.memory.slots, self.producers):
                 ir.ptx("mbarrier.init.shared.b64", self._full(first + producer), writers)
                 ir.ptx("mbarrier.init.shared.b64", self._empty(first + producer), readers)
@@ -75,17 +72,10 @@ class TmaPipeline:
                     ir.ptx("mbarrier.init.shared.b64", context.inbox_barrier(), senders)
             ir.ptx("fence.mbarrier_init.release.cluster")
         ir.sync_warp()
-        if schedule.paired:
-            self.await_opening()
-        else:
-            ir.ptx("bar.arrive", ir.u32(OPENING_BARRIER), ir.u32(context.registers.threads))
+        ir.ptx("bar.arrive", ir.u32(OPENING_BARRIER), ir.u32(context.registers.threads))
 
     def await_opening(self) -> None:
-        if self._context.schedule.paired:
-            ir.ptx("barrier.cluster.arrive.relaxed.aligned")
-            ir.ptx("barrier.cluster.wait.aligned")
-        else:
-            ir.sync_threads(OPENING_BARRIER, self._context.registers.threads)
+        ir.sync_threads(OPENING_BARRIER, self._context.registers.threads)
 
     def _full(self, slot: Value) -> Value:
         return ir.u32(self._context.thread.shared + self._context.memory.barriers + slot * 8)
@@ -102,10 +92,6 @@ class TmaPipeline:
             yield cursor
             if self._copies_x_scales:
                 ir.ptx("cp.async.wait_all")
-            if self._context.schedule.paired:  # the other block must find this one still there
-                with ir.repeat("left", self._context.memory.slots):
-                    ir.wait_barrier(self._empty(cursor.slot), cursor.phase ^ 1)
-                    cursor.advance()
 
     def produce(self, work: Work, producer: Value, cursor: Cursor) -> None:
         context = self._context
@@ -128,17 +114,13 @@ class TmaPipeline:
         expected = ir.u32(tiles * layout.block_bytes + x_bytes)
         ir.ptx("mbarrier.arrive.expect_tx.shared.b64", full, expected)
         for plane, tile_bytes in enumerate(layout.planes):
-            copy, size, offset, options = BULK_COPY, tiles * tile_bytes, 0, []
-            if schedule.paired and plane == 0:
-                size = tiles * (tile_bytes // 2)
-                copy, offset = f"{copy}.multicast::cluster", self._rank * size
-                options = [ir.cast("uint16", BOTH_BLOCKS)]
-            elif schedule.tokens <= READ_ONCE_TOKENS:
+            copy, policy = BULK_COPY, []
+            if schedule.tokens <= READ_ONCE_TOKENS:
                 copy += ".L2::cache_hint"
-                options = [ir.compute("createpolicy.fractional.L2::evict_first.b64", "uint64")]
-            source = ir.pointer(context.weight_source(work, step, plane) + ir.i64(offset))
-            target = ir.u32(context.weight_slot(slot, plane) + offset)
-            ir.ptx(copy, target, source, ir.u32(size), full, *options)
+                policy = [ir.compute("createpolicy.fractional.L2::evict_first.b64", "uint64")]
+            source = ir.pointer(context.weight_source(work, step, plane))
+            target = ir.u32(context.weight_slot(slot, plane))
+            ir.ptx(copy, target, source, ir.u32(tiles * tile_bytes), full, *policy)
         for span in range(layout.spans):
             target = ir.u32(context.x_slot(slot) + span * schedule.tokens * SPAN_BYTES)
             corner = ((step * layout.spans + span) * SPAN_BYTES, work.first_token)
@@ -154,21 +136,11 @@ class TmaPipeline:
             cursor.advance()
 
     def release(self, slot: Value) -> None:
-        context = self._context
+        layout, wgmma = self._context.layout, self._context.schedule.template == "wgmma"
         # Without the fence the copy engine can overwrite a slot that a load has yet to read.
-        if (
-            context.schedule.template != "wgmma"
-            or context.layout.term_bytes
-            or not context.layout.is_raw
-        ):
+        if layout.term_bytes or not (layout.is_raw and wgmma):
             ir.ptx("fence.proxy.async.shared::cta")
         ir.ptx("mbarrier.arrive.shared.b64", self._empty(slot))
-        if context.schedule.paired:
-            ir.sync_warp()
-            with ir.when(ir.elected()):
-                place = (self._empty(slot), ir.u32(self._rank ^ 1))
-                other = ir.compute("mapa.shared::cluster.u32", "uint32", *place)
-                ir.ptx("mbarrier.arrive.shared::cluster.b64", other)
 
 
 def _turns(context: Context, work: Work) -> Value:

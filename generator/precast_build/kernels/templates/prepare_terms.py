@@ -6,6 +6,7 @@ from precast_build.kernels.layout import TABLE_BYTES, TILE_ROWS, WARP, ScaleType
 from precast_build.kernels.templates import ir, numbers
 from precast_build.kernels.templates.ir import Value
 from precast_build.kernels.templates.portable import Portable
+from precast_build.problem import FLOAT_ZEROS, INTEGER_ZEROS
 
 TABLE_ENTRIES = TABLE_BYTES // 2
 LARGEST_EXPONENT = 126  # whose power of two and its inverse are both normal float32 numbers
@@ -66,28 +67,29 @@ class _Terms:
         groups = ir.variable("step_groups", source.steps * settings.step_groups)
         group_columns = ir.divide(settings.step_columns, settings.step_groups)[0]
         # A per-channel scale is left to the row scale, unless offsets depend on it.
-        whole_row = ir.all_of(ir.equal(source.group_size, 0), settings.zero_size < 2)
+        whole_row = ir.all_of(ir.equal(source.group_size, 0), settings.zeros < FLOAT_ZEROS)
 
-        def scale_and_offset(index: Value) -> tuple[Value, Value]:
+        def terms_of(group: Value) -> tuple[Value, Value, Value]:
+            index = source.term_index(row, group * group_columns)
             scale = self._scale(index)
-            offset = self._offset(index, scale)
-            return ir.variable("scale", ir.select(whole_row, ir.f32(1), scale), "float32"), offset
+            kept = ir.variable("scale", ir.select(whole_row, ir.f32(1), scale), "float32")
+            return kept, *self._zero_and_offset(index, scale)
 
         exponent = ir.variable("exponent", -LARGEST_EXPONENT)
         with ir.loop("group", lane, groups, WARP) as group:
-            scale, offset = scale_and_offset(source.term_index(row, group * group_columns))
-            offset_steps = offset / ir.cast("float32", settings.middle_code * 2)
+            scale, _, offset = terms_of(group)
+            offset_steps = offset / ir.cast("float32", settings.middle_code)
             larger = ir.maximum(_exponent(scale), _exponent(offset_steps))
             ir.assign(exponent, ir.maximum(exponent, larger))
         exponent = ir.variable("exponent", _largest_in_warp(exponent) * settings.normalises)
 
         with ir.loop("group", lane, groups, WARP) as group:
-            index = source.term_index(row, group * group_columns)
+            scale, zero, offset = terms_of(group)
             scale, offset = (
                 _product(term, _power_of_two(-exponent), _power_of_two(settings.headroom))
-                for term in scale_and_offset(index)
+                for term in (scale, offset)
             )
-            self._store_terms(tile, tile_row, group, scale, offset, self._zero(index))
+            self._store_terms(tile, tile_row, group, scale, offset, zero)
 
         row_scales = source.step_address(source.steps)
         table = row_scales + ir.i64(source.tiles) * (TILE_ROWS * 4)
@@ -118,20 +120,21 @@ class _Terms:
                 ir.assign(scale, ir.select(ir.equal(dtype, numbers.FLOAT8_E8M0), e8m0, e4m3))
         return scale
 
-    def _zero(self, index: Value) -> Value:
-        zero = ir.variable("zero", ir.u32(self._settings.implied_zero), "uint32")
+    def _zero_and_offset(self, index: Value, scale: Value) -> tuple[Value, Value]:
+        """The code nearest to a float zero point is exact, and the offset makes up the rest."""
+        largest_code = self._settings.middle_code * 2 - 1
+        zero = ir.variable("zero", self._settings.implied_zero)
+        offset = ir.variable("offset", ir.f32(0), "float32")
         with ir.when(self._zeros > 0):
             ir.ptx("ld.global.u8", zero, ir.pointer(self._zeros + index))
-        return zero & ir.u32(self._settings.middle_code * 2 - 1)
-
-    def _offset(self, index: Value, scale: Value) -> Value:
-        """The value of the middle code, which is usually small. Kernels subtract that code."""
-        offset = ir.variable("offset", ir.f32(0), "float32")
-        with ir.when(ir.equal(self._settings.zero_size, 2)):
-            zero = _optional_float(self._float_zeros, index, ir.cast("float32", self._zero(index)))
-            steps = ir.cast("float32", self._settings.middle_code) - zero
-            ir.assign(offset, steps * scale - _optional_float(self._offsets, index, ir.f32(0)))
-        return offset
+            ir.assign(zero, zero & largest_code)
+        with ir.when((self._float_zeros | self._offsets) > 0):
+            given_zero = _optional_float(self._float_zeros, index, ir.f32(0))
+            given_offset = _optional_float(self._offsets, index, ir.f32(0))
+            nearest = ir.compute("cvt.rni.s32.f32", "int32", given_zero + given_offset / scale)
+            ir.assign(zero, ir.maximum(ir.minimum(nearest, largest_code), 0))
+            ir.assign(offset, (ir.cast("float32", zero) - given_zero) * scale - given_offset)
+        return ir.u32(zero), offset
 
     def _store_terms(
         self, tile: Value, tile_row: Value, group: Value, scale: Value, offset: Value, zero: Value
@@ -161,8 +164,9 @@ class _Terms:
         is_first = ir.all_of(ir.equal(kind, int(ScaleType.TILE_FLOAT32)), ir.equal(tile_row, 0))
         store(is_first, 4, terms, numbers.as_bits(scale))
         zeros = terms + ir.i64(settings.zeros_offset)
-        store(ir.equal(settings.zero_size, 1), 1, zeros, zero)
-        store(ir.equal(settings.zero_size, 2), 2, zeros, narrow >> ir.u32(16))
+        store(settings.zeros >= INTEGER_ZEROS, 1, zeros, zero)
+        offsets = zeros + ir.i64(settings.step_groups * TILE_ROWS)
+        store(ir.equal(settings.zeros, FLOAT_ZEROS), 2, offsets, narrow >> ir.u32(16))
 
     def _is_float16(self) -> Value:
         return ir.equal(self._settings.scale_type, int(ScaleType.FLOAT16))

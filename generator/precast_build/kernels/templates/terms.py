@@ -30,8 +30,8 @@ class BlockTerms:
             self.scale(0, 0)
         elif layout.scale_size:
             self._word(0, layout.scale_size, 0, 0)
-        if layout.zero_size:
-            self._word(layout.zeros_offset, layout.zero_size, 0, 0)
+        if layout.has_zeros:
+            self._word(layout.zeros_offset, 1, 0, 0)
 
     def _word(self, offset: int, size: int, group: int, row: int) -> tuple[Value, int]:
         """The word that holds a term, and the term's first byte in it."""
@@ -77,7 +77,7 @@ class BlockTerms:
         return self.once(("scale", group, row), lambda: numbers.both_halves(scales, row))
 
     def offset_pair(self, group: int, row: int) -> Value:
-        offsets, _ = self._word(self._layout.zeros_offset, 2, group, 0)
+        offsets, _ = self._word(self._layout.offsets_offset, 2, group, 0)
         return self.once(("offset", group, row), lambda: numbers.both_halves(offsets, row))
 
     def zero_pair(self, group: int, row: int, high_byte: int = 0) -> Value:
