@@ -222,6 +222,27 @@ class Plan {
   bool integer_sums_, x_holds_nibbles_;
 };
 
+// Plan.matmul is a plain method, because pybind11's dispatch would be a sixth of its time.
+PyObject* call_matmul(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  try {
+    if (count != 9) raise(PRECAST_INTERNAL_ERROR, "Plan.matmul takes 9 arguments");
+    const auto at = [&](int index) { return py::handle(arguments[index]); };
+    py::object y = py::handle(self).cast<const Plan&>().matmul(
+        at(0).cast<uintptr_t>(), at(1), at(2), py::reinterpret_borrow<py::object>(at(3)), at(4),
+        at(5).cast<int32_t>(), at(6), py::reinterpret_borrow<py::tuple>(at(7)), at(8));
+    return y.release().ptr();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+PyMethodDef matmul_method{"matmul",
+                          reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_matmul)),
+                          METH_FASTCALL, nullptr};
+
 py::tuple open_driver() {
   int version, device_count;
   check(precast_private_driver(&version, &device_count));
@@ -253,14 +274,15 @@ PYBIND11_MODULE(_native, module) {
            [](const Pack& pack) { return precast_private_description(pack.handle.get()); })
       .def("verify", [](const Pack& pack) { check(precast_private_verify(pack.handle.get())); })
       .def("resolve", &Pack::resolve);
-  py::class_<Plan>(module, "Plan")
-      .def(py::init<const Pack&, const py::dict&, bool, const char*, int64_t>())
+  py::class_<Plan> plan(module, "Plan");
+  plan.def(py::init<const Pack&, const py::dict&, bool, const char*, int64_t>())
       .def("prepared_bytes", &Plan::prepared_bytes)
       .def("prepare", &Plan::prepare)
-      .def("matmul", &Plan::matmul)
       .def("matmul_matrices", &Plan::matmul_matrices)
       .def("explain", &Plan::explain)
       .def("compare", &Plan::compare);
+  plan.attr("matmul") = py::reinterpret_steal<py::object>(
+      PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(plan.ptr()), &matmul_method));
 }
 
 }  // namespace precast::python
