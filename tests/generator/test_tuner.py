@@ -137,7 +137,7 @@ def test_tune_recovers_from_a_run_that_rejected_everything(driver, tune, tmp_pat
 @pytest.mark.parametrize(
     ("gpus", "message"),
     [
-        ([], "tuning needs a GPU (cuInit failed"),
+        ([], "tuning needs a GPU (starting CUDA failed"),
         ([Gpu("T4", 75, 40, 65536)], "none of the catalog's architectures runs on T4 (sm_75)"),
     ],
 )

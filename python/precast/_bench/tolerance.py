@@ -30,15 +30,15 @@ _FLOAT16_SUBNORMAL = 2.0**-24
 def squared_sizes(parts: Parts, values: NDArray[np.float32]) -> NDArray[np.float32]:
     """Of each weight, as far as rounding goes: `values` squared, and any float offset too.
 
-    A whole group shares the rounding of its offset, so that counts at its worst.
+    Kernels hold that offset as the value of the group's middle code. A whole group shares its
+    rounding, which therefore counts at its worst.
     """
-    squares = np.square(values)
-    offsets = parts.offsets
-    if parts.float_zeros is not None:
-        offsets = parts.float_zeros.astype(np.float32) * parts.scales.astype(np.float32)
+    squares, scales = np.square(values), parts.scales.astype(np.float32)
+    offsets = parts.offsets if parts.float_zeros is None else parts.float_zeros * scales
     if offsets is not None:
+        middle = 2 ** (parts.code_type.bits - 1) * scales - offsets
         factor = 1 if parts.global_scale is None else parts.global_scale
-        per_group = np.square(offsets.astype(np.float32) * factor / AVERAGE_ROUNDING)
+        per_group = np.square(middle * factor / AVERAGE_ROUNDING)
         squares += per_group[parts.row_blocks()].take(parts.column_groups(), axis=1)
     return squares
 
