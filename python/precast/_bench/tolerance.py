@@ -30,15 +30,16 @@ _FLOAT16_SUBNORMAL = 2.0**-24
 def squared_sizes(parts: Parts, values: NDArray[np.float32]) -> NDArray[np.float32]:
     """Of each weight, as far as rounding goes: `values` squared, and any float offset too.
 
-    Kernels hold that offset as the value of the group's middle code. A whole group shares its
-    rounding, which therefore counts at its worst.
+    Kernels take the nearest code as the zero point, and hold that code's value as the offset.
+    A whole group shares its rounding, which therefore counts at its worst.
     """
     squares, scales = np.square(values), parts.scales.astype(np.float32)
     offsets = parts.offsets if parts.float_zeros is None else parts.float_zeros * scales
     if offsets is not None:
-        middle = 2 ** (parts.code_type.bits - 1) * scales - offsets
+        zeros = np.divide(offsets, scales, out=np.zeros_like(scales), where=scales != 0)
+        rest = np.clip(np.rint(zeros), 0, parts.code_type.max_code) * scales - offsets
         factor = 1 if parts.global_scale is None else parts.global_scale
-        per_group = np.square(middle * factor / AVERAGE_ROUNDING)
+        per_group = np.square(rest * factor / AVERAGE_ROUNDING)
         squares += per_group[parts.row_blocks()].take(parts.column_groups(), axis=1)
     return squares
 
