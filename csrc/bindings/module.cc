@@ -272,6 +272,7 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<const char*>())
       .def("description",
            [](const Pack& pack) { return precast_private_description(pack.handle.get()); })
+      .def("checksum", [](const Pack& pack) { return precast_private_checksum(pack.handle.get()); })
       .def("verify", [](const Pack& pack) { check(precast_private_verify(pack.handle.get())); })
       .def("resolve", &Pack::resolve);
   py::class_<Plan> plan(module, "Plan");

@@ -116,6 +116,8 @@ const char* precast_private_description(const precast_pack* pack) {
   return pack->pack->description.c_str();
 }
 
+uint32_t precast_private_checksum(const precast_pack* pack) { return pack->pack->checksum; }
+
 precast_status precast_private_verify(const precast_pack* pack) {
   return guarded([&] {
     for (const precast::Kernel& kernel : pack->pack->kernels) pack->pack->verify(kernel);

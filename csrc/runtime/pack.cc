@@ -201,7 +201,7 @@ void Pack::parse(std::string_view bytes) try {
     fail(PRECAST_PACK_ERROR, label_, " has format version ", version,
          ", and this release reads version ", kFormatVersion, ": upgrade precast, or ", remedy_);
   }
-  const auto checksum = header.raw<uint32_t>();
+  checksum = header.raw<uint32_t>();
   Reader index(header.take(header.raw<uint64_t>()));
   if (crc32(index.rest()) != checksum) damaged("its index fails its checksum");
   description = index.text();

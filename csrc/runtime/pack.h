@@ -89,6 +89,7 @@ class Pack {
 
   void verify(const Kernel& kernel) const;
 
+  uint32_t checksum = 0;  // of the index, which holds those of the cubins
   std::string description;
   std::vector<Kernel> kernels;
   std::vector<Family> families;

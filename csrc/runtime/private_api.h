@@ -8,6 +8,9 @@ extern "C" {
 // The generator's JSON account of the pack.
 PRECAST_API const char* precast_private_description(const precast_pack* pack);
 
+// Tells one build of a pack from another.
+PRECAST_API uint32_t precast_private_checksum(const precast_pack* pack);
+
 // Checks every cubin's checksum; otherwise each is checked when it is loaded.
 PRECAST_API precast_status precast_private_verify(const precast_pack* pack);
 

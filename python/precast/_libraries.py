@@ -13,11 +13,13 @@ import numpy as np
 from precast import _driver, _native
 from precast._errors import InputError
 from precast._host import BFLOAT16
-from precast._prepared import PreparedWeight
+from precast._plans import Site
 
 Sizes = tuple[int, ...]
-# x, weight, bias, out, x_scale, and the result's precast_dtype or 0
-Call = Callable[[Any, PreparedWeight, Any, Any, Any, int], Any]
+# x, the weight's site and address, bias, out, x_scale, and the result's precast_dtype or 0
+Call = Callable[[Any, Site, int, Any, Any, Any, int], Any]
+
+GPU_CALLS: dict[type, Call] = {}  # by the type of x
 
 _NO_SYNCHRONISATION = -1  # as the `stream` of __dlpack__
 _DLPACK_GPUS = (2, 13)  # CUDA, and CUDA managed memory
@@ -33,6 +35,12 @@ def library_of(array: Any) -> str | None:
 
 
 def gpu_call_for(x: Any) -> Call:
+    """Callers look in `GPU_CALLS` first."""
+    call = GPU_CALLS[type(x)] = _choose_call(x)
+    return call
+
+
+def _choose_call(x: Any) -> Call:
     library = library_of(x)
     if library is None:
         raise InputError(
@@ -54,19 +62,17 @@ def gpu_call_for(x: Any) -> Call:
     dtypes = _torch_dtypes()
 
     def plain_torch(
-        x: Any, weight: PreparedWeight, bias: Any, out: Any, x_scale: Any, result: int
+        x: Any, site: Site, address: int, bias: Any, out: Any, x_scale: Any, result: int
     ) -> Any:
-        if not (one_gpu or weight._ordinal == current_device()):
-            return _torch(x, weight, bias, out, x_scale, result)
+        if not (one_gpu or site.ordinal == current_device()):
+            return _torch(x, site, address, bias, out, x_scale, result)
         if bias is not None or x.is_neg() or x.storage_offset():
             x, bias = _as_stored(x, "x"), _as_stored(bias, "bias")
         if x_scale is not None:
             x_scale = _as_stored(x_scale, "x_scale")
         if out is not None:
             about_to_write(out)
-        return weight._plan.matmul(
-            weight._address, x, bias, out, x_scale, result, empty_strided, dtypes, None
-        )
+        return site.plan.matmul(address, x, bias, out, x_scale, result, empty_strided, dtypes, None)
 
     return plain_torch
 
@@ -76,12 +82,12 @@ def _torch_dtypes() -> tuple[Any, ...]:
     return tuple(getattr(sys.modules["torch"], dtype.name) for dtype in _DTYPES)
 
 
-def _torch(x: Any, weight: PreparedWeight, bias: Any, out: Any, x_scale: Any, result: int) -> Any:
+def _torch(x: Any, site: Site, address: int, bias: Any, out: Any, x_scale: Any, result: int) -> Any:
     def allocate(shape: Sizes, strides: Sizes, dtype: Any) -> Any:
         return x.new_empty(shape, dtype=dtype)
 
     arrays = _torch_arrays(x, bias, out, x_scale)
-    return weight._plan.matmul(weight._address, *arrays, result, allocate, _torch_dtypes(), None)
+    return site.plan.matmul(address, *arrays, result, allocate, _torch_dtypes(), None)
 
 
 def _torch_arrays(x: Any, bias: Any, out: Any, x_scale: Any) -> tuple[Any, Any, Any, Any]:
@@ -113,7 +119,8 @@ def about_to_write(out: Any) -> Any:
 def _call_with_capsules(
     library: str,
     arrays: tuple[Any, Any, Any, Any],
-    weight: PreparedWeight,
+    site: Site,
+    address: int,
     result: int,
     empty: Callable[[Sizes, np.dtype[Any]], Any],
     export: Callable[[Any], Any],
@@ -122,7 +129,7 @@ def _call_with_capsules(
     named = dict(zip(("x", "bias", "out", "x_scale"), arrays, strict=True))
     for name, array in named.items():
         if array is not None:
-            _check_place(array, name, library, weight)
+            _check_place(array, name, library, site.ordinal)
     allocated = []  # the output comes first; all must live until the launch is queued
 
     def allocate(shape: Sizes, strides: Sizes, dtype: np.dtype[Any]) -> Any:
@@ -136,11 +143,11 @@ def _call_with_capsules(
             f"an array cannot be read ({error}): pass dense arrays that hold data"
         ) from error
     stream = current_stream()
-    weight._plan.matmul(weight._address, x, bias, out, x_scale, result, allocate, _DTYPES, stream)
+    site.plan.matmul(address, x, bias, out, x_scale, result, allocate, _DTYPES, stream)
     return allocated[0] if out is None else named["out"]
 
 
-def _check_place(array: Any, name: str, library: str, weight: PreparedWeight) -> None:
+def _check_place(array: Any, name: str, library: str, expected: int) -> None:
     if library_of(array) != library:
         raise InputError(f"{name} is a {type(array).__name__}: pass a {library} array, like x")
     try:
@@ -150,23 +157,24 @@ def _check_place(array: Any, name: str, library: str, weight: PreparedWeight) ->
             f"{name} has no memory on a single device: pass a concrete array, "
             "outside jax.jit and other tracing"
         ) from error
-    if kind not in _DLPACK_GPUS or ordinal != weight._ordinal:
+    if kind not in _DLPACK_GPUS or ordinal != expected:
         place = f"on cuda:{ordinal}" if kind in _DLPACK_GPUS else "not on a GPU"
         raise InputError(
-            f"{name} is {place}, but the weight is on {weight.device}: move {name} there, "
+            f"{name} is {place}, but the weight is on cuda:{expected}: move {name} there, "
             "or prepare the weight on its device"
         )
 
 
 def _torch_without_exchange_api(
-    x: Any, weight: PreparedWeight, bias: Any, out: Any, x_scale: Any, result: int
+    x: Any, site: Site, address: int, bias: Any, out: Any, x_scale: Any, result: int
 ) -> Any:
     """Before torch 2.10."""
     torch = sys.modules["torch"]
     return _call_with_capsules(
         "torch",
         _torch_arrays(x, bias, out, x_scale),
-        weight,
+        site,
+        address,
         result,
         empty=lambda shape, dtype: x.new_empty(shape, dtype=getattr(torch, dtype.name)),
         export=lambda tensor: torch.utils.dlpack.to_dlpack(tensor.detach()),
@@ -174,13 +182,14 @@ def _torch_without_exchange_api(
     )
 
 
-def _cupy(x: Any, weight: PreparedWeight, bias: Any, out: Any, x_scale: Any, result: int) -> Any:
+def _cupy(x: Any, site: Site, address: int, bias: Any, out: Any, x_scale: Any, result: int) -> Any:
     cupy = sys.modules["cupy"]
     with x.device:
         return _call_with_capsules(
             "cupy",
             (x, bias, out, x_scale),
-            weight,
+            site,
+            address,
             result,
             empty=cupy.empty,
             export=lambda array: array.__dlpack__(stream=_NO_SYNCHRONISATION),
@@ -188,11 +197,11 @@ def _cupy(x: Any, weight: PreparedWeight, bias: Any, out: Any, x_scale: Any, res
         )
 
 
-def _jax(x: Any, weight: PreparedWeight, bias: Any, out: Any, x_scale: Any, result: int) -> Any:
+def _jax(x: Any, site: Site, address: int, bias: Any, out: Any, x_scale: Any, result: int) -> Any:
     """JAX does not reveal its stream, so this waits for the inputs and then for the result."""
     if out is not None:
         raise InputError("JAX arrays are immutable: leave `out` unset, and use the result")
-    device = _driver.device(weight._ordinal)
+    device = _driver.device(site.ordinal)
     stream, held = _driver.stream_of(device), []
 
     def export(array: Any) -> Any:
@@ -202,7 +211,8 @@ def _jax(x: Any, weight: PreparedWeight, bias: Any, out: Any, x_scale: Any, resu
     y = _call_with_capsules(
         "jax",
         (x, bias, None, x_scale),
-        weight,
+        site,
+        address,
         result,
         empty=lambda shape, dtype: sys.modules["jax"].numpy.zeros(shape, dtype, device=x.device),
         export=export,

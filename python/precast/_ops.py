@@ -10,11 +10,10 @@ from typing import Any, NoReturn
 from precast._activations import result_type_name
 from precast._cpu import cpu_matmul
 from precast._errors import InputError
-from precast._libraries import Call, gpu_call_for
+from precast._libraries import GPU_CALLS, gpu_call_for
 from precast._plans import DTYPE_CODES
 from precast._prepared import PreparedWeight
 
-_GPU_CALLS: dict[type, Call] = {}
 _RESULT_CODES: dict[Any, int] = {}  # by each spelling that has been used
 
 
@@ -43,13 +42,12 @@ def matmul(
             x_scale=x_scale,
             out_dtype=out_dtype,
         )
-    call = _GPU_CALLS.get(type(x))
-    if call is None:
-        call = _GPU_CALLS[type(x)] = gpu_call_for(x)
-    return call(x, weight, bias, out, x_scale, 0 if out_dtype is None else _result_code(out_dtype))
+    call = GPU_CALLS.get(type(x)) or gpu_call_for(x)
+    result = 0 if out_dtype is None else result_code(out_dtype)
+    return call(x, weight._site, weight._address, bias, out, x_scale, result)
 
 
-def _result_code(out_dtype: Any) -> int:
+def result_code(out_dtype: Any) -> int:
     try:
         return _RESULT_CODES[out_dtype]
     except (KeyError, TypeError):
@@ -80,7 +78,8 @@ def explain(weight: PreparedWeight, m: int) -> Choice:
         raise InputError(f"m is {m!r}: pass the number of rows of x, from 1 to 2**31 - 1")
     if weight._portable is not None:
         return Choice("numpy", "", 1, "cpu", "reference", None, None)
-    return Choice(**{key: value or None for key, value in weight._plan.explain(int(m)).items()})  # type: ignore[arg-type]
+    facts = weight._site.plan.explain(int(m))
+    return Choice(**{key: value or None for key, value in facts.items()})  # type: ignore[arg-type]
 
 
 def _refuse(weight: object) -> NoReturn:

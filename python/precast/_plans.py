@@ -46,6 +46,14 @@ class WeightKind:
         }
 
 
+@dataclass(frozen=True, slots=True)
+class Site:
+    """Where one kind of weight is multiplied: a GPU, and the kernels that are loaded on it."""
+
+    plan: _native.Plan
+    ordinal: int
+
+
 class Pack:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
@@ -101,5 +109,5 @@ def built_in_pack() -> Pack:
 
 
 @functools.lru_cache(maxsize=1024)
-def shared_plan(pack: Pack, kind: WeightKind, ordinal: int) -> _native.Plan:
-    return pack.plan(kind, ordinal)
+def shared_site(pack: Pack, kind: WeightKind, ordinal: int) -> Site:
+    return Site(pack.plan(kind, ordinal), ordinal)

@@ -7,11 +7,11 @@ import re
 import sys
 from typing import Any, NoReturn
 
-from precast import _driver, _native
+from precast import _driver
 from precast._activations import activation_name, check_pair, has_integer_sums
 from precast._errors import InputError, UnsupportedError
 from precast._kernel_weight import Arrays, for_kernels
-from precast._plans import DTYPE_CODES, WeightKind, built_in_pack, shared_plan
+from precast._plans import DTYPE_CODES, Pack, Site, WeightKind, built_in_pack, shared_site
 from precast._weights import QuantizedWeight
 
 _ALIGNMENT = 256
@@ -20,16 +20,12 @@ _ALIGNMENT = 256
 class PreparedWeight:
     """A weight that is bound to one device and one activation type. `prepare` makes one."""
 
-    __slots__ = (
-        *("__weakref__", "_address", "_buffer", "_dtype"),
-        *("_kind", "_ordinal", "_plan", "_portable"),
-    )
+    __slots__ = ("__weakref__", "_address", "_buffer", "_dtype", "_kind", "_portable", "_site")
 
     _dtype: str
     _kind: WeightKind
     _portable: QuantizedWeight | None  # on the CPU; the rest are set on a GPU
-    _ordinal: int
-    _plan: _native.Plan
+    _site: Site
     _buffer: _driver.Buffer
     _address: int
 
@@ -46,7 +42,7 @@ class PreparedWeight:
 
     @property
     def device(self) -> str:
-        return "cpu" if self._portable is not None else f"cuda:{self._ordinal}"
+        return "cpu" if self._portable is not None else f"cuda:{self._site.ordinal}"
 
     @property
     def nbytes(self) -> int:
@@ -83,19 +79,51 @@ def prepare(
     With `batch_invariant`, a row's result has the same bits whatever else is in the batch.
     With `dependent_launch`, a matmul may start up while the kernel before it ends.
     """
+    kind = requested_kind(
+        weight, activation, activation_group_size, batch_invariant, dependent_launch
+    )
+    ordinal = _parse_device(device)
+    prepared = object.__new__(PreparedWeight)
+    prepared._dtype = weight.dtype
+    if ordinal is None:
+        prepared._kind, prepared._portable = kind, weight
+        return prepared
+    kind, arrays = for_kernels(weight._parts, kind, pack_in_use(), ordinal)
+    site, gpu = shared_site(pack_in_use(), kind, ordinal), _driver.device(ordinal)
+    with gpu.current():
+        buffer = _driver.Buffer(gpu, site.plan.prepared_bytes())
+        staging = _driver.Buffer(gpu, staging_bytes(arrays))
+    lay_out(arrays, site, staging.address, buffer.address)
+    prepared._kind, prepared._portable, prepared._site = kind, None, site
+    prepared._buffer, prepared._address = buffer, buffer.address
+    return prepared
+
+
+def pack_in_use() -> Pack:
+    return built_in_pack()
+
+
+def requested_kind(
+    weight: QuantizedWeight,
+    activation: Any,
+    activation_group_size: int | None,
+    batch_invariant: bool,
+    dependent_launch: bool,
+) -> WeightKind:
+    """Checks what `prepare` is asked for, as far as that is the same on every device."""
     if not isinstance(weight, QuantizedWeight):
         raise InputError(
             f"weight is a {type(weight).__name__}: pass a QuantizedWeight, "
             "from precast.quantize or QuantizedWeight.from_codes"
         )
-    ordinal, parts, activation = _parse_device(device), weight._parts, activation_name(activation)
+    parts, activation = weight._parts, activation_name(activation)
     if len(parts.shape) != 2:
         raise UnsupportedError(
             f"the weight is a stack of experts {list(parts.shape)}, and there is no grouped "
             'matmul: prepare each weight[e], on a GPU or with device="cpu"'
         )
     check_pair(parts, activation, activation_group_size)
-    kind = WeightKind(
+    return WeightKind(
         parts.dtype,
         parts.group_size,
         activation,
@@ -106,33 +134,28 @@ def prepare(
         batch_invariant=bool(batch_invariant),
         dependent_launch=bool(dependent_launch),
     )
-    prepared = object.__new__(PreparedWeight)
-    prepared._dtype = parts.dtype
-    if ordinal is None:
-        prepared._kind, prepared._portable = kind, weight
-        return prepared
-    kind, arrays = for_kernels(parts, kind, built_in_pack(), ordinal)
-    prepared._kind, prepared._portable, prepared._ordinal = kind, None, ordinal
-    prepared._plan = shared_plan(built_in_pack(), kind, ordinal)
-    prepared._buffer = _lay_out(arrays, prepared._plan, _driver.device(ordinal))
-    prepared._address = prepared._buffer.address
-    return prepared
 
 
-def _lay_out(arrays: Arrays, plan: _native.Plan, device: _driver.Device) -> _driver.Buffer:
-    stream = _driver.stream_of(device)
-    sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values()]
-    with device.current():
-        buffer = _driver.Buffer(device, plan.prepared_bytes())
-        staging = _driver.Buffer(device, sum(sizes))
-        starts = itertools.accumulate(sizes[:-1], initial=staging.address)
-        addresses = dict(zip(arrays, starts, strict=True))
+def staging_bytes(arrays: Arrays) -> int:
+    return sum(_staged_sizes(arrays))
+
+
+def lay_out(arrays: Arrays, site: Site, staging: int, prepared: int) -> None:
+    """Uploads to `staging`, writes the kernels' layout to `prepared`, and waits for both."""
+    gpu = _driver.device(site.ordinal)
+    stream = _driver.stream_of(gpu)
+    starts = itertools.accumulate(_staged_sizes(arrays)[:-1], initial=staging)
+    addresses = dict(zip(arrays, starts, strict=True))
+    with gpu.current():
         for name, array in arrays.items():
             stream.upload(addresses[name], array)
         scale_dtype = DTYPE_CODES[arrays["scales"].dtype.name]
-        plan.prepare(addresses, scale_dtype, buffer.address, stream.handle)
+        site.plan.prepare(addresses, scale_dtype, prepared, stream.handle)
         stream.synchronize()
-    return buffer
+
+
+def _staged_sizes(arrays: Arrays) -> list[int]:
+    return [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values()]
 
 
 def _parse_device(device: Any) -> int | None:
@@ -141,11 +164,11 @@ def _parse_device(device: Any) -> int | None:
     if text == "cpu":
         return None
     if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", text):
-        return int(match[1]) if match[1] else _current_gpu()
+        return int(match[1]) if match[1] else current_gpu()
     raise InputError(f"device {device!r} is not understood: pass 'cuda:0', 'cuda:1', ... or 'cpu'")
 
 
-def _current_gpu() -> int:
+def current_gpu() -> int:
     """torch may put off telling the driver which GPU it has made current."""
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():

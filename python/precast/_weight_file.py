@@ -10,12 +10,12 @@ from precast._safetensors import SafetensorsFile, write_safetensors
 
 FORMAT_VERSION = "1"
 _VERSION_KEY, _LAYOUT_KEY = "precast_format_version", "precast_layout"
-_LAYOUT = {"dtype", "k", "group_size", "group_offset", "block_rows", "row_offset"}
-_TENSORS = {"packed", *GROUP_ARRAYS, "group_index", "table", "global_scale"}
+LAYOUT = {"dtype", "k", "group_size", "group_offset", "block_rows", "row_offset"}
+TENSORS = {"packed", *GROUP_ARRAYS, "group_index", "table", "global_scale"}
 
 
 def save_parts(parts: Parts, path: Path) -> None:
-    layout = json.dumps({name: getattr(parts, name) for name in sorted(_LAYOUT)})
+    layout = json.dumps({name: getattr(parts, name) for name in sorted(LAYOUT)})
     write_safetensors(path, parts.arrays(), {_VERSION_KEY: FORMAT_VERSION, _LAYOUT_KEY: layout})
 
 
@@ -35,7 +35,7 @@ def load_parts(path: Path) -> Parts:
     tensors: dict[str, Any] = {"zeros": None} | {name: file.read(name) for name in file.entries}
     try:
         layout = json.loads(file.metadata.get(_LAYOUT_KEY, "{}"))
-        if set(layout) != _LAYOUT or not {"packed", "scales"} <= set(tensors) <= _TENSORS:
+        if set(layout) != LAYOUT or not {"packed", "scales"} <= set(tensors) <= TENSORS:
             raise ValueError(f"its parts are not those of format version {FORMAT_VERSION}")
         parts = Parts(**tensors, **layout)
         parts.check_values()

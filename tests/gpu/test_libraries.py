@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import precast
-from precast import _ops
 from precast._host import to_numpy
-from precast._libraries import _torch_without_exchange_api
+from precast._libraries import GPU_CALLS, _torch_without_exchange_api
 from support.gpu import random_weight, random_x, torch
 from support.layers import Layer
 
@@ -80,7 +79,7 @@ def test_jax(case):
 
 def test_torch_without_the_exchange_api(case, monkeypatch):
     arrays, options, expected = case
-    monkeypatch.setitem(_ops._GPU_CALLS, torch.Tensor, _torch_without_exchange_api)
+    monkeypatch.setitem(GPU_CALLS, torch.Tensor, _torch_without_exchange_api)
     arrays["bias"] = torch.nn.Parameter(arrays["bias"])
     assert same_bits(precast.matmul(**arrays, **options), expected)
 

@@ -155,7 +155,7 @@ def test_a_dependent_launch_sees_weights_that_were_just_written(m):
         stream = torch.cuda.current_stream().cuda_stream
         for turn in range(20):
             addresses = {name: part.data_ptr() for name, part in sources[turn % 2].items()}
-            ready._plan.prepare(addresses, DTYPE_CODES["float32"], ready._address, stream)
+            ready._site.plan.prepare(addresses, DTYPE_CODES["float32"], ready._address, stream)
             results.append(precast.matmul(x, ready))
     graph.replay()
     assert all(torch.equal(y, expected[turn % 2]) for turn, y in enumerate(results))

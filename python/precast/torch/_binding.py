@@ -1,0 +1,61 @@
+"""Checks that a tensor is what its layout says, and finds the kernels or arrays behind it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from precast import _prepared
+from precast._errors import InputError, UnsupportedError
+from precast._parts import Parts
+from precast._plans import Site, shared_site
+from precast.torch._layout import kernels_for, parse_layout
+
+# By layout and GPU: the site, and the shape of a prepared tensor.
+SITES: dict[tuple[str, int], tuple[Site, tuple[int]]] = {}
+
+
+def site_of(weight: Any, layout: str) -> Site:
+    """For a tensor on a GPU. The first call for a layout loads its kernels."""
+    ordinal = weight.get_device()
+    if (layout, ordinal) not in SITES:
+        check_place(weight, layout)
+        wanted = parse_layout(layout)
+        if wanted.kernels != (here := kernels_for(wanted.kind, ordinal)):
+            raise UnsupportedError(
+                f"the weight was laid out for the kernels {wanted.kernels}, but cuda:{ordinal} "
+                f"runs {here}: prepare it again, and export or compile the model again, "
+                "with this wheel on this kind of GPU"
+            )
+        site = shared_site(_prepared.pack_in_use(), wanted.kind, ordinal)
+        SITES[layout, ordinal] = site, (site.plan.prepared_bytes(),)
+    site, (nbytes,) = SITES[layout, ordinal]
+    _check_bytes(weight, nbytes)
+    return site
+
+
+def parts_of(weight: Any, layout: str) -> Parts:
+    """For a tensor on the CPU. The arrays share its memory."""
+    check_place(weight, layout)
+    form = parse_layout(layout).form
+    assert form is not None
+    _check_bytes(weight, form.nbytes)
+    return form.view(weight.numpy())
+
+
+def check_place(weight: Any, layout: str) -> None:
+    for_gpu = parse_layout(layout).form is None
+    if weight.device.type not in ("cuda" if for_gpu else "cpu", "meta"):
+        raise InputError(
+            f"the weight was prepared for {'a GPU' if for_gpu else 'the CPU'}, but its tensor is "
+            f"on {weight.device}: prepare it there, or move a Linear with its own `to`"
+        )
+
+
+def _check_bytes(weight: Any, nbytes: int) -> None:
+    if weight.dtype != torch.uint8 or weight.shape != (nbytes,) or not weight.is_contiguous():
+        raise InputError(
+            f"weight is {weight.dtype} {list(weight.shape)}, but the layout needs {nbytes} "
+            "contiguous bytes: pass the tensor that precast.torch.prepare returned with it"
+        )

@@ -1,0 +1,102 @@
+"""What the bytes of a prepared tensor mean. An operator gets that as a string beside the tensor.
+
+On a GPU the bytes are in a pack's private layout. On the CPU they are the portable arrays.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precast import _prepared
+from precast._errors import InputError
+from precast._parts import Parts
+from precast._plans import WeightKind
+from precast._weight_file import LAYOUT
+
+_ALIGNMENT = 16
+
+Arrays = dict[str, tuple[str, tuple[int, ...]]]  # a dtype and a shape for each name
+
+
+@dataclass(frozen=True)
+class Form:
+    """A portable weight without its values."""
+
+    sizes: dict[str, Any]  # the fields of `Parts` that are not arrays
+    arrays: Arrays
+
+    @classmethod
+    def of(cls, parts: Parts) -> Form:
+        sizes = {name: getattr(parts, name) for name in sorted(LAYOUT)}
+        return cls(sizes, {n: (a.dtype.name, a.shape) for n, a in parts.arrays().items()})
+
+    @property
+    def nbytes(self) -> int:
+        return sum(padded for _, _, padded in self._spans())
+
+    def view(self, memory: NDArray[np.uint8]) -> Parts:
+        arrays: dict[str, Any] = {"zeros": None} | self._views(memory)
+        return Parts(**arrays, **self.sizes)
+
+    def blank(self) -> Parts:
+        """A weight of zeros, which takes no memory until it is read."""
+        return self.view(np.zeros(self.nbytes, np.uint8))
+
+    def write(self, parts: Parts, memory: NDArray[np.uint8]) -> None:
+        for name, target in self._views(memory).items():
+            target[...] = getattr(parts, name)
+
+    def _views(self, memory: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+        views, start = {}, 0
+        for name, size, padded in self._spans():
+            dtype, shape = self.arrays[name]
+            views[name] = memory[start : start + size].view(dtype).reshape(shape)
+            start += padded
+        return views
+
+    def _spans(self) -> Iterator[tuple[str, int, int]]:
+        for name, (dtype, shape) in self.arrays.items():
+            size = math.prod(shape) * np.dtype(dtype).itemsize
+            yield name, size, -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Layout:
+    kind: WeightKind
+    kernels: str | None = None  # on a GPU: those that wrote the bytes, and alone can read them
+    form: Form | None = None  # elsewhere
+
+    def __str__(self) -> str:
+        where = {"kernels": self.kernels} if self.form is None else vars(self.form)
+        return json.dumps({"kind": vars(self.kind), **where}, separators=(",", ":"))
+
+
+@functools.lru_cache(maxsize=1024)
+def parse_layout(text: str) -> Layout:
+    try:
+        fields = json.loads(text)
+        kind = WeightKind(**fields["kind"])
+        if "kernels" in fields:
+            return Layout(kind, kernels=str(fields["kernels"]))
+        arrays = {name: (dtype, tuple(shape)) for name, (dtype, shape) in fields["arrays"].items()}
+        return Layout(kind, form=Form(fields["sizes"], arrays))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"the layout {text!r} is not one of this release's: "
+            "pass the string that precast.torch.prepare returned"
+        ) from error
+
+
+def kernels_for(kind: WeightKind, ordinal: int) -> str:
+    """Another build of the pack, or another architecture, may lay the same weight out otherwise."""
+    pack = _prepared.pack_in_use()
+    architecture, _, _ = pack.native.resolve(kind.desc(ordinal))
+    return f"{architecture} of pack {pack.native.checksum():08x}"

@@ -1,0 +1,316 @@
+"""`Linear`: a module that holds a prepared weight, and saves the portable one."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precast._activations import ACTIVATION_TYPES, activation_name
+from precast._errors import InputError, PrecastError
+from precast._host import as_int, to_numpy
+from precast._weights import QuantizedWeight
+from precast.torch._binding import parts_of
+from precast.torch._blank import USUAL, blank_weight, quantize_with
+from precast.torch._layout import parse_layout
+from precast.torch._operators import matmul
+from precast.torch._preparing import prepare, reload, resolve_device
+from precast.torch._state import FORMAT, NAMES, REQUIRED, from_numpy, from_state, to_state
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class _Options:
+    """Those of `prepare`. Without an activation type, the layer follows its float type."""
+
+    activation: Any = None
+    activation_group_size: int | None = None
+    batch_invariant: bool = False
+    dependent_launch: bool = False
+
+    def resolved(self, weight: QuantizedWeight, dtype: torch.dtype) -> _Options:
+        if self.activation is not None:
+            return replace(self, activation=activation_name(self.activation))
+        if weight._parts.code_type.is_dense:
+            return replace(self, activation=weight.dtype)
+        return replace(self, activation="float16" if dtype == torch.float16 else "bfloat16")
+
+
+class Linear(nn.Module):  # type: ignore[misc]
+    """`x @ W.T + bias` with a quantised W, for inference. A new layer's weight is all zeros.
+
+    `dtype` is the float type of the model around it. `options` are those of `precast.prepare`:
+    `activation`, `activation_group_size`, `batch_invariant` and `dependent_launch`.
+
+    On a GPU, the buffer `prepared` is all that the weight takes there. That layout cannot be
+    undone exactly, so the portable weight stays in host memory.
+    """
+
+    prepared: Tensor
+    bias: nn.Parameter | None
+    input_scale: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        weight_dtype: str = "int4",
+        group_size: int | None = USUAL,
+        **options: Any,
+    ) -> None:
+        n, k = as_int(out_features, "out_features"), as_int(in_features, "in_features")
+        if min(n, k) < 1:
+            raise InputError(
+                f"the layer has {k} inputs and {n} outputs: it needs 1 or more of each"
+            )
+        self._set_up(blank_weight(n, k, weight_dtype, group_size), device, dtype, options)
+        if bias:
+            zeros = self.prepared.new_zeros(n, dtype=self._dtype)
+            self.bias = nn.Parameter(zeros, requires_grad=False)
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
+        dtype: str = "int4",
+        group_size: int | None = USUAL,
+        *,
+        device: Any = None,
+        **options: Any,
+    ) -> Linear:
+        """Quantise a float layer, as `precast.quantize` does. By default it keeps its device."""
+        if not isinstance(linear, nn.Linear):
+            raise InputError(f"linear is a {type(linear).__name__}: pass a torch.nn.Linear")
+        values = linear.weight
+        if values.is_meta:
+            n, k = values.shape
+            place = linear.bias is not None, device or "meta", values.dtype
+            layer = cls(k, n, *place, weight_dtype=dtype, group_size=group_size, **options)
+        else:
+            weight = quantize_with(values, dtype, group_size)
+            device = values.device if device is None else device
+            layer = cls.from_weight(weight, linear.bias, device, values.dtype, **options)
+        layer.train(linear.training)
+        return layer
+
+    @classmethod
+    def from_weight(
+        cls,
+        weight: QuantizedWeight,
+        bias: Any = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        input_scale: Any = None,
+        **options: Any,
+    ) -> Linear:
+        """A layer for any portable weight. `input_scale` is a static `x_scale`: one number."""
+        if not isinstance(weight, QuantizedWeight):
+            raise InputError(
+                f"weight is a {type(weight).__name__}: pass a QuantizedWeight, or use from_linear"
+            )
+        layer = cls.__new__(cls)
+        layer._set_up(weight, device, dtype, options)
+        device = layer.prepared.device
+        if bias is not None:
+            values = from_numpy(to_numpy(bias, "bias").copy()).to(device, layer._dtype)
+            if values.shape != (layer.out_features,):
+                raise InputError(
+                    f"bias has shape {list(values.shape)}: pass one of shape [{weight.shape[0]}]"
+                )
+            layer.bias = nn.Parameter(values, requires_grad=False)
+        if input_scale is not None:
+            scale = to_numpy(input_scale, "input_scale")
+            if scale.size != 1 or not layer._quantizes_x():
+                raise InputError(
+                    f"input_scale has {scale.size} elements, and the activation type is "
+                    f"{layer.activation}: pass one number, with an 8- or 4-bit activation type"
+                )
+            layer._keep_input_scale(float(scale.item()))
+        return layer
+
+    @property
+    def weight(self) -> QuantizedWeight:
+        """The portable weight. To change it, use `load_state_dict`."""
+        return self._portable or copy.deepcopy(self._stored_weight())
+
+    @property
+    def activation(self) -> str:
+        return parse_layout(self.layout).kind.activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias, dtype, out_dtype = self.bias, x.dtype, None
+        if dtype not in self._input_dtypes and (
+            dtype is torch.float32
+            or (dtype in _HALVES and torch.is_autocast_enabled(x.device.type))
+        ):
+            x, out_dtype = x.to(self._input_dtypes[-1]), dtype
+        if bias is not None and bias.dtype is not dtype and dtype.itemsize > 1:
+            bias = bias.to(dtype)
+        return matmul(
+            x, self.prepared, self.layout, bias, x_scale=self.input_scale, out_dtype=out_dtype
+        )
+
+    def extra_repr(self) -> str:
+        weight = self._stored_weight()
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, weight_dtype={weight.dtype!r}, "
+            f"group_size={weight.group_size}, activation={self.activation!r}"
+        )
+
+    def _set_up(
+        self, weight: QuantizedWeight, device: Any, dtype: Any, options: dict[str, Any]
+    ) -> None:
+        super().__init__()
+        if unknown := options.keys() - asdict(_Options()).keys():
+            known = ", ".join(asdict(_Options()))
+            raise InputError(f"{min(unknown)!r} is not an option of a Linear: use {known}")
+        dtype = torch.get_default_dtype() if dtype is None else dtype
+        if dtype not in (*_HALVES, torch.float32):
+            raise InputError(
+                f"dtype is {dtype!r}: pass torch.float16, torch.bfloat16 or torch.float32, "
+                "and name the weight's type with weight_dtype"
+            )
+        self._options = _Options(**options)
+        self.register_parameter("bias", None)
+        self.input_scale = None
+        self._adopt(weight, torch.empty(0).device if device is None else device, dtype)
+        self.out_features, self.in_features = weight.shape
+
+    def _adopt(self, weight: QuantizedWeight, device: Any, dtype: torch.dtype) -> None:
+        options = self._options.resolved(weight, dtype)
+        prepared, self.layout = prepare(weight, device, **asdict(options))
+        self.register_buffer("prepared", prepared, persistent=False)
+        self._dtype = dtype
+        self._portable = weight if prepared.is_cuda else None
+        self._input_dtypes = _HALVES if self._quantizes_x() else (getattr(torch, self.activation),)
+
+    def _quantizes_x(self) -> bool:
+        return ACTIVATION_TYPES[self.activation].bits < 16
+
+    def _keep_input_scale(self, value: float) -> None:
+        del self.input_scale
+        self.register_buffer("input_scale", self.prepared.new_full((), value, dtype=torch.float32))
+
+    def _stored_weight(self) -> QuantizedWeight:
+        """On the CPU it shares the memory of `prepared`, which a reload overwrites."""
+        if self._portable is not None:
+            return self._portable
+        form = parse_layout(self.layout).form
+        if self.prepared.is_meta and form is not None:
+            return QuantizedWeight._of(form.blank())
+        return QuantizedWeight._of(parts_of(self.prepared, self.layout))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """What `to` and its like go through. A tensor that moves otherwise is refused when used."""
+        probe = fn(self.prepared.new_empty(1, dtype=self._dtype))
+        device, weight = resolve_device(probe.device), self._stored_weight()
+        activation = self._options.resolved(weight, probe.dtype).activation
+        if (device, activation) != (self.prepared.device, self.activation):
+            self._adopt(weight, device, probe.dtype)
+        self._dtype = probe.dtype
+
+        def convert(tensor: Tensor) -> Tensor:
+            if self.input_scale is not None and tensor is self.input_scale:  # which stays float32
+                return (
+                    torch.ones_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+                )
+            return tensor if tensor is self.prepared else fn(tensor)
+
+        return super()._apply(convert, *args, **kwargs)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name, tensor in to_state(self._stored_weight()._parts, self.prepared.device).items():
+            destination[prefix + name] = tensor
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        state = {
+            name: state_dict.pop(prefix + name) for name in NAMES if prefix + name in state_dict
+        }
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        if missing := [prefix + name for name in REQUIRED if name not in state]:
+            missing_keys += missing
+            if state:  # even without `strict`, half a weight is an error
+                error_msgs.append(
+                    f"{', '.join(missing)} is missing: load a weight's tensors together"
+                )
+        else:
+            try:
+                self._load_weight(state, assign)
+            except PrecastError as error:
+                error_msgs.append(f"{prefix[:-1] or 'Linear'}: {error}")
+                return
+        # A graph that was captured without a static scale would not come to use it.
+        may_grow = self.input_scale is None and (assign or not self.prepared.is_cuda)
+        if may_grow and prefix + "input_scale" in state_dict and self._quantizes_x():
+            self._keep_input_scale(1.0)
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _load_weight(self, state: dict[str, Any], assign: bool) -> None:
+        if self.prepared.is_meta and state[FORMAT].is_meta:
+            return
+        if self.prepared.is_meta and not assign:
+            warnings.warn(
+                "a Linear on the meta device loads nothing: pass assign=True", stacklevel=2
+            )
+            return
+        weight = QuantizedWeight._of(from_state(state))
+        if weight.shape != (self.out_features, self.in_features):
+            raise InputError(
+                f"the weight has shape {list(weight.shape)}, but the layer needs "
+                f"{[self.out_features, self.in_features]}: load it into a model of the same sizes"
+            )
+        if assign:
+            self._adopt(weight, state[FORMAT].device, self._dtype)
+        elif self.prepared.is_cuda:
+            reload(self.prepared, self.layout, weight)
+            self._portable = weight
+        else:
+            try:
+                reload(self.prepared, self.layout, weight)
+            except InputError:  # another format, and no graph holds an address on the CPU
+                self._adopt(weight, "cpu", self._dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the prepared layout, which another wheel or another GPU could not read."""
+        state = dict(super().__getstate__())
+        state["_buffers"] = {n: b for n, b in state["_buffers"].items() if n != "prepared"}
+        weight = self._stored_weight()
+        # An empty tensor marks the place, so that `map_location` applies.
+        state["_place"] = self.prepared.new_empty(0)
+        state["_portable"] = (
+            parse_layout(self.layout).form
+            if self.prepared.is_meta
+            else to_state(weight._parts, torch.device("cpu"))
+        )
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        place, portable = state.pop("_place"), state["_portable"]
+        parts = from_state(portable) if isinstance(portable, dict) else portable.blank()
+        super().__setstate__(state)
+        self._adopt(QuantizedWeight._of(parts), place.device, self._dtype)

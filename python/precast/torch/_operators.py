@@ -1,0 +1,165 @@
+"""The operator `precast::matmul`, and an eager way around torch's dispatcher."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from precast._activations import result_type_name
+from precast._cpu import cpu_matmul
+from precast._errors import InputError, UnsupportedError
+from precast._libraries import GPU_CALLS, gpu_call_for
+from precast._ops import result_code
+from precast._weights import QuantizedWeight
+from precast.torch._binding import SITES, check_place, parts_of, site_of
+from precast.torch._layout import parse_layout
+
+_HALVES = (torch.float16, torch.bfloat16)
+_BYTE = torch.uint8
+
+
+def matmul(
+    x: Tensor,
+    weight: Tensor,
+    layout: str,
+    bias: Tensor | None = None,
+    *,
+    x_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`precast.matmul` for the tensor and the layout that `prepare` gave.
+
+    Whatever traces or watches a call sees the operator `torch.ops.precast.matmul`. A plain eager
+    call skips the dispatcher, which would more than double its host time.
+    """
+    if (
+        _is_compiling()
+        or type(x) is not Tensor
+        or _is_watched((x, weight, bias, x_scale))
+        or (
+            _is_grad_enabled()
+            and (
+                x.requires_grad
+                or (bias is not None and bias.requires_grad)
+                or (x_scale is not None and x_scale.requires_grad)
+            )
+        )
+    ):
+        return _operator(x, weight, layout, bias, x_scale, out_dtype)
+    return _multiply(x, weight, layout, bias, x_scale, out_dtype)
+
+
+def _multiply(
+    x: Tensor,
+    weight: Tensor,
+    layout: str,
+    bias: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    known = SITES.get((layout, weight.get_device()))
+    if known and weight.shape == known[1] and weight.dtype is _BYTE and weight.is_contiguous():
+        site = known[0]
+    elif weight.is_cuda:
+        site = site_of(weight, layout)
+    elif weight.is_meta:
+        return _describe_result(x, weight, layout, bias, x_scale, out_dtype)
+    else:
+        kind = parse_layout(layout).kind
+        return cpu_matmul(
+            *(x, QuantizedWeight._of(parts_of(weight, layout)), kind.activation, bias, None),
+            activation_group_size=kind.activation_group_size,
+            x_scale=x_scale,
+            out_dtype=out_dtype,
+        )
+    call = GPU_CALLS.get(type(x)) or gpu_call_for(x)
+    result = 0 if out_dtype is None else result_code(out_dtype)
+    return call(x, site, weight.data_ptr(), bias, None, x_scale, result)
+
+
+def _describe_result(
+    x: Tensor,
+    weight: Tensor,
+    layout: str,
+    bias: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """It reads only the layout, so tracing needs no GPU and puts no guard on the rows of x."""
+    check_place(weight, layout)
+    if x.device != weight.device:
+        fix = "load the weight first" if weight.is_meta else "move x there"
+        raise InputError(f"x is on {x.device}, but the weight is on {weight.device}: {fix}")
+    kind = parse_layout(layout).kind
+    is_packed = kind.activation == "int4" and x.dtype not in _HALVES
+    columns = -(-kind.k // 2) if is_packed else kind.k
+    if x.ndim == 0 or x.shape[-1] != columns:
+        raise InputError(
+            f"x has shape {list(x.shape)}, but the weight has K = {kind.k}: "
+            f"pass x of shape [..., {columns}]"
+        )
+    if out_dtype is not None:
+        dtype = getattr(torch, result_type_name(out_dtype))
+    elif x.dtype in _HALVES:
+        dtype = x.dtype
+    else:
+        dtype = bias.dtype if bias is not None and bias.is_floating_point() else torch.bfloat16
+    return x.new_empty((*x.shape[:-1], kind.n), dtype=dtype)
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.inputs = [(a.shape, a.dtype) if isinstance(a, Tensor) else None for a in inputs]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """torch.compile traces this even for inference, so the error waits inside an operator."""
+    # The dispatcher leaves out trailing arguments that have their defaults.
+    return tuple(
+        torch.ops.precast.no_gradient(gradient, *description) if is_needed else None
+        for description, is_needed in zip(ctx.inputs, ctx.needs_input_grad, strict=False)
+    )
+
+
+def _refuse_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> NoReturn:
+    raise UnsupportedError(
+        "a gradient was asked of a Precast matmul, which is for inference only: "
+        "train with float weights and quantise afterwards, or detach the layer's input"
+    )
+
+
+def _describe_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return gradient.new_empty(shape, dtype=dtype)
+
+
+def _watcher_test() -> Callable[[tuple[Any, ...]], Any]:
+    """Whether a mode, a subclass, a transform or a tracer wants to see a call on these tensors."""
+    names = ("_len_torch_dispatch_stack", "_are_functorch_transforms_active", "_is_tracing")
+    if not all(hasattr(torch._C, name) for name in names):
+        return lambda tensors: True  # those are private, and the operator is always right
+    modes, transforms, traces = (getattr(torch._C, name) for name in names)
+    overrides = torch.overrides.has_torch_function
+    return lambda tensors: overrides(tensors) or modes() or transforms() or traces()
+
+
+_is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
+_is_watched = _watcher_test()
+
+# `torch.library.custom_op` would import Dynamo on the first call, which takes seconds.
+_library = torch.library.Library("precast", "DEF")
+_library.define(
+    "matmul(Tensor x, Tensor weight, str layout, Tensor? bias=None, Tensor? x_scale=None, "
+    "ScalarType? out_dtype=None) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_library.define("no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor")
+_library.impl("matmul", _multiply, "CompositeExplicitAutograd")
+_library.impl("no_gradient", _refuse_gradient, "CompositeExplicitAutograd")
+torch.library.register_fake("precast::matmul", _describe_result, lib=_library)
+torch.library.register_fake("precast::no_gradient", _describe_gradient, lib=_library)
+torch.library.register_autograd(
+    "precast::matmul", _backward, setup_context=_keep_inputs, lib=_library
+)
+_operator = torch.ops.precast.matmul.default

@@ -1,0 +1,121 @@
+"""Lays a portable weight out in a tensor, so that torch's allocator accounts for it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from precast import _prepared
+from precast._errors import InputError, UnsupportedError
+from precast._kernel_weight import Arrays, for_kernels
+from precast._plans import Site, WeightKind, shared_site
+from precast._weights import QuantizedWeight
+from precast.torch._binding import parts_of, site_of
+from precast.torch._layout import Form, Layout, kernels_for, parse_layout
+
+
+def prepare(
+    weight: QuantizedWeight,
+    device: Any = "cuda",
+    activation: Any = "bfloat16",
+    *,
+    activation_group_size: int | None = None,
+    batch_invariant: bool = False,
+    dependent_launch: bool = False,
+) -> tuple[torch.Tensor, str]:
+    """Like `precast.prepare`, but gives a uint8 tensor and its layout, as `matmul` takes them.
+
+    `device` may also be "meta".
+    """
+    request = _prepared.requested_kind(
+        weight, activation, activation_group_size, batch_invariant, dependent_launch
+    )
+    device = resolve_device(device)
+    if device.type != "cuda":
+        form = Form.of(weight._parts)
+        tensor = torch.zeros(form.nbytes, dtype=torch.uint8, device=device)
+        if device.type == "cpu":
+            form.write(weight._parts, tensor.numpy())
+        return tensor, str(Layout(request, form=form))
+    layout, arrays = _for_gpu(weight, request, device.index)
+    site = shared_site(_prepared.pack_in_use(), layout.kind, device.index)
+    tensor = torch.empty(site.plan.prepared_bytes(), dtype=torch.uint8, device=device)
+    _lay_out(arrays, site, tensor)
+    return tensor, str(layout)
+
+
+def reload(tensor: torch.Tensor, layout: str, weight: QuantizedWeight) -> None:
+    """Overwrite a prepared tensor with another weight of the same shape and format.
+
+    Its address and its layout stay as they are, so captured graphs use the new values.
+    """
+    old = parse_layout(layout)
+    kind = old.kind
+    request = _prepared.requested_kind(
+        *(weight, kind.activation, kind.activation_group_size),
+        *(kind.batch_invariant, kind.dependent_launch),
+    )
+    request = replace(request, integer_sums=request.integer_sums and kind.integer_sums)
+    if tensor.is_cuda:
+        site = site_of(tensor, layout)
+        new, arrays = _for_gpu(weight, request, site.ordinal)
+        _check_same(old, new)
+        _lay_out(arrays, site, tensor)
+        return
+    form = Form.of(weight._parts)
+    _check_same(old, Layout(request, form=form))
+    if not tensor.is_meta:
+        parts_of(tensor, layout)
+        form.write(weight._parts, tensor.numpy())
+
+
+def resolve_device(device: Any) -> torch.device:
+    """With a GPU's index filled in."""
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            f"device {device!r} is not understood: pass 'cuda:0', 'cuda:1', ... or 'cpu'"
+        ) from error
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    if device.type != "cuda":
+        raise UnsupportedError(f"there are no kernels for {device}: use an NVIDIA GPU, or 'cpu'")
+    return torch.device("cuda", _prepared.current_gpu()) if device.index is None else device
+
+
+def _for_gpu(weight: QuantizedWeight, request: WeightKind, ordinal: int) -> tuple[Layout, Arrays]:
+    kind, arrays = for_kernels(weight._parts, request, _prepared.pack_in_use(), ordinal)
+    return Layout(kind, kernels=kernels_for(kind, ordinal)), arrays
+
+
+def _lay_out(arrays: Arrays, site: Site, tensor: torch.Tensor) -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise InputError(
+            "a weight cannot be prepared while a CUDA graph is being captured: do it beforehand"
+        )
+    staging = tensor.new_empty(_prepared.staging_bytes(arrays))
+    # The work runs on Precast's stream, and what torch has queued may still use either tensor.
+    torch.cuda.current_stream(tensor.device).synchronize()
+    _prepared.lay_out(arrays, site, staging.data_ptr(), tensor.data_ptr())
+
+
+def _check_same(old: Layout, new: Layout) -> None:
+    before, after = _facts(old), _facts(new)
+    changes = [
+        f"{name} {after.get(name)} in place of {before.get(name)}"
+        for name in before | after
+        if before.get(name) != after.get(name)
+    ]
+    if changes:
+        raise InputError(
+            f"the new weight cannot take the old one's memory, since it has {', '.join(changes)}: "
+            "prepare it anew (for a Linear, load with assign=True), and capture graphs again"
+        )
+
+
+def _facts(layout: Layout) -> dict[str, Any]:
+    form = {} if layout.form is None else layout.form.sizes | layout.form.arrays
+    return vars(layout.kind) | form

@@ -1,0 +1,73 @@
+"""A portable weight as the entries of a state dict: the arrays of `Parts`, and its sizes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from precast._errors import InputError, UnsupportedError
+from precast._formats import weight_type
+from precast._host import to_numpy
+from precast._parts import Parts
+from precast._weight_file import FORMAT_VERSION, LAYOUT, TENSORS
+from precast.torch._layout import Form
+
+FORMAT = "format"  # JSON as bytes, since safetensors stores only tensors
+REQUIRED = (FORMAT, "packed", "scales")
+NAMES = (FORMAT, *sorted(TENSORS))
+
+
+def to_state(parts: Parts, device: torch.device) -> dict[str, torch.Tensor]:
+    """The arrays are copies on the host. `format` is on `device`, and so records the place."""
+    text = json.dumps({"version": FORMAT_VERSION, **Form.of(parts).sizes})
+    state = {FORMAT: torch.tensor(list(text.encode()), dtype=torch.uint8, device=device)}
+    for name, array in parts.arrays().items():
+        stored = array.view(np.uint8) if array.itemsize == 1 else array  # old files lack E8M0
+        if device.type == "meta":
+            dtype = getattr(torch, stored.dtype.name)
+            state[name] = torch.empty(stored.shape, dtype=dtype, device=device)
+        else:
+            state[name] = from_numpy(stored.copy())
+    return state
+
+
+def from_state(state: Mapping[str, Any]) -> Parts:
+    """Copies the arrays, since their owner may write to them later."""
+    arrays = {name: to_numpy(tensor, name).copy() for name, tensor in state.items()}
+    sizes = _read_format(arrays.pop(FORMAT))
+    scale_type = weight_type(sizes["dtype"]).scale_type
+    if scale_type is not None and arrays["scales"].dtype == np.uint8:
+        arrays["scales"] = arrays["scales"].view(scale_type)
+    fields: dict[str, Any] = {"zeros": None} | arrays | sizes
+    parts = Parts(**fields)
+    parts.check_values()
+    return parts
+
+
+def from_numpy(array: NDArray[Any]) -> torch.Tensor:
+    """Shares its memory. torch takes only NumPy's own types, so the values cross as bytes."""
+    raw = torch.from_numpy(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    return raw.view(getattr(torch, array.dtype.name)).reshape(array.shape)
+
+
+def _read_format(text: NDArray[Any]) -> dict[str, Any]:
+    try:
+        sizes = dict(json.loads(text.tobytes()))
+        version = sizes.pop("version")
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{FORMAT} is damaged: load the tensors as state_dict gave them, with no conversion"
+        ) from error
+    if version != FORMAT_VERSION:
+        raise UnsupportedError(
+            f"the weight has format version {version}, but this release reads version "
+            f"{FORMAT_VERSION}: upgrade Precast"
+        )
+    if set(sizes) != LAYOUT:
+        raise InputError(f"{FORMAT} is damaged, with the keys {sorted(sizes)}: save it again")
+    return sizes
