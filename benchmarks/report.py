@@ -5,12 +5,14 @@ python benchmarks/report.py RESULTS.csv [FORMAT ...], where each format named ge
 
 from __future__ import annotations
 
+import json
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise, product
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 import narrow
 import peers
@@ -239,6 +241,29 @@ def _plot(by_m: dict[int, Cells], path: Path) -> None:
     canvas.savefig(path, metadata={"Date": None})
 
 
+def _model(contenders: dict[str, dict[str, Any]]) -> None:
+    measured = {name: figures for name, figures in contenders.items() if "failure" not in figures}
+    labels = LABELS | {"precast": "Precast", "cublas": "bf16"}
+    titles = {
+        "weights_gib": "GPU memory of the weights, GiB",
+        "process_gib": "GPU memory of the process at batch 64, GiB",
+        "first_token_seconds": "Process start to first token, s",
+        "torch_seconds": "of which importing torch and starting CUDA",
+        "linear_seconds": "of which importing and loading the linear layers",
+        "logit_error": "Relative error of the logits, at worst",
+    }
+    rows: dict[str, Sequence[object]] = {
+        f"Tokens a second, batch {batch}": [
+            round(figures["tokens_per_second"][batch]) for figures in measured.values()
+        ]
+        for batch in next(iter(measured.values()), {}).get("tokens_per_second", ())
+    }
+    rows |= {title: [f[key] for f in measured.values()] for key, title in titles.items()}
+    _table("Llama-3 8B", [labels[name] for name in measured], rows)
+    for name in contenders.keys() - measured.keys():
+        print(f"FAILED: {name}, the whole model: {contenders[name]['failure']}")
+
+
 def report(stem: Path, detailed_formats: Sequence[str] = ("w4a16",)) -> None:
     peers_path, narrow_path = Path(f"{stem}.csv"), Path(f"{stem}-narrow.csv")
     results = _read(peers_path)
@@ -267,6 +292,8 @@ def report(stem: Path, detailed_formats: Sequence[str] = ("w4a16",)) -> None:
         _table("M", untuned, rows)
     if (latency := Path(f"{stem}-latency.json")).exists():
         print("", latency.read_text(), sep="\n")
+    if (model := Path(f"{stem}-model.json")).exists():
+        _model(json.loads(model.read_text())["contenders"])
     _failures([peers_path, narrow_path])
 
 

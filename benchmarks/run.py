@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 import latency
+import model
 import narrow
 import options
 import peers
@@ -34,7 +35,7 @@ STUDIES = {
     "sweep": options.measure_sweep,
     "untuned": untuned.measure,
 }
-PARTS = ["compile", *RACES, *STUDIES, "latency"]
+PARTS = ["compile", *RACES, *STUDIES, "latency", "model"]
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -54,7 +55,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
     races = parser.add_argument_group("for the parts compile, peers and narrow")
     races.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
-    races.add_argument("--peers", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    races.add_argument(
+        "--peers", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="for `model` too"
+    )
     races.add_argument("--shapes", nargs="+", type=_shape, default=SHAPES, metavar="NxK")
     races.add_argument("--m", nargs="+", type=int, default=BATCHES)
     return parser.parse_args()
@@ -75,6 +78,8 @@ def _run_part(part: str, arguments: argparse.Namespace, stem: Path, card: str) -
         return precompile.fill_caches(_chosen_heats("peers", arguments))
     if part in RACES:
         return records.merge(path, supervisor.measure(_chosen_heats(part, arguments)), card)
+    if part == "model":
+        return model.measure(arguments.peers, path.with_suffix(".json"), card)
     timing.start()
     if part in STUDIES:
         return records.merge(path, STUDIES[part](), card)

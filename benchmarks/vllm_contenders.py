@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -12,16 +10,7 @@ import torch
 from operands import Layer
 from rotation import Contender, Ways, rotate
 from rounding import BF16, FP8, column_major, pack_words
-
-
-@functools.cache
-def _operators() -> Any:
-    """Loads them without importing vLLM."""
-    package = importlib.util.find_spec("vllm")
-    if package is None:
-        raise ImportError("the peers are missing: pip install -r benchmarks/requirements.txt")
-    torch.ops.load_library(f"{package.submodule_search_locations[0]}/_C_stable_libtorch.abi3.so")
-    return torch.ops._C
+from vllm_library import operators, swap_axes
 
 
 def _type_number(layer: Layer) -> int:
@@ -34,25 +23,20 @@ def _type_number(layer: Layer) -> int:
     return layer.format.bits << 8 | bias << 17 | 1 << 50
 
 
-def _swap_axes(tensor: torch.Tensor, outer: int, inner: int, run: int = 1) -> torch.Tensor:
-    """Reads the elements as [..., outer, inner, run], and exchanges outer with inner."""
-    return tensor.reshape(-1, outer, inner, run).transpose(1, 2).reshape(tensor.shape)
-
-
 def marlin(layer: Layer) -> Contender:
-    ops, format, n, k = _operators(), layer.format, layer.n, layer.k
+    ops, format, n, k = operators(), layer.format, layer.n, layer.k
     is_int8_x = format.activation == "int8"
     no_order = torch.empty(0, dtype=torch.int32, device="cuda")
     words = pack_words(layer.codes, format.bits).T.contiguous()
     codes = ops.gptq_marlin_repack(words, no_order, k, n, format.bits, is_int8_x)
     order = (8, 8) if format.group_size and not is_int8_x else (4, 4, 2)
-    scales, zeros, global_scale = _swap_axes(layer.scales.T, *order), None, None
+    scales, zeros, global_scale = swap_axes(layer.scales.T, *order), None, None
     if layer.has_zeros:
-        zeros = pack_words(_swap_axes(_swap_axes(layer.zeros.T, 8, 8), 4, 2), format.bits)
+        zeros = pack_words(swap_axes(swap_axes(layer.zeros.T, 8, 8), 4, 2), format.bits)
     if format.weight == "mxfp4":
-        scales = _swap_axes(scales, 2, 2).to(torch.float8_e8m0fnu)
+        scales = swap_axes(scales, 2, 2).to(torch.float8_e8m0fnu)
     elif format.weight == "nvfp4":  # five exponent and three mantissa bits, and no sign
-        halves = (_swap_axes(scales, 2, 2) / format.scale_unit * 2**7).half()
+        halves = (swap_axes(scales, 2, 2) / format.scale_unit * 2**7).half()
         scales = (halves.view(torch.int16) >> 7).to(torch.uint8).view(FP8)
         global_scale = torch.tensor([format.scale_unit * 2.0**119], device="cuda")
     elif format.weight == "fp8_e4m3":  # the kernel leaves the exponent's bias to the scale
@@ -76,7 +60,7 @@ def marlin(layer: Layer) -> Contender:
 
 def machete(layer: Layer) -> Contender:
     """With every schedule that it has, since its own heuristic often misses the best."""
-    ops, dtype, kind = _operators(), layer.result_dtype, _type_number(layer)
+    ops, dtype, kind = operators(), layer.result_dtype, _type_number(layer)
     codes = ops.machete_prepack_B(pack_words(layer.codes, layer.format.bits).T, dtype, kind, dtype)
     offsets = (-layer.scales * layer.zeros).T.to(dtype).contiguous() if layer.has_zeros else None
     offset_type = None if offsets is None else dtype
@@ -91,7 +75,7 @@ def machete(layer: Layer) -> Contender:
 
 
 def cutlass(layer: Layer) -> Contender:
-    ops = _operators()
+    ops = operators()
 
     def bind(x: torch.Tensor, x_scales: torch.Tensor) -> Ways:
         x_scales = column_major(x_scales) if layer.format.block_rows > 1 else x_scales
@@ -102,7 +86,7 @@ def cutlass(layer: Layer) -> Contender:
 
 
 def cutlass_w4a8(layer: Layer) -> Contender:
-    ops, unit, group_size = _operators(), layer.format.scale_unit, layer.format.group_size
+    ops, unit, group_size = operators(), layer.format.scale_unit, layer.format.group_size
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.default_stream()):  # on any other, the packing goes wrong
         codes = ops.cutlass_encode_and_reorder_int4b(pack_words(layer.codes ^ 8, 4).T)
