@@ -39,6 +39,9 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._homes
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._homes)
+
     def layers_with(self, *suffixes: str) -> set[str]:
         """The stems of the names that end in one of `suffixes`."""
         return {

@@ -1,0 +1,1 @@
+"""Precast inside other programs. Each module imports its own program, and this package none."""

@@ -1,0 +1,45 @@
+"""The hook in transformers' loader that keeps it from allocating the weights that we replace."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+METHOD = "precast"
+
+
+@register_quantization_config(METHOD)
+class PrecastConfig(QuantizationConfigMixin):  # type: ignore[misc]
+    def __init__(self, taken: Collection[str] = (), has_experts: bool = False, **_: Any) -> None:
+        self.quant_method, self.taken, self.has_experts = METHOD, sorted(taken), has_experts
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": METHOD}
+
+
+@register_quantizer(METHOD)
+class PrecastQuantizer(HfQuantizer):  # type: ignore[misc]
+    is_trainable = False
+
+    @property
+    def is_compileable(self) -> bool:
+        return not self.quantization_config.has_experts  # whose routing is read on the host
+
+    def is_serializable(self) -> bool:
+        return False
+
+    def _process_model_before_weight_loading(self, model: Any, **details: Any) -> None:
+        """Each becomes a plain meta tensor, which the model's own initialisers can still touch."""
+        taken = set(self.quantization_config.taken)
+        for key in taken:
+            name, _, parameter = key.rpartition(".")
+            module = model.get_submodule(name)
+            placeholder = getattr(module, parameter).data
+            delattr(module, parameter)
+            setattr(module, parameter, placeholder)
+        for target, source in list(model.all_tied_weights_keys.items()):
+            if target in taken or source in taken:
+                del model.all_tied_weights_keys[target]

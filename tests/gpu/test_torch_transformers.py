@@ -1,0 +1,50 @@
+"""A transformers model on a GPU, against the same one with dequantised weights."""
+
+import pytest
+
+from support.gpu import torch  # first, because it skips this module where there is no GPU
+
+# isort: split
+from precast.torch import Linear
+
+transformers = pytest.importorskip("transformers", minversion="5")
+pytestmark = pytest.mark.usefixtures("plain_format")
+
+SIZES = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 576, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+@pytest.fixture
+def device():
+    return "cuda"
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_logits_and_generate(model_type, device, tmp_path):
+    from precast.integrations.transformers import from_pretrained
+
+    torch.manual_seed(0)
+    experts = {"num_local_experts": 2} if model_type == "mixtral" else {}  # every token takes both
+    config = transformers.AutoConfig.for_model(model_type, **SIZES, **experts)
+    reference = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    reference.save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path)
+    assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {device}
+
+    def values(module):
+        if isinstance(module, Linear):
+            return torch.from_numpy(module.weight.dequantize())
+        return torch.stack([torch.cat([values(layer) for layer in expert]) for expert in module])
+
+    for name, parameter in reference.float().named_parameters():
+        owner, _, last = name.rpartition(".")
+        module = model.get_submodule(owner)
+        if isinstance(module, Linear):
+            parameter.data = values(module)
+        elif owner.endswith("experts"):
+            parameter.data = values(module.down if last == "down_proj" else module.up)
+    tokens = torch.arange(3, 43).reshape(2, 20)
+    with torch.no_grad():
+        logits, expected = model(tokens.to(device)).logits.cpu(), reference(tokens).logits
+    assert (logits - expected).norm() < 0.02 * expected.norm()
+    assert model.generate(tokens.to(device), max_new_tokens=4, min_new_tokens=4).shape == (2, 24)
