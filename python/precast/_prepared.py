@@ -89,13 +89,10 @@ def prepare(
         prepared._kind, prepared._portable = kind, weight
         return prepared
     kind, arrays = for_kernels(weight._parts, kind, pack_in_use(), ordinal)
-    site, gpu = shared_site(pack_in_use(), kind, ordinal), _driver.device(ordinal)
-    with gpu.current():
-        buffer = _driver.Buffer(gpu, site.plan.prepared_bytes())
-        staging = _driver.Buffer(gpu, staging_bytes(arrays))
-    lay_out(arrays, site, staging.address, buffer.address)
-    prepared._kind, prepared._portable, prepared._site = kind, None, site
-    prepared._buffer, prepared._address = buffer, buffer.address
+    prepared._kind, prepared._portable = kind, None
+    prepared._site = shared_site(pack_in_use(), kind, ordinal)
+    prepared._buffer = _lay_out(arrays, prepared._site)
+    prepared._address = prepared._buffer.address
     return prepared
 
 
@@ -136,26 +133,21 @@ def requested_kind(
     )
 
 
-def staging_bytes(arrays: Arrays) -> int:
-    return sum(_staged_sizes(arrays))
-
-
-def lay_out(arrays: Arrays, site: Site, staging: int, prepared: int) -> None:
-    """Uploads to `staging`, writes the kernels' layout to `prepared`, and waits for both."""
-    gpu = _driver.device(site.ordinal)
-    stream = _driver.stream_of(gpu)
-    starts = itertools.accumulate(_staged_sizes(arrays)[:-1], initial=staging)
-    addresses = dict(zip(arrays, starts, strict=True))
-    with gpu.current():
+def _lay_out(arrays: Arrays, site: Site) -> _driver.Buffer:
+    device = _driver.device(site.ordinal)
+    stream = _driver.stream_of(device)
+    sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values()]
+    with device.current():
+        buffer = _driver.Buffer(device, site.plan.prepared_bytes())
+        staging = _driver.Buffer(device, sum(sizes))
+        starts = itertools.accumulate(sizes[:-1], initial=staging.address)
+        addresses = dict(zip(arrays, starts, strict=True))
         for name, array in arrays.items():
             stream.upload(addresses[name], array)
         scale_dtype = DTYPE_CODES[arrays["scales"].dtype.name]
-        site.plan.prepare(addresses, scale_dtype, prepared, stream.handle)
+        site.plan.prepare(addresses, scale_dtype, buffer.address, stream.handle)
         stream.synchronize()
-
-
-def _staged_sizes(arrays: Arrays) -> list[int]:
-    return [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values()]
+    return buffer
 
 
 def _parse_device(device: Any) -> int | None:

@@ -64,7 +64,8 @@ def blaming(name: str) -> Iterator[None]:
     try:
         yield
     except PrecastError as error:
-        raise type(error)(f"layer {name!r}: {error}") from error.__cause__
+        blame = f"layer {name!r}: "
+        raise type(error)(blame + str(error).removeprefix(blame)) from error.__cause__
 
 
 def _convertible(model: nn.Module, skip: tuple[str, ...]) -> list[list[str]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -26,7 +25,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
-class _Options:
+class Options:
     """Those of `prepare`. Without an activation type, the layer follows its float type."""
 
     activation: Any = None
@@ -34,7 +33,14 @@ class _Options:
     batch_invariant: bool = False
     dependent_launch: bool = False
 
-    def resolved(self, weight: QuantizedWeight, dtype: torch.dtype) -> _Options:
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Options:
+        known = asdict(cls())
+        if unknown := given.keys() - known.keys():
+            raise InputError(f"{min(unknown)!r} is not an option: use {', '.join(known)}")
+        return cls(**given)
+
+    def resolved(self, weight: QuantizedWeight, dtype: torch.dtype) -> Options:
         if self.activation is not None:
             return replace(self, activation=activation_name(self.activation))
         if weight._parts.code_type.is_dense:
@@ -142,7 +148,9 @@ class Linear(nn.Module):  # type: ignore[misc]
     @property
     def weight(self) -> QuantizedWeight:
         """The portable weight. To change it, use `load_state_dict`."""
-        return self._portable or copy.deepcopy(self._stored_weight())
+        if self._portable is not None or self.prepared.is_meta:
+            return self._stored_weight()
+        return QuantizedWeight._of(parts_of(self.prepared.clone(), self.layout))
 
     @property
     def activation(self) -> str:
@@ -173,16 +181,13 @@ class Linear(nn.Module):  # type: ignore[misc]
         self, weight: QuantizedWeight, device: Any, dtype: Any, options: dict[str, Any]
     ) -> None:
         super().__init__()
-        if unknown := options.keys() - asdict(_Options()).keys():
-            known = ", ".join(asdict(_Options()))
-            raise InputError(f"{min(unknown)!r} is not an option of a Linear: use {known}")
         dtype = torch.get_default_dtype() if dtype is None else dtype
         if dtype not in (*_HALVES, torch.float32):
             raise InputError(
                 f"dtype is {dtype!r}: pass torch.float16, torch.bfloat16 or torch.float32, "
                 "and name the weight's type with weight_dtype"
             )
-        self._options = _Options(**options)
+        self._options = Options.of(options)
         self.register_parameter("bias", None)
         self.input_scale = None
         self._adopt(weight, torch.empty(0).device if device is None else device, dtype)

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from precast import _prepared
 from precast._errors import InputError, UnsupportedError
 from precast._kernel_weight import Arrays, for_kernels
-from precast._plans import Site, WeightKind, shared_site
+from precast._plans import DTYPE_CODES, Site, WeightKind, shared_site
 from precast._weights import QuantizedWeight
 from precast.torch._binding import parts_of, site_of
 from precast.torch._layout import Form, Layout, kernels_for, parse_layout
+
+_PIECE_BYTES = 2**24  # small enough for torch to use a few pinned buffers over and over
 
 
 def prepare(
@@ -92,14 +97,30 @@ def _for_gpu(weight: QuantizedWeight, request: WeightKind, ordinal: int) -> tupl
 
 
 def _lay_out(arrays: Arrays, site: Site, tensor: torch.Tensor) -> None:
-    if torch.cuda.is_current_stream_capturing():
-        raise InputError(
-            "a weight cannot be prepared while a CUDA graph is being captured: do it beforehand"
-        )
-    staging = tensor.new_empty(_prepared.staging_bytes(arrays))
-    # The work runs on Precast's stream, and what torch has queued may still use either tensor.
-    torch.cuda.current_stream(tensor.device).synchronize()
-    _prepared.lay_out(arrays, site, staging.data_ptr(), tensor.data_ptr())
+    """On the current stream, and so after whatever there still reads the old values."""
+    with torch.cuda.device(tensor.device):
+        if torch.cuda.is_current_stream_capturing():
+            raise InputError(
+                "a weight cannot be prepared while a CUDA graph is being captured: do it beforehand"
+            )
+        stream = torch.cuda.current_stream()
+        staged = {name: _upload(array, tensor.device) for name, array in arrays.items()}
+        addresses = {name: part.data_ptr() for name, part in staged.items()}
+        scale_dtype = DTYPE_CODES[arrays["scales"].dtype.name]
+        site.plan.prepare(addresses, scale_dtype, tensor.data_ptr(), stream.cuda_stream)
+        stream.synchronize()
+
+
+def _upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Through pinned memory, which torch fills on every core. The driver would use only one."""
+    array = np.ascontiguousarray(array)
+    # torch warns of read-only arrays, so it gets the same bytes by their address.
+    memory = (ctypes.c_uint8 * array.nbytes).from_address(array.ctypes.data)
+    source = torch.from_numpy(np.frombuffer(memoryview(memory), np.uint8))
+    target = torch.empty_like(source, device=device)
+    for part, piece in zip(target.split(_PIECE_BYTES), source.split(_PIECE_BYTES), strict=True):
+        part.copy_(piece.pin_memory(), non_blocking=True)
+    return target
 
 
 def _check_same(old: Layout, new: Layout) -> None:
