@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -138,14 +138,32 @@ def build_candidates(
 
     problems = [
         {"format": problem.format.name, "n": problem.n, "k": problem.k, "m": problem.m}
-        | {"candidates": [describe(problem, option) for option in options]}
+        | {
+            "candidates": [
+                describe(problem, o)
+                for o in options
+                if o.schedule in families[problem.format].schedules
+            ]
+        }
         for problem, options in candidates.items()
     ]
     return _serialize(list(families.values()), compiled, {"problems": problems})
 
 
-def _compile(families: Iterable[pack.Family]) -> dict[Target, Compiled]:
-    return compile_all(target for family in families for target in family.targets())
+def _compile(families: Collection[pack.Family]) -> dict[Target, Compiled]:
+    """Only an estimate says whether a specialist spills, so families lose those that do."""
+    specialists = {
+        family.matmul(schedule)[0]
+        for family in families
+        for schedule in family.schedules
+        if space.is_specialist(family.format, schedule, family.architecture)
+    }
+    compiled = compile_all((target for f in families for target in f.targets()), specialists)
+    for family in families:
+        family.schedules = [item for item in family.schedules if family.matmul(item) in compiled]
+        names = {schedule.name for schedule in family.schedules}
+        family.records = [record for record in family.records if record.schedule in names]
+    return compiled
 
 
 def _serialize(

@@ -3,3 +3,7 @@
 
 class BuildError(Exception):
     """A mistake in the input or a failed build step. The message names the cause and the fix."""
+
+
+class SlowCodeError(BuildError):
+    """The compiler made a kernel that would be right, but slower than it was written."""

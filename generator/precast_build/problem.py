@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 PER_CHANNEL = 0
 GROUP_SIZES = (16, 32, 64, 128, PER_CHANNEL)
-BLOCK_ROWS = 16  # a `block` format has one scale for 128 columns of a multiple of this many rows
+BLOCK_ROWS = 64  # a `block` format has one scale for 128 columns of a multiple of this many rows
 ACTIVATION_GROUP_SIZE = 128
 NO_ZEROS, INTEGER_ZEROS, FLOAT_ZEROS = range(3)  # each can stand in for those before it
 

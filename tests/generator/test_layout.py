@@ -15,7 +15,7 @@ each_layout = pytest.mark.parametrize(
 def test_a_steps_codes_fill_a_lanes_words_exactly(layout):
     coding, taken = layout.coding, []
     for register in range(4 * layout.fragments):
-        bits = [(piece, bit) for piece in coding.pieces(register) for bit in range(piece.count)]
+        bits = [(piece, bit) for piece in coding.pieces(register) for bit in range(piece.width)]
         assert sorted(piece.code_bit + bit for piece, bit in bits) == list(range(coding.bits))
         taken += [
             (piece.word, piece.word_bit + bit + element * coding.element_stride)

@@ -11,13 +11,14 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from precast_build.emit import toolchain
 from precast_build.emit.launch import Launch
+from precast_build.errors import SlowCodeError
 from precast_build.files import write_atomically
 from precast_build.kernels.kernel import Kernel
 
@@ -110,20 +111,32 @@ def emit(kernel: Kernel) -> Emitted:
     return emitted
 
 
-def _build(kernel: Kernel, architectures: list[str]) -> dict[Target, Compiled]:
+def _build(
+    kernel: Kernel, architectures: list[str], optional: bool = False
+) -> dict[Target, Compiled]:
     emitted, built = emit(kernel), {}
     for architecture in architectures:
         path = _cubin_path(emitted.source, architecture)
         if (cubin := _read_entry(path)) is None:
-            cubin = toolchain.compile_cubin(
-                kernel.name, emitted.source, architecture, kernel.matrix_instruction(architecture)
-            )
+            instruction = kernel.matrix_instruction(architecture)
+            try:
+                cubin = toolchain.compile_cubin(
+                    kernel.name, emitted.source, architecture, instruction
+                )
+            except SlowCodeError as error:
+                if not optional:
+                    raise
+                _report(f"left out a specialist: {str(error).splitlines()[0].partition(':')[0]}")
+                continue
             _write_entry(path, cubin)
         built[kernel, architecture] = Compiled(emitted, cubin)
     return built
 
 
-def compile_all(targets: Iterable[Target]) -> dict[Target, Compiled]:
+def compile_all(
+    targets: Iterable[Target], optional: Collection[Kernel] = ()
+) -> dict[Target, Compiled]:
+    """An `optional` kernel that compiles to slow code is reported and left out."""
     done: dict[Target, Compiled] = {}
     missing: dict[Kernel, list[str]] = defaultdict(list)
     wanted = list(dict.fromkeys(targets))
@@ -139,7 +152,8 @@ def compile_all(targets: Iterable[Target]) -> dict[Target, Compiled]:
     workers = min(len(missing), len(os.sched_getaffinity(0)))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
     try:
-        for future in as_completed([pool.submit(_build, *item) for item in missing.items()]):
+        jobs = [pool.submit(_build, *item, item[0] in optional) for item in missing.items()]
+        for future in as_completed(jobs):
             done |= future.result()
             if len(done) == len(wanted) or time.monotonic() > reported + _PROGRESS_SECONDS:
                 reported = time.monotonic()

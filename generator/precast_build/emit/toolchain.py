@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from precast_build.errors import BuildError
+from precast_build.errors import BuildError, SlowCodeError
 
 NVCC_FLAGS = (
     "-cubin",
@@ -61,9 +61,11 @@ def compile_cubin(name: str, source: str, architecture: str, instruction: str | 
         what = f"{name} for {architecture}"
         report = _run(what, folder, "nvcc", *NVCC_FLAGS, target, "kernel.cu", "-o", "kernel.cubin")
         if any(int(size) for size in re.findall(r"(\d+) bytes (?:stack frame|spill)", report)):
-            raise BuildError(f"{what} spills registers: give its schedule smaller tiles\n{report}")
+            raise SlowCodeError(
+                f"{what} spills registers: give its schedule smaller tiles\n{report}"
+            )
         if "Performance Loss" in report:
-            raise BuildError(f"ptxas made {what} slower than it was written\n{report}")
+            raise SlowCodeError(f"ptxas made {what} slower than it was written\n{report}")
         cubin = Path(folder, "kernel.cubin").read_bytes()
     if instruction and not count_instructions(cubin, instruction):
         raise BuildError(f"{what} lacks the matrix instruction {instruction}: fix its template")

@@ -18,10 +18,10 @@ FRAGMENT_REGISTERS = 4
 
 
 class Piece(NamedTuple):
-    """`count` bits of a code, from `code_bit` up, lie in a word from `word_bit` up."""
+    """`width` bits of a code, from `code_bit` up, lie in a word from `word_bit` up."""
 
     code_bit: int
-    count: int
+    width: int
     word: int
     word_bit: int
 

@@ -16,6 +16,7 @@ from precast_build.kernels.schedule import TOKEN_BLOCK, WARPGROUP_WARPS, Schedul
 from precast_build.problem import Format
 
 PIECE_BYTES = TILE_ROWS * TOKEN_BLOCK * 4  # one tile's sums for one token block
+WARPGROUP_ROWS = WARPGROUP_WARPS * TILE_ROWS  # of the A operand of `wgmma`
 SCHEDULER_REGISTERS = 512  # per lane, shared by the warps on one of an SM's four schedulers
 MAX_REGISTERS = 248
 NAMED_BARRIERS = 15
@@ -30,6 +31,12 @@ def scales_sums(format: Format, schedule: Schedule) -> bool:
     # Offsets are added to weights, and floats need their multiplication anyway.
     able = layout.coding.method != "float" and not layout.has_offsets
     return layout.is_grouped and able and schedule.template != "wgmma" and schedule.tokens <= 16
+
+
+def swaps_operands(format: Format, schedule: Schedule) -> bool:
+    """Whether tokens are `wgmma`'s A operand, so that a lane reads only two of x's scales."""
+    in_blocks = format.block_rows > 1 and format.activation_group_size > 0
+    return in_blocks and schedule.template == "wgmma" and schedule.tokens % WARPGROUP_ROWS == 0
 
 
 def arithmetic(format: Format, schedule: Schedule) -> str:
@@ -57,10 +64,18 @@ class Registers:
         if schedule.template != "wgmma":
             sums = tiles * tile_sums * (2 if scales_sums(self.format, schedule) else 1)
             return sums + 4 * schedule.token_blocks + 10 * tiles + 30 + extra
+        if swaps_operands(self.format, schedule):
+            return tiles * (tile_sums + WARPGROUP_ROWS // 2 + 4) + 32
         if layout.promotes:
             return (tiles + 1) * tile_sums + (4 * tiles if layout.is_raw else 20) + 24 + extra
         extra += 4 * (tile_sums >= 64)  # for the longer epilogue
         return tiles * (tile_sums + (8 if layout.is_raw else 40)) + 24 + extra
+
+    @property
+    def are_scarce(self) -> bool:
+        """Whether there are none to hold the epilogue's loads through the main loop."""
+        layout = Layout(self.format)
+        return layout.promotes and not layout.is_raw and self.needed + 8 > self.consumer
 
     def _with(self, producer_warps: int) -> int:
         warps = (self.schedule.consumer_warps + producer_warps) * self.schedule.resident_blocks

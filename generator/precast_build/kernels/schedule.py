@@ -85,8 +85,3 @@ class Schedule:
     @property
     def instruction(self) -> str:
         return "wgmma" if self.template == "wgmma" else "mma"
-
-    @property
-    def tile_stride(self) -> int:
-        """From one of a warp's tiles to its next. One `wgmma` covers four tiles in a row."""
-        return WARPGROUP_WARPS if self.template == "wgmma" else 1

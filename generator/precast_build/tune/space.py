@@ -23,7 +23,8 @@ _PORTABLE_MINIMAL = """
     mma_m64_n32x4_slices1_stages3
 """
 _HOPPER_MINIMAL = """
-    decode_m16_n32x1_slices4_stages4
+    decode_m16_n32x1_slices8_stages2
+    wgmma_m64_n16x4_slices1_stages5_resident2
     wgmma_m128_n16x8_slices1_stages5
 """
 _PORTABLE = """
@@ -44,7 +45,11 @@ _HOPPER_BASIC = """
     wgmma_m64_n16x4_slices1_stages5_resident2
     wgmma_m64_n16x8_slices2_stages4
     wgmma_m128_n16x8_slices1_stages5
+"""
+# The first of these that a format has the registers for is a basic one too.
+_HOPPER_LARGEST = """
     wgmma_m256_n16x8_slices1_stages3_persistent
+    wgmma_m128_n32x8_slices1_stages4_persistent
 """
 # Mostly further tile heights, so that some tiling of any N comes close to one block for each SM.
 _HOPPER_FULL = """
@@ -52,22 +57,30 @@ _HOPPER_FULL = """
     mma_m8_n48x1_slices4_stages3
     mma_m8_n32x2_slices4_stages3
     mma_m8_n32x7_slices2_stages3
+    decode_m8_n16x5_slices4_stages3
+    decode_m8_n32x7_slices2_stages3
     decode_m16_n16x1_slices8_stages2
     decode_m16_n48x1_slices8_stages2
     decode_m16_n32x2_slices4_stages3
     decode_m16_n16x5_slices4_stages2
     decode_m16_n32x3_slices4_stages2
     decode_m32_n32x1_slices8_stages2
+    wgmma_m16_n16x4_slices4_stages3
+    wgmma_m16_n16x8_slices2_stages3
+    wgmma_m16_n16x16_slices1_stages5
     wgmma_m32_n16x8_slices2_stages3
     wgmma_m32_n16x12_slices1_stages5
     wgmma_m32_n16x16_slices1_stages4_persistent
     wgmma_m64_n16x4_slices3_stages3
     wgmma_m64_n16x12_slices1_stages7
     wgmma_m64_n16x16_slices1_stages6_persistent
+    wgmma_m64_n32x12_slices1_stages6_persistent
+    wgmma_m96_n16x12_slices1_stages6_persistent
     wgmma_m128_n16x4_slices2_stages3
     wgmma_m128_n16x12_slices1_stages5
     wgmma_m128_n16x12_slices1_stages5_persistent
     wgmma_m128_n32x8_slices1_stages4_persistent
+    wgmma_m128_n32x8_slices1_stages4
     wgmma_m176_n16x8_slices1_stages4_persistent
     wgmma_m256_n16x8_slices1_stages3
 """
@@ -81,15 +94,24 @@ class Candidate(NamedTuple):
 @functools.cache
 def schedules(format: Format, architecture: Architecture, search: str) -> tuple[Schedule, ...]:
     """A minimal or basic search's all ship. On Hopper a full search adds specialists."""
-    if "wgmma" in architecture.templates:
-        names = _HOPPER_MINIMAL if search == "minimal" else _HOPPER_BASIC
-        names += _HOPPER_FULL * (search == "full")
-    else:  # the same code must also run on the later cards with the least shared memory
-        names = _PORTABLE_MINIMAL if search == "minimal" else _PORTABLE
-        architecture = replace(architecture, shared_memory=SMALLEST_SHARED_MEMORY)
     format = matmul_format(format, architecture)
-    fitted = (_fit(format, Schedule.parse(name), architecture) for name in names.split())
-    return tuple(schedule for schedule in fitted if schedule)
+
+    def fitted(names: str, limits: Architecture = architecture) -> list[Schedule]:
+        return [s for name in names.split() if (s := _fit(format, Schedule.parse(name), limits))]
+
+    if "wgmma" not in architecture.templates:
+        # The same code must also run on the later cards with the least shared memory.
+        smallest = replace(architecture, shared_memory=SMALLEST_SHARED_MEMORY)
+        return tuple(fitted(_PORTABLE_MINIMAL if search == "minimal" else _PORTABLE, smallest))
+    if search == "minimal":
+        return tuple(fitted(_HOPPER_MINIMAL))
+    found = fitted(_HOPPER_BASIC) + fitted(_HOPPER_LARGEST)[:1]
+    return tuple(dict.fromkeys(found + fitted(_HOPPER_FULL * (search == "full"))))
+
+
+def is_specialist(format: Format, schedule: Schedule, architecture: Architecture) -> bool:
+    general = schedules(format, architecture, "minimal") + schedules(format, architecture, "basic")
+    return schedule not in general
 
 
 def _fit(format: Format, schedule: Schedule, architecture: Architecture) -> Schedule | None:

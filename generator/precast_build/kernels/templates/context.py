@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from precast_build.kernels.layout import TILE_ROWS, Layout, ceil_div
-from precast_build.kernels.resources import Registers, SharedMemory
-from precast_build.kernels.schedule import Schedule
+from precast_build.kernels.resources import Registers, SharedMemory, swaps_operands
+from precast_build.kernels.schedule import WARPGROUP_WARPS, Schedule
 from precast_build.kernels.templates import ir
 from precast_build.kernels.templates.ir import Value
 from precast_build.problem import Format
@@ -51,6 +51,17 @@ class Work:
     stop_step: Value
 
 
+@dataclass
+class Share:
+    """The part of a block's tile whose sums one warp holds."""
+
+    first_tile: Value
+    tiles: int
+    tile_stride: int
+    first_token: Value
+    tokens: int
+
+
 class Context:
     def __init__(
         self, format: Format, schedule: Schedule, arguments: Arguments, thread: ir.Thread
@@ -64,10 +75,24 @@ class Context:
         slice_index, row_warp = ir.divide(thread.warp, schedule.row_warps)
         self.slice = ir.variable("slice", slice_index) if schedule.k_slices > 1 else ir.i32(0)
         self.row_warp = ir.variable("row_warp", row_warp)
-        # The first tile in the block of the warps that one instruction covers, and of this warp.
-        team, member = ir.divide(self.row_warp, schedule.tile_stride)
-        self.team_tile = team * (schedule.tile_stride * schedule.warp_tiles)
-        self.warp_tile = self.team_tile + member if schedule.warp_tiles > 1 else self.row_warp
+        self.swaps_operands = swaps_operands(format, schedule)
+        self.team, self.team_tile, self.share = self._place_in_team()
+
+    def _place_in_team(self) -> tuple[Value, Value, Share]:
+        """A *team* is the warps that one instruction covers: a warpgroup, or a single warp."""
+        schedule = self.schedule
+        size = WARPGROUP_WARPS if schedule.template == "wgmma" else 1
+        team, member = ir.divide(self.row_warp, size)
+        team_tile = team * (size * schedule.warp_tiles)
+        if self.swaps_operands:
+            tokens = schedule.tokens // size
+            return (
+                team,
+                team_tile,
+                Share(team_tile, size * schedule.warp_tiles, 1, member * tokens, tokens),
+            )
+        first_tile = team_tile + member if schedule.warp_tiles > 1 else self.row_warp
+        return team, team_tile, Share(first_tile, schedule.warp_tiles, size, 0, schedule.tokens)
 
     def x_slot(self, slot: Value) -> Value:
         """[spans][tokens][128 bytes]; a row's 16-byte chunk c lies at c ^ (token % 8)."""

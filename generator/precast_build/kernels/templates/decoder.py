@@ -76,7 +76,7 @@ class Decoder:
         """Bit i of each element's code at `targets[i]` of that element, among the other bits."""
         masks: dict[tuple[int, int], int] = defaultdict(int)
         for piece in self._coding.pieces(register):
-            for bit in range(piece.count):
+            for bit in range(piece.width):
                 target = targets[piece.code_bit + bit]
                 masks[piece.word, piece.word_bit + bit - target] |= 1 << target
         every_element = BOTH_HALVES if self._coding.elements == 2 else ALL_BYTES
@@ -171,8 +171,8 @@ class _Table(Decoder):
         for shift in (0, 16):
             entry, half = within >> ir.u32(shift), halves >> ir.u32(shift)
             low, high = (
-                ir.permute(ir.permute(*bytes_[:2], entry), ir.permute(*bytes_[2:], entry), half)
-                for bytes_ in (self._table[:4], self._table[4:])
+                ir.permute(ir.permute(a, b, entry), ir.permute(c, d, entry), half)
+                for a, b, c, d in (self._table[:4], self._table[4:])
             )
             levels += [ir.permute(low, high, 0x5140), ir.permute(low, high, 0x7362)]
         return levels

@@ -42,12 +42,16 @@ class Output:
 
     def __init__(self, context: Context, work: Work) -> None:
         self._context, self._work, self._arguments = context, work, context.arguments
-        self._tile_rows = context.schedule.tile_stride * TILE_ROWS
-        firsts = range(0, context.schedule.warp_tiles, TILES_PER_WARP_OF_ROWS)
+        self._share, self._tile_rows = context.share, context.share.tile_stride * TILE_ROWS
+        self._first_token = work.first_token + self._share.first_token
+        self._tokens = context.tokens(work) - self._share.first_token
+        if self._share.tokens < context.schedule.tokens:
+            self._tokens = ir.maximum(ir.minimum(self._tokens, self._share.tokens), 0)
+        firsts = range(0, self._share.tiles, TILES_PER_WARP_OF_ROWS)
         self._row_terms = [self._fetch_row_terms(first) for first in firsts]
         format = context.format
         by_token = not (format.has_wide_activations or format.activation_group_size)
-        firsts = range(0, context.schedule.tokens * by_token, WARP)
+        firsts = range(0, self._share.tokens * by_token, WARP)
         self._token_scales = [self._fetch_token_scale(first) for first in firsts]
 
     def write(self, sums: Sums) -> None:
@@ -61,7 +65,7 @@ class Output:
         self._by_kind(write_tiles)
 
     def _first_row(self) -> Value:
-        return (self._work.first_tile + self._context.warp_tile) * TILE_ROWS
+        return (self._work.first_tile + self._share.first_tile) * TILE_ROWS
 
     def _fetch_row_terms(self, first_tile: int) -> RowTerms:
         arguments, lane = self._arguments, self._context.thread.lane
@@ -95,8 +99,8 @@ class Output:
     def _fetch_token_scale(self, first: int) -> Value:
         context, token = self._context, first + self._context.thread.lane
         scale = ir.variable("token_scale", ir.f32(1), "float32")
-        with ir.when(ir.all_of(self._arguments.x_scale > 0, token < context.tokens(self._work))):
-            address = context.x_scale_source(self._work.first_token + token)
+        with ir.when(ir.all_of(self._arguments.x_scale > 0, token < self._tokens)):
+            address = context.x_scale_source(self._first_token + token)
             ir.ptx("ld.global.f32", scale, ir.pointer(address))
         return scale
 
@@ -108,11 +112,11 @@ class Output:
     def _corner(self) -> Position:
         """Its address is that of the token's first row."""
         arguments, lane = self._arguments, self._context.thread.lane
-        token = ir.variable("token", self._work.first_token + lane % 4 * 2)
+        token = ir.variable("token", self._first_token + lane % 4 * 2)
         return Position(
             ir.variable("corner", arguments.y + ir.i64(token) * arguments.y_stride, "int64"),
             ir.variable("rows_left", arguments.n - self._first_row() - lane // 4 * 2),
-            ir.variable("tokens_left", self._context.tokens(self._work) - lane % 4 * 2),
+            ir.variable("tokens_left", self._tokens - lane % 4 * 2),
             0,
         )
 

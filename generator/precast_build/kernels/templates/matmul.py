@@ -16,10 +16,10 @@ from precast_build.kernels.schedule import Schedule
 from precast_build.kernels.templates import ir, overlap
 from precast_build.kernels.templates.context import Arguments, Context, Work
 from precast_build.kernels.templates.epilogue import Output
-from precast_build.kernels.templates.ir import Value
-from precast_build.kernels.templates.multipliers import Mma, PromotingWgmma, RunningWgmma, Sums
+from precast_build.kernels.templates.multipliers import Mma, Sums
 from precast_build.kernels.templates.pipelines import AsyncCopyPipeline, Cursor, TmaPipeline
 from precast_build.kernels.templates.reduction import RECIPROCAL_BITS, ReducedOutput, Split
+from precast_build.kernels.templates.wgmma import give_first_turn, wgmma_multiplier
 from precast_build.problem import Format
 
 BAND_TOKENS = 1024  # persistent blocks cross all of N within such a band, whose x stays in L2
@@ -44,7 +44,14 @@ class _Grid:
         self._token_tiles = arguments.token_tiles
         self._row_tiles = ceil_div(arguments.n, schedule.rows)
         self.split = Split()
+        # Neighbouring SMs share what they ask of L2, so they should have the larger operand alike.
+        memory = SharedMemory(format, schedule)
+        self._tokens_first = (
+            schedule.template == "wgmma" and memory.weight_slot_bytes > memory.x_slot_bytes
+        )
         grid = [self._row_tiles, 1, self._token_tiles]
+        if self._tokens_first:
+            grid = [self._row_tiles * self._token_tiles, 1, 1]
         if schedule.persistent:
             processors = kernel.parameter("processors", "int32")
             self._workers = ir.minimum(self._row_tiles * self._token_tiles, processors)
@@ -55,9 +62,8 @@ class _Grid:
             self._steps = kernel.parameter("share", "int32", ceil_div(arguments.steps, size))
             reciprocal = ceil_div(ir.i32(1 << RECIPROCAL_BITS), size)
             self.split = Split(size, reciprocal=kernel.parameter("reciprocal", "int32", reciprocal))
-        shared_bytes = SharedMemory(format, schedule).total
         threads = Registers(format, schedule).threads
-        thread = kernel.enter(grid, threads, shared_bytes, schedule.resident_blocks)
+        thread = kernel.enter(grid, threads, memory.total, schedule.resident_blocks)
         if schedule.can_split:
             self.split.rank = thread.block[1]
         self.context = Context(format, schedule, arguments, thread)
@@ -69,7 +75,11 @@ class _Grid:
         if not schedule.persistent:
             first_step = self.split.rank * self._steps
             stop_step = ir.minimum(first_step + self._steps, self.context.arguments.steps)
-            yield Work(block[2] * tokens, block[0] * schedule.tiles, first_step, stop_step)
+            row_tile, token_tile = block[0], block[2]
+            if self._tokens_first:
+                parts = ir.divide(block[0], self._token_tiles)
+                row_tile, token_tile = (ir.variable("place", part) for part in parts)
+            yield Work(token_tile * tokens, row_tile * schedule.tiles, first_step, stop_step)
             return
         with ir.loop("tile", block[0], self._row_tiles * self._token_tiles, self._workers) as tile:
             band_tiles = BAND_TOKENS // schedule.tokens
@@ -121,8 +131,7 @@ def _with_producer_warps(kernel: ir.Function, format: Format, schedule: Schedule
         if context.registers.borrows:
             ir.ptx("setmaxnreg.dec.sync.aligned.u32", context.registers.producer)
         overlap.await_previous_kernel()
-        with pipeline.producing(producer) as cursor, grid.work() as work:
-            pipeline.produce(work, producer, cursor)
+        pipeline.produce(producer, grid.work)
 
     def consume() -> None:
         if context.registers.borrows:
@@ -133,9 +142,12 @@ def _with_producer_warps(kernel: ir.Function, format: Format, schedule: Schedule
         pipeline.await_opening()
         overlap.await_previous_kernel()
         cursor = Cursor(context, context.slice, schedule.k_slices)
+        if schedule.template == "wgmma":
+            give_first_turn(context)
         with grid.work() as work:
-            output = grid.output(work)
-            output.write(_multiply(context, pipeline, work, cursor))
+            output = None if context.registers.are_scarce else grid.output(work)
+            sums = _multiply(context, pipeline, work, cursor)
+            (output or grid.output(work)).write(sums)
 
     ir.either(context.thread.warp >= schedule.consumer_warps, produce, consume)
 
@@ -147,22 +159,7 @@ def _multiply(context: Context, pipeline: TmaPipeline, work: Work, cursor: Curso
             mma.step(cursor.slot)
             pipeline.release(cursor.slot)
         return mma.sums
-    if context.layout.promotes:
-        promoting = PromotingWgmma(context)
-        with pipeline.steps(work, cursor):
-            promoting.step(cursor.slot, lambda: pipeline.release(cursor.slot))
-        return promoting.sums
-    wgmma = RunningWgmma(context)
-    previous_slot = ir.variable("previous_slot", 0)
-
-    def release_previous(turn: Value) -> None:
-        with ir.when(turn > 0):
-            pipeline.release(previous_slot)
-
-    with pipeline.steps(work, cursor) as turn:
-        wgmma.step(cursor.slot, lambda: release_previous(turn))
-        ir.assign(previous_slot, cursor.slot)
-    wgmma.finish()
-    if context.schedule.persistent:
-        pipeline.release(previous_slot)
-    return wgmma.sums
+    wgmma = wgmma_multiplier(context, pipeline.release)
+    with pipeline.steps(work, cursor):
+        wgmma.step(cursor.slot)
+    return wgmma.finish()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from precast_build.kernels.layout import CHUNK_BYTES, SPAN_BYTES, WARP, ceil_div
 from precast_build.kernels.templates import ir
@@ -31,15 +31,34 @@ class Cursor:
             ir.assign(self.phase, self.phase ^ 1)
 
 
-def _copy_x_scales(
-    context: Context, work: Work, step: Value, slot: Value, member: Value, threads: int
-) -> None:
-    """One at a time, so that they may have any strides."""
-    for first in range(0, context.schedule.tokens, threads):
-        with ir.when(first + member < context.tokens(work)):
-            source = context.x_scale_source(work.first_token + first + member, step)
-            target = context.x_scale_slot(slot) + (first + member) * 4
-            ir.ptx("cp.async.ca.shared.global", ir.u32(target), ir.pointer(source), 4)
+class _XScales:
+    """Copies x's scales of every `stride`-th step, one at a time, so that any strides will do."""
+
+    def __init__(
+        self, context: Context, work: Work, step: Value, stride: int, member: Value, threads: int
+    ) -> None:
+        self._context, self._member = context, member
+        self._firsts, self._tokens = (
+            range(0, context.schedule.tokens, threads),
+            context.tokens(work),
+        )
+        self._advance = context.arguments.x_scale_group_stride * stride
+        self._sources = [
+            ir.variable(
+                "x_scale", context.x_scale_source(work.first_token + first + member, step), "int64"
+            )
+            for first in self._firsts
+        ]
+
+    def copy(self, slot: Value) -> None:
+        target = ir.variable("target", self._context.x_scale_slot(slot) + self._member * 4)
+        for first, source in zip(self._firsts, self._sources, strict=True):
+            with ir.when(first + self._member < self._tokens):
+                ir.ptx(
+                    "cp.async.ca.shared.global", ir.u32(target + first * 4), ir.pointer(source), 4
+                )
+        for source in self._sources:
+            ir.ptx("add.s64", source, source, self._advance)
 
 
 class TmaPipeline:
@@ -50,20 +69,19 @@ class TmaPipeline:
 
     def __init__(self, context: Context, x_map: Value) -> None:
         self._context, self._x_map = context, x_map
-        schedule = context.schedule
         # Each slot must always be filled by the same warp, so that its laps stay in order.
         counts = range(1, context.registers.producer_warps + 1)
-        self.producers = max(count for count in counts if schedule.k_slices % count == 0)
+        self._producers = max(count for count in counts if context.schedule.k_slices % count == 0)
         self._copies_x_scales = bool(context.format.activation_group_size)
 
     def open(self, producer: Value) -> None:
         """Each producer warp sets up its own slots' barriers, and does not wait for the others."""
         context, schedule = self._context, self._context.schedule
-        with ir.when(producer < self.producers), ir.when(ir.elected()):
+        with ir.when(producer < self._producers), ir.when(ir.elected()):
             ir.ptx("prefetch.tensormap", self._x_map)
             writers = ir.u32(1 + WARP * self._copies_x_scales)
             readers = ir.u32(schedule.row_warps * WARP)
-            for first in range(0, context.memory.slots, self.producers):
+            for first in range(0, context.memory.slots, self._producers):
                 ir.ptx("mbarrier.init.shared.b64", self._full(first + producer), writers)
                 ir.ptx("mbarrier.init.shared.b64", self._empty(first + producer), readers)
             if schedule.can_split:
@@ -83,27 +101,27 @@ class TmaPipeline:
     def _empty(self, slot: Value) -> Value:
         return self._full(slot + self._context.memory.slots)
 
-    @contextmanager
-    def producing(self, producer: Value) -> Iterator[Cursor]:
-        """The scope of the lanes that fill slots: one of each producer, or all for x's scales."""
-        lanes = nullcontext() if self._copies_x_scales else ir.when(ir.elected())
-        with ir.when(producer < self.producers), lanes:
-            cursor = Cursor(self._context, producer, self.producers)
-            yield cursor
-            if self._copies_x_scales:
+    def produce(
+        self, producer: Value, each_work: Callable[[], AbstractContextManager[Work]]
+    ) -> None:
+        """One lane drives the copy engine. The others are needed only for x's scales."""
+        context, count, all_lanes = self._context, self._producers, self._copies_x_scales
+        with ir.when(producer < count), nullcontext() if all_lanes else ir.when(ir.elected()):
+            cursor = Cursor(context, producer, count)
+            with each_work() as work:
+                tiles, first = ir.variable("tiles", context.tiles(work)), work.first_step + producer
+                if all_lanes:
+                    scales = _XScales(context, work, first, count, context.thread.lane, WARP)
+                with ir.loop("step", first, work.stop_step, count) as step:
+                    ir.wait_barrier(self._empty(cursor.slot), cursor.phase ^ 1)
+                    with ir.when(ir.elected()) if all_lanes else nullcontext():
+                        self._start_copies(work, tiles, step, cursor.slot)
+                    if all_lanes:
+                        scales.copy(cursor.slot)
+                        ir.ptx("cp.async.mbarrier.arrive.noinc.shared.b64", self._full(cursor.slot))
+                    cursor.advance()
+            if all_lanes:
                 ir.ptx("cp.async.wait_all")
-
-    def produce(self, work: Work, producer: Value, cursor: Cursor) -> None:
-        context = self._context
-        tiles = ir.variable("tiles", context.tiles(work))
-        with ir.loop("step", work.first_step + producer, work.stop_step, self.producers) as step:
-            ir.wait_barrier(self._empty(cursor.slot), cursor.phase ^ 1)
-            with ir.when(ir.elected()) if self._copies_x_scales else nullcontext():
-                self._start_copies(work, tiles, step, cursor.slot)
-            if self._copies_x_scales:
-                _copy_x_scales(context, work, step, cursor.slot, context.thread.lane, WARP)
-                ir.ptx("cp.async.mbarrier.arrive.noinc.shared.b64", self._full(cursor.slot))
-            cursor.advance()
 
     def _start_copies(self, work: Work, tiles: Value, step: Value, slot: Value) -> None:
         context, layout, schedule = self._context, self._context.layout, self._context.schedule
@@ -127,18 +145,20 @@ class TmaPipeline:
             ir.ptx(TENSOR_COPY, target, self._x_map, *corner, full)
 
     @contextmanager
-    def steps(self, work: Work, cursor: Cursor) -> Iterator[Value]:
+    def steps(self, work: Work, cursor: Cursor) -> Iterator[None]:
         """The consumer's loop over its slice's steps. The body must `release` each slot."""
         context = self._context
-        with ir.repeat("turn", _turns(context, work)) as turn:
+        with ir.repeat("turn", _turns(context, work)):
             ir.wait_barrier(self._full(cursor.slot), cursor.phase)
-            yield turn
+            yield
             cursor.advance()
 
     def release(self, slot: Value) -> None:
-        layout, wgmma = self._context.layout, self._context.schedule.template == "wgmma"
         # Without the fence the copy engine can overwrite a slot that a load has yet to read.
-        if layout.term_bytes or not (layout.is_raw and wgmma):
+        # With `wgmma`, a whole product has been waited for since the last load but of x's scales.
+        context = self._context
+        late_scales = context.format.activation_group_size and not context.swaps_operands
+        if context.schedule.template != "wgmma" or late_scales:
             ir.ptx("fence.proxy.async.shared::cta")
         ir.ptx("mbarrier.arrive.shared.b64", self._empty(slot))
 
@@ -166,6 +186,10 @@ class AsyncCopyPipeline:
         self._x = ir.variable("x_row", x + row + ir.i64(self._chunk * CHUNK_BYTES), "int64")
         self._filled = Cursor(context, context.slice, context.schedule.k_slices)
         self._step = ir.variable("step", work.first_step + context.slice)
+        self._x_scales = None
+        if context.format.activation_group_size:
+            turns = (self._step, context.schedule.k_slices)
+            self._x_scales = _XScales(context, work, *turns, self._member, self._threads)
         with ir.repeat("stage", context.schedule.stages - 1):
             self._fill()
 
@@ -174,9 +198,8 @@ class AsyncCopyPipeline:
             self._copy_x()
             for plane in range(len(self._context.layout.planes)):
                 self._copy_weights(plane)
-            if self._context.format.activation_group_size:
-                place = (self._step, self._filled.slot, self._member, self._threads)
-                _copy_x_scales(self._context, self._work, *place)
+            if self._x_scales:
+                self._x_scales.copy(self._filled.slot)
         ir.ptx("cp.async.commit_group")
         ir.assign(self._step, self._step + self._context.schedule.k_slices)
         self._filled.advance()

@@ -64,7 +64,7 @@ class _Packer:
                 row = tile * TILE_ROWS + lane // 4 * 2 + register % 2
                 code = self._code(row, first + register // 2 * 4 * elements + element)
                 for piece in pieces:
-                    bits = code >> ir.u32(piece.code_bit) & ir.u32((1 << piece.count) - 1)
+                    bits = code >> ir.u32(piece.code_bit) & ir.u32((1 << piece.width) - 1)
                     place = ir.u32(piece.word_bit + element * coding.element_stride)
                     ir.assign(words[piece.word], words[piece.word] | bits << place)
         return words

@@ -46,13 +46,13 @@ class ReducedOutput(Output):
         self._split = split
 
     def write(self, sums: Sums) -> None:
-        context, schedule = self._context, self._context.schedule
-        corner = self._corner()
-        tokens = context.tokens(self._work)
-        count = ir.variable("pieces", ceil_div(tokens, TOKEN_BLOCK) * schedule.warp_tiles)
+        corner, share = self._corner(), self._share
+        count = ir.variable("pieces", ceil_div(self._tokens, TOKEN_BLOCK) * share.tiles)
         # Token block by token block, so that the pieces past M come last.
-        pieces = [tile[4 * b : 4 * b + 4] for b in range(schedule.token_blocks) for tile in sums]
-        if schedule.can_split:
+        pieces = [
+            tile[4 * b : 4 * b + 4] for b in range(share.tokens // TOKEN_BLOCK) for tile in sums
+        ]
+        if self._context.schedule.can_split:
             ir.either(
                 self._split.size > 1,
                 lambda: self._post_in_cluster(pieces, count),
@@ -133,7 +133,7 @@ class ReducedOutput(Output):
                     parts = ir.load("shared", "parts", 4, address, dtype)
                     for total, part in zip(totals, parts, strict=True):
                         ir.assign(total, total + part)
-            token_block, tile = ir.divide(piece, schedule.warp_tiles)
+            token_block, tile = ir.divide(piece, self._share.tiles)
             at = self._moved(corner, tile, token_block, plain)
             self._write_tile(at, self._terms_of(tile), totals, plain)
             ir.assign(place, place + schedule.k_slices)

@@ -27,7 +27,7 @@ class BlockTerms:
         """Starts the loads early."""
         layout = self._layout
         if layout.scale_type == ScaleType.TILE_FLOAT32:
-            self.scale(0, 0)
+            self.scales(0)
         elif layout.scale_size:
             self._word(0, layout.scale_size, 0, 0)
         if layout.has_zeros:
@@ -60,16 +60,19 @@ class BlockTerms:
 
         return self.once(("scales", group), expand)
 
-    def scale(self, group: int, row: int) -> Value:
-        """As float32."""
+    def scales(self, group: int) -> list[Value]:
+        """As float32: one for each row, one for both, or none."""
         scale_type = self._layout.scale_type
+        if scale_type == ScaleType.NONE:
+            return []
         if scale_type == ScaleType.TILE_FLOAT32:
-            return self.once(
-                "tile", lambda: ir.load("shared", "scale", 1, self._address, "float32")[0]
+            return list(
+                self.once("tile", lambda: ir.load("shared", "scale", 1, self._address, "float32"))
             )
         if scale_type == ScaleType.FLOAT32:
-            return numbers.as_float(self._word(0, 4, group, row)[0])
-        return numbers.widen(scale_type.name.lower(), self._narrow_scales(group), row)
+            return [numbers.as_float(self._word(0, 4, group, row)[0]) for row in range(2)]
+        scales = self._narrow_scales(group)
+        return [numbers.widen(scale_type.name.lower(), scales, row) for row in range(2)]
 
     def scale_pair(self, group: int, row: int) -> Value:
         """In both halves of a word."""
