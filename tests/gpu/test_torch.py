@@ -1,5 +1,6 @@
 """`precast.torch` on a GPU. The cases that the CPU runs too are in support/torch_cases.py."""
 
+import gc
 import io
 import statistics
 import time
@@ -89,7 +90,8 @@ def test_inductors_own_graphs():
 
 
 def test_a_weight_of_several_pieces_is_held_once_by_torchs_allocator():
-    weight, x = gpu.random_weight(4104, 8192), gpu.random_x(3, 8192)
+    weight, x = gpu.random_weight(4352, 8192), gpu.random_x(3, 8192)
+    gc.collect()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     layer = Linear.from_weight(weight, device="cuda", dtype=BF16)
     state = layer.state_dict()
