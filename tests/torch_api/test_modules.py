@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
 
 import precast
 import precast.torch
@@ -155,6 +156,17 @@ def test_on_the_cpu_a_layer_takes_any_format():
 def test_a_meta_layer_warns_that_it_loads_nothing():
     with pytest.warns(UserWarning, match="assign=True"):
         Linear(K, N, False, "meta").load_state_dict(Linear(K, N, False).state_dict())
+
+
+def test_forward_mode_and_torch_func_are_refused():
+    layer, x = Linear(K, N), torch.ones(2, K)
+    refused = pytest.raises(precast.UnsupportedError, match="for inference only")
+    with refused:
+        torch.func.grad(lambda x: layer(x).sum())(x)
+    with refused:
+        torch.func.jvp(layer, (x,), (x,))
+    with refused, forward_ad.dual_level():
+        layer(forward_ad.make_dual(x, x))
 
 
 def gpu_layout():

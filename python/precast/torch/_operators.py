@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from precast._activations import result_type_name
 from precast._cpu import cpu_matmul
@@ -19,6 +20,10 @@ from precast.torch._layout import parse_layout
 
 _HALVES = (torch.float16, torch.bfloat16)
 _BYTE = torch.uint8
+_NO_GRADIENT = (
+    "a gradient was asked of a Precast matmul, which is for inference only: "
+    "train with float weights and quantise afterwards, or detach the layer's input"
+)
 
 
 def matmul(
@@ -35,9 +40,10 @@ def matmul(
     Whatever traces or watches a call sees the operator `torch.ops.precast.matmul`. A plain eager
     call skips the dispatcher, which would more than double its host time.
     """
+    if _is_compiling():
+        return _operator(x, weight, layout, bias, x_scale, out_dtype)
     if (
-        _is_compiling()
-        or type(x) is not Tensor
+        type(x) is not Tensor
         or _is_watched((x, weight, bias, x_scale))
         or (
             _is_grad_enabled()
@@ -48,6 +54,7 @@ def matmul(
             )
         )
     ):
+        _refuse_other_derivatives(x, bias, x_scale)
         return _operator(x, weight, layout, bias, x_scale, out_dtype)
     return _multiply(x, weight, layout, bias, x_scale, out_dtype)
 
@@ -124,10 +131,16 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _refuse_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> NoReturn:
-    raise UnsupportedError(
-        "a gradient was asked of a Precast matmul, which is for inference only: "
-        "train with float weights and quantise afterwards, or detach the layer's input"
-    )
+    raise UnsupportedError(_NO_GRADIENT)
+
+
+def _refuse_other_derivatives(*inputs: Any) -> None:
+    """Forward mode would silently get zeros from the operator, and torch.func an obscure error."""
+    unwrap = getattr(torch.func, "debug_unwrap", lambda tensor: tensor)  # since torch 2.7
+    for tensor in (item for item in inputs if isinstance(item, Tensor)):
+        is_transformed = tensor.requires_grad and unwrap(tensor) is not tensor
+        if is_transformed or forward_ad.unpack_dual(tensor).tangent is not None:
+            raise UnsupportedError(_NO_GRADIENT)
 
 
 def _describe_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
@@ -137,11 +150,13 @@ def _describe_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -
 def _watcher_test() -> Callable[[tuple[Any, ...]], Any]:
     """Whether a mode, a subclass, a transform or a tracer wants to see a call on these tensors."""
     names = ("_len_torch_dispatch_stack", "_are_functorch_transforms_active", "_is_tracing")
-    if not all(hasattr(torch._C, name) for name in names):
+    if not (all(hasattr(torch._C, n) for n in names) and hasattr(forward_ad, "_current_level")):
         return lambda tensors: True  # those are private, and the operator is always right
     modes, transforms, traces = (getattr(torch._C, name) for name in names)
     overrides = torch.overrides.has_torch_function
-    return lambda tensors: overrides(tensors) or modes() or transforms() or traces()
+    return lambda tensors: (
+        overrides(tensors) or modes() or transforms() or traces() or forward_ad._current_level >= 0
+    )
 
 
 _is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
