@@ -50,7 +50,8 @@ add_library(precast SHARED
   csrc/runtime/tensor.cc)
 set_source_files_properties(csrc/runtime/built_in_pack.S PROPERTIES
   COMPILE_DEFINITIONS "PRECAST_PACK_FILE=\"${pack}\"" OBJECT_DEPENDS "${pack}")
-target_include_directories(precast PUBLIC csrc/include)
+target_include_directories(precast PUBLIC
+  "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/csrc/include>" $<INSTALL_INTERFACE:precast/include>)
 target_include_directories(precast SYSTEM PRIVATE "${cuda_folder}/include")
 target_link_libraries(precast PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 target_link_options(precast PRIVATE
@@ -64,5 +65,12 @@ target_link_libraries(_native PRIVATE precast)
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 
 install(TARGETS _native LIBRARY DESTINATION precast)
-install(TARGETS precast LIBRARY DESTINATION precast/lib)
+install(TARGETS precast EXPORT precast-config LIBRARY DESTINATION precast/lib)
 install(FILES csrc/include/precast.h DESTINATION precast/include)
+
+# For find_package(precast). The ABI only grows, so any later release will do.
+include(CMakePackageConfigHelpers)
+set(version_file "${CMAKE_CURRENT_BINARY_DIR}/precast-config-version.cmake")
+write_basic_package_version_file("${version_file}" COMPATIBILITY AnyNewerVersion)
+install(EXPORT precast-config NAMESPACE precast:: DESTINATION precast/lib/cmake/precast)
+install(FILES "${version_file}" DESTINATION precast/lib/cmake/precast)

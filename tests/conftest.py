@@ -16,7 +16,7 @@ def fake_driver(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
     cuda = Path(*importlib.util.find_spec("nvidia.cu13").submodule_search_locations)
     source = Path(__file__).parent / "support" / "fake_driver.cc"
-    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-shared", "-fPIC", source]
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-shared", "-fPIC", source]
     command += ["-I", cuda / "include", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1"]
     subprocess.run(command, check=True)
     return folder

@@ -1,6 +1,7 @@
 // The C ABI: null checks, struct versions, and exceptions turned into status codes.
 #include <cstdio>
 #include <cstring>
+#include <new>
 
 #include "error.h"
 #include "plan.h"
@@ -15,7 +16,13 @@ struct precast_plan : precast::Plan {
 
 namespace {
 
-thread_local std::string last_error;
+// Not a std::string: reporting that memory has run out must not need any.
+thread_local char last_error[2048];
+
+precast_status failed(precast_status status, const char* message) noexcept {
+  std::snprintf(last_error, sizeof last_error, "%s", message);
+  return status;
+}
 
 template <typename Body>
 precast_status guarded(Body body) noexcept {
@@ -23,11 +30,11 @@ precast_status guarded(Body body) noexcept {
     body();
     return PRECAST_OK;
   } catch (const precast::Error& error) {
-    last_error = error.what();
-    return error.status;
+    return failed(error.status, error.what());
+  } catch (const std::bad_alloc&) {
+    return failed(PRECAST_INTERNAL_ERROR, "the host is out of memory: free some, and call again");
   } catch (const std::exception& error) {
-    last_error = error.what();
-    return PRECAST_INTERNAL_ERROR;
+    return failed(PRECAST_INTERNAL_ERROR, error.what());
   }
 }
 
@@ -74,7 +81,7 @@ precast_status create_plan(const precast_pack* pack, const precast_weight_desc* 
 
 int precast_abi_version() { return PRECAST_ABI_VERSION; }
 
-const char* precast_last_error() { return last_error.c_str(); }
+const char* precast_last_error() { return last_error; }
 
 precast_status precast_pack_open(const char* path, precast_pack** pack) {
   return guarded([&] {

@@ -31,6 +31,9 @@ def _gpus() -> dict[str, Any]:
 
 
 def _info(arguments: argparse.Namespace) -> int:
+    if arguments.cmake_dir:
+        print(Path(_native.__file__).parent / "lib" / "cmake" / "precast")
+        return 0
     description = built_in_pack().description
     facts: dict[str, Any] = {"version": _native.version}
     facts |= {key: description[key] for key in ("cuda", "architectures", "formats", "kernels")}
@@ -108,7 +111,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="precast", description="Inspect, check and time kernels.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     info = commands.add_parser("info", help="show what the wheel holds, and the GPUs seen")
-    info.add_argument("--json", action="store_true")
+    form = info.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true")
+    form.add_argument(
+        "--cmake-dir", action="store_true", help="print only precast_DIR, for CMake's find_package"
+    )
     check = commands.add_parser("check", help="run every kernel for a GPU against the reference")
     bench = commands.add_parser("bench", help="time one layer")
     bench.add_argument("--format", default="int4_g128_bfloat16")

@@ -1,7 +1,8 @@
-"""A C program that is built from nothing but the wheel's header and library."""
+"""C and C++ programs that are built from nothing but the wheel's header and library."""
 
 import os
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,12 +12,15 @@ from support.machine import HOPPER
 from support.tuning import FORMAT
 
 CODES, SCALES, PREPARED, X, Y, WORKSPACE = (index << 40 for index in range(1, 7))
-INPUT_ERROR, UNSUPPORTED_ERROR, DRIVER_ERROR, PACK_ERROR = 1, 2, 3, 4
+INPUT_ERROR, UNSUPPORTED_ERROR, DRIVER_ERROR, PACK_ERROR, INTERNAL_ERROR = 1, 2, 3, 4, 5
 
 
 def compiled(name, package, tmp_path_factory):
     path, library = tmp_path_factory.mktemp("c") / "program", package / "lib"
-    command = [os.environ.get("CC", "cc"), "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
+    command = [os.environ.get("CC", "cc"), "-std=c99"]
+    if name.endswith(".cc"):
+        command = [os.environ.get("CXX", "c++"), "-std=c++11"]
+    command += ["-pedantic", "-Wall", "-Wextra", "-Werror", "-pthread"]
     command += [Path(__file__).with_name(name), "-I", package / "include", "-o", path]
     subprocess.run([*command, "-L", library, "-lprecast", f"-Wl,-rpath,{library}"], check=True)
     return path
@@ -140,3 +144,25 @@ def test_a_weight_that_contradicts_itself(machine, preparer, wide_packs, fields,
     assert result.returncode == INPUT_ERROR
     assert message in result.stderr
     assert machine.launches() == []
+
+
+def test_threads_share_plans_and_keep_their_own_errors(machine, package, tmp_path_factory):
+    result = machine.run(compiled("cpp_threads.cc", package, tmp_path_factory), gpus=[HOPPER] * 2)
+    assert (result.returncode, result.stderr) == (0, "")
+    launches = machine.launches()
+    seen = Counter((item.stream, item.device, *item.values("M", "x")) for item in launches)
+    assert seen == {
+        (thread, device, m, (thread << 40) + 16 * m): 1
+        for thread in range(1, 9)
+        for device in (0, 1)
+        for m in range(1, 51)
+    }
+
+
+def test_no_exception_leaves_it_when_host_memory_runs_out(machine, package, tmp_path_factory):
+    result = machine.run(compiled("cpp_no_memory.cc", package, tmp_path_factory))
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.splitlines() == [
+        *[f"{INTERNAL_ERROR} the host is out of memory: free some, and call again"] * 2,
+        "0",
+    ]

@@ -1,7 +1,7 @@
 // A stand-in for libcuda.so.1. It runs no kernel: it logs calls as JSON lines, and enforces the
 // real driver's rules on contexts, launch sizes, tensor maps and forks.
 //
-//   FAKE_CUDA_LOG       the log file
+//   FAKE_CUDA_LOG       the log file; without one, calls are quick
 //   FAKE_CUDA_VERSION   such as 12080
 //   FAKE_CUDA_GPUS      name:capability:SMs:shared bytes, joined by ';' (default: one H100)
 //   FAKE_CUDA_FAIL      function:status
@@ -57,8 +57,11 @@ std::string setting(const char* name, const char* otherwise = "") {
   return value ? value : otherwise;
 }
 
+const std::string log_path = setting("LOG");
+
 bool named_by(const char* name, const std::string& kernel) {
-  return !setting(name).empty() && kernel.find(setting(name)) != std::string::npos;
+  const char* part = std::getenv(name);
+  return part && *part && kernel.find(part) != std::string::npos;
 }
 
 std::vector<CUctx_st>& gpus() {
@@ -85,14 +88,15 @@ std::string list(const Number* values, size_t count) {
   return text + "]";
 }
 
-CUresult enter(const std::string& call, bool needs_context, const std::string& details = "") {
+CUresult enter(const std::string& call, bool needs_context, const std::string& details) {
   const std::lock_guard lock(mutex);
-  if (FILE* log = std::fopen(setting("LOG").c_str(), "a")) {
+  if (FILE* log = log_path.empty() ? nullptr : std::fopen(log_path.c_str(), "a")) {
     std::fprintf(log, "{\"call\":\"%s\",\"device\":%d%s}\n", call.c_str(),
                  current() ? current()->ordinal : -1, details.c_str());
     std::fclose(log);
   }
-  if (const std::string fail = setting("FAIL"); fail.rfind(call + ":", 0) == 0) {
+  static const std::string fail = setting("FAIL");
+  if (!fail.empty() && fail.rfind(call + ":", 0) == 0) {
     return static_cast<CUresult>(std::stoi(fail.substr(call.size() + 1)));
   }
   if (faulted) return CUDA_ERROR_ILLEGAL_ADDRESS;
@@ -129,14 +133,16 @@ std::vector<size_t> parameter_sizes(const char* image) {
 void imitate_compare(const std::vector<int64_t>& arguments) {
   static uint64_t calls = 0;
   auto* report = reinterpret_cast<uint64_t*>(arguments[5]);
-  report[0] = arguments[0] * arguments[1] - named_by("WRONG", last_matmul);
-  report[1] = named_by("UNSTABLE", last_matmul) ? ++calls : 0;
+  report[0] = arguments[0] * arguments[1] - named_by("FAKE_CUDA_WRONG", last_matmul);
+  report[1] = named_by("FAKE_CUDA_UNSTABLE", last_matmul) ? ++calls : 0;
 }
 
 }  // namespace
 
-#define ENTER(...) \
-  if (const CUresult status = enter(__func__, __VA_ARGS__)) return status
+#define ENTER(needs_context, ...)                                                         \
+  if (const CUresult status =                                                             \
+          enter(__func__, needs_context, log_path.empty() ? "" : std::string(__VA_ARGS__))) \
+  return status
 #define FAKE(name, parameters, needs_context, ...) \
   CUresult name parameters {                       \
     ENTER(needs_context);                          \
@@ -146,6 +152,12 @@ void imitate_compare(const std::vector<int64_t>& arguments) {
 #undef cuEventElapsedTime
 
 extern "C" {
+
+int fake_allocated_bytes() {
+  size_t total = 0;
+  for (const auto& [address, size] : allocations) total += size;
+  return static_cast<int>(total);
+}
 
 CUresult cuGetErrorName(CUresult status, const char** name) {
   *name = status == CUDA_ERROR_OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_FAKE";
@@ -160,6 +172,7 @@ FAKE(cuDeviceGetName, (char* name, int size, CUdevice device), false,
      std::snprintf(name, size, "%s", gpus().at(device).name.c_str()))
 FAKE(cuDevicePrimaryCtxRetain, (CUcontext * context, CUdevice device), false,
      *context = &gpus().at(device))
+FAKE(cuCtxSetCurrent, (CUcontext context), false, contexts = {context})
 FAKE(cuCtxGetCurrent, (CUcontext * context), false, *context = current())
 FAKE(cuCtxGetDevice, (CUdevice * device), true, *device = current()->ordinal)
 FAKE(cuCtxPushCurrent_v2, (CUcontext context), false, contexts.push_back(context))
@@ -178,9 +191,8 @@ FAKE(cuOccupancyMaxActiveClusters, (int* clusters, CUfunction, const CUlaunchCon
      const int size = config->attrs[0].value.clusterDim.y;
      *clusters = current()->processors * (size > 2 ? 10 : 11) / 11 / size)
 FAKE(cuStreamCreate, (CUstream * stream, unsigned), true, *stream = reinterpret_cast<CUstream>(new char))
+FAKE(cuStreamDestroy_v2, (CUstream stream), false, delete reinterpret_cast<char*>(stream))
 FAKE(cuStreamSynchronize, (CUstream), false, )
-FAKE(cuMemcpyHtoDAsync_v2, (CUdeviceptr to, const void* from, size_t size, CUstream), true,
-     std::memcpy(reinterpret_cast<void*>(to), from, size))
 FAKE(cuMemcpyDtoHAsync_v2, (void* to, CUdeviceptr from, size_t size, CUstream), true,
      std::memcpy(to, reinterpret_cast<void*>(from), size))
 FAKE(cuMemFree_v2, (CUdeviceptr address), true, const std::lock_guard lock(mutex);
@@ -220,6 +232,14 @@ CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t size) {
   if (memory == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
   const std::lock_guard lock(mutex);
   allocations[*address = reinterpret_cast<CUdeviceptr>(memory)] = size;
+  return CUDA_SUCCESS;
+}
+
+// The log has an upload's first bytes.
+CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void* from, size_t size, CUstream) {
+  ENTER(true, ",\"address\":" + std::to_string(to) + ",\"data\":" +
+                  list(static_cast<const uint8_t*>(from), std::min<size_t>(size, 1024)));
+  std::memcpy(reinterpret_cast<void*>(to), from, size);
   return CUDA_SUCCESS;
 }
 
@@ -268,24 +288,27 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   }
   const unsigned grid[] = {config->gridDimX, config->gridDimY, config->gridDimZ};
   const std::string& name = function->name;
-  std::ostringstream details;
-  details << ",\"kernel\":\"" << name << "\",\"grid\":" << list(grid, 3)
-          << ",\"threads\":" << config->blockDimX << ",\"cluster\":" << list(cluster, 3)
-          << ",\"overlaps\":" << overlaps << ",\"shared_bytes\":" << config->sharedMemBytes
-          << ",\"stream\":" << reinterpret_cast<uintptr_t>(config->hStream)
-          << ",\"arguments\":" << list(arguments.data(), arguments.size());
-  ENTER(true, details.str());
+  const auto details = [&] {
+    std::ostringstream text;
+    text << ",\"kernel\":\"" << name << "\",\"grid\":" << list(grid, 3)
+         << ",\"threads\":" << config->blockDimX << ",\"cluster\":" << list(cluster, 3)
+         << ",\"overlaps\":" << overlaps << ",\"shared_bytes\":" << config->sharedMemBytes
+         << ",\"stream\":" << reinterpret_cast<uintptr_t>(config->hStream)
+         << ",\"arguments\":" << list(arguments.data(), arguments.size());
+    return text.str();
+  };
+  ENTER(true, details());
   if (function->module->context != current()) return CUDA_ERROR_INVALID_HANDLE;
   if (!grid[0] || !grid[1] || !grid[2] || grid[1] > 65535 || grid[2] > 65535 ||
       grid[0] % cluster[0] || grid[1] % cluster[1] || config->sharedMemBytes > function->shared_limit) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  if (named_by("CRASH", name)) std::abort();
-  if (named_by("FAULT", name)) faulted = true;
-  while (named_by("HANG", name)) pause();
+  if (named_by("FAKE_CUDA_CRASH", name)) std::abort();
+  if (named_by("FAKE_CUDA_FAULT", name)) faulted = true;
+  while (named_by("FAKE_CUDA_HANG", name)) pause();
   if (name.rfind("matmul", 0) == 0) last_matmul = name;
   if (name.rfind("compare", 0) == 0) imitate_compare(arguments);
-  (capture ? capture->microseconds : clock_microseconds) += (named_by("FAST", name) ? 5 : 10) + cluster[1];
+  (capture ? capture->microseconds : clock_microseconds) += (named_by("FAKE_CUDA_FAST", name) ? 5 : 10) + cluster[1];
   return CUDA_SUCCESS;
 }
 }
