@@ -1,6 +1,11 @@
 """What the tests share."""
 
+import mmap
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent.parent
 SMALL_CATALOG = ROOT / "tests" / "catalogs" / "small.toml"
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 import precast
-from precast import _prepared
+from precast import _driver, _prepared
 from precast._plans import Pack
-from support import fake_cupy
+from support import fake_cupy, resident_bytes
 
 _weights = {}
 
@@ -76,6 +76,32 @@ def matmul_with_torch(shape, device, weight):
 def matmul_in_threads(xs, weight):
     with ThreadPoolExecutor(4) as pool:
         return list(pool.map(lambda x: matmul(x, weight), xs))
+
+
+def matmul_from(current, x, weight):
+    """With another GPU current. Also gives the one that is current afterwards."""
+    with _driver.device(current).current():
+        return matmul(x, weight), _driver.current_ordinal()
+
+
+def growth_over_calls(count, weight, n, k):
+    """Host and GPU bytes. No two calls share an address, and some need a workspace."""
+    ready, x, out = _weights[weight], fake_cupy.MovingMatrix(k), fake_cupy.MovingMatrix(n)
+
+    def call(indices):
+        for index in indices:
+            m = index % 4099 + 1
+            x.move(2**40 + 16 * index + 2 * (index % 16 == 0), m)
+            precast.matmul(x, ready, out=out.move(2**44 + 16 * index, m))
+            fake_cupy.allocated.clear()
+
+    def used():
+        return np.array([resident_bytes(), _driver._library().fake_allocated_bytes()])
+
+    call(range(10_000))
+    before = used()
+    call(range(10_000, 10_000 + count))
+    return used() - before
 
 
 def allocated():

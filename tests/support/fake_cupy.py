@@ -1,6 +1,7 @@
 """As much of CuPy as Precast uses. An array is only a description: nothing is at its address."""
 
 import ctypes
+from collections import deque
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -20,7 +21,7 @@ allocated = []
 stream = SimpleNamespace(ptr=0)
 cuda = SimpleNamespace(get_current_stream=lambda: stream)
 _devices = [0]
-_exported = []  # what the capsules point to
+_exported = deque(maxlen=256)  # what the latest capsules point to
 
 
 class _ManagedTensor(ctypes.Structure):
@@ -63,6 +64,22 @@ class ndarray:
         )
         _exported.append(tensor)
         return _new_capsule(ctypes.addressof(tensor), _CAPSULE_NAME, None)
+
+
+class MovingMatrix(ndarray):
+    """For very many calls: it moves in place, which is far quicker than making another."""
+
+    def __init__(self, columns):
+        super().__init__(0, (0, columns))
+        super().__dlpack__()
+        vars(self).update(_tensor=_exported[-1], _sizes=_exported[-1].shape)
+
+    def move(self, address, rows):
+        self._tensor.data, self._sizes[0] = address, rows
+        return self
+
+    def __dlpack__(self, stream=None):
+        return _new_capsule(ctypes.addressof(self._tensor), _CAPSULE_NAME, None)
 
 
 def empty(shape, dtype):

@@ -46,7 +46,7 @@ class Machine(ExitStack):
 
     def environment(self, **settings):
         """It has no compiler on PATH, and nothing else of the caller's."""
-        return driver_environment(self.driver, log=self._log, **settings) | {
+        return driver_environment(self.driver, **{"log": self._log} | settings) | {
             "PATH": "",
             "HOME": str(self.folder),
             "PYTHONPATH": os.pathsep.join(map(str, self.imports)),
