@@ -23,7 +23,7 @@ from precast.checkpoints._reader import Reader
 from precast.checkpoints._settings import Settings, find_settings
 from precast.checkpoints._tensors import Layer, Tensors
 
-_READERS: dict[str, type[Reader]] = {
+READERS: dict[str, type[Reader]] = {
     "awq": Awq,
     "bitnet": BitNet,
     "bitsandbytes": Bitsandbytes,
@@ -49,7 +49,7 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
         self._reader = self._choose_reader(settings)
         self._layers = dict.fromkeys(sorted(self._reader.layer_names()))
         first = next(iter(self._layers), None)
-        with _blaming(f"{self._path}, from layer {first!r} on" if first else str(self._path)):
+        with blaming(f"{self._path}, from layer {first!r} on" if first else str(self._path)):
             self._reader.check_settings()
             if first is None:
                 raise InputError(
@@ -66,12 +66,12 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
                     "for a model that is not quantised, use precast.quantize"
                 )
             settings = Settings({"quant_method": "mxfp4"})
-        if settings.method not in _READERS:
+        if settings.method not in READERS:
             raise UnsupportedError(
                 f"{self._path}: quant_method {settings.method!r} is not supported: "
-                f"use a checkpoint in one of {', '.join(_READERS)}"
+                f"use a checkpoint in one of {', '.join(READERS)}"
             )
-        return _READERS[settings.method](settings, self._tensors)
+        return READERS[settings.method](settings, self._tensors)
 
     def __getitem__(self, name: str) -> QuantizedWeight:
         with self._reading(name) as layer:
@@ -95,7 +95,7 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
             if f"{name}.weight" in self._tensors:
                 raise KeyError(f"{name} is not quantised in {self._path}")
             raise KeyError(name)
-        with _blaming(f"layer {name!r}"):
+        with blaming(f"layer {name!r}"):
             yield Layer(name, self._tensors)
 
     def __contains__(self, name: object) -> bool:
@@ -116,7 +116,7 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
 
 
 @contextmanager
-def _blaming(place: str) -> Iterator[None]:
+def blaming(place: str) -> Iterator[None]:
     try:
         yield
     except (InputError, UnsupportedError) as error:

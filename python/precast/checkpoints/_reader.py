@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from precast._parts import Parts
 from precast.checkpoints._activation import Activation
 from precast.checkpoints._settings import Settings
-from precast.checkpoints._tensors import FLOATS, Layer, Tensors
+from precast.checkpoints._tensors import FLOATS, Layer, TensorSource
 
 
 class Reader(ABC):
-    def __init__(self, settings: Settings, tensors: Tensors) -> None:
+    def __init__(self, settings: Settings, tensors: TensorSource) -> None:
         self.settings, self.tensors = settings, tensors
 
     @abstractmethod

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from precast._errors import InputError, UnsupportedError
 
-_SIDE_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+SIDE_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 
 
 class Settings:
@@ -84,18 +85,20 @@ def read_json(path: Path) -> Settings:
 
 
 def find_settings(folder: Path) -> Settings | None:
-    """The first settings found, with their `quant_method` filled in."""
+    names = [name for name in ("config.json", *SIDE_FILES) if (folder / name).exists()]
+    return choose_settings({name: read_json(folder / name) for name in names})
+
+
+def choose_settings(files: Mapping[str, Settings]) -> Settings | None:
+    """The first settings in a model's JSON files, with their `quant_method` filled in."""
     sources: list[tuple[str, Settings]] = []
-    if (folder / "config.json").exists():
-        config = read_json(folder / "config.json")
+    if config := files.get("config.json"):
         sources += [
             ("quantization_config", config.section("quantization_config")),
             ("quantization_config", config.section("text_config").section("quantization_config")),
             ("compression_config", config.section("compression_config")),
         ]
-    sources += [
-        (name, read_json(folder / name)) for name in _SIDE_FILES if (folder / name).exists()
-    ]
+    sources += [(name, files[name]) for name in SIDE_FILES if name in files]
     found = [_with_method(place, settings) for place, settings in sources if settings.values]
     if not found:
         return None
@@ -134,7 +137,7 @@ def _with_method(place: str, settings: Settings) -> Settings:
         method = "compressed-tensors"
     elif "zero_point" in values or (place == "quant_config.json" and "version" in values):
         method = "awq"
-    elif place in _SIDE_FILES or "desc_act" in values:
+    elif place in SIDE_FILES or "desc_act" in values:
         method = "gptq"
     else:
         raise InputError(f"{place} in config.json has no quant_method: add it")

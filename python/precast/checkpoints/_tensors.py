@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,31 +23,30 @@ _SUFFIX, _INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
 _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".gguf")
 
 
-class Tensors:
-    """Every tensor of a checkpoint. With an index, a shard is opened only when it is needed."""
+class TensorSource(ABC):
+    """Named tensors, wherever they are kept."""
 
-    def __init__(self, folder: Path, path: Path, base_name: object) -> None:
-        self._files: dict[Path, SafetensorsFile] = {}
-        self._homes: dict[str, Path] = {}
-        for source in (_weight_files if path == folder else _files_with)(path, base_name):
-            for name, home in self._listing(source).items():
-                if self._homes.setdefault(name, home) != home:
-                    raise InputError(
-                        f"{name} is in both {self._homes[name]} and {home}: "
-                        "pass the path of the file to read"
-                    )
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+
+    @abstractmethod
+    def entry(self, name: str) -> Entry: ...
+
+    @abstractmethod
+    def read(self, name: str) -> NDArray[Any]:
+        """An array that the caller may write to."""
 
     def __contains__(self, name: str) -> bool:
-        return name in self._homes
+        return name in self._names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._homes)
+        return iter(self._names)
 
     def layers_with(self, *suffixes: str) -> set[str]:
         """The stems of the names that end in one of `suffixes`."""
         return {
             name.removesuffix(suffix)
-            for name in self._homes
+            for name in self._names
             for suffix in suffixes
             if name.endswith(suffix)
         }
@@ -60,6 +60,22 @@ class Tensors:
                 continue  # a damaged shard is reported when one of its layers is read
             if entry.dtype in dtypes and len(entry.shape) >= 2:
                 yield layer, entry
+
+
+class Tensors(TensorSource):
+    """Every tensor of a checkpoint. With an index, a shard is opened only when it is needed."""
+
+    def __init__(self, folder: Path, path: Path, base_name: object) -> None:
+        self._files: dict[Path, SafetensorsFile] = {}
+        self._homes: dict[str, Path] = {}
+        super().__init__(self._homes)
+        for source in (_weight_files if path == folder else _files_with)(path, base_name):
+            for name, home in self._listing(source).items():
+                if self._homes.setdefault(name, home) != home:
+                    raise InputError(
+                        f"{name} is in both {self._homes[name]} and {home}: "
+                        "pass the path of the file to read"
+                    )
 
     def entry(self, name: str) -> Entry:
         if name not in self._homes:
@@ -97,7 +113,7 @@ class Layer:
     """The tensors whose names are `name` and a suffix."""
 
     name: str
-    tensors: Tensors
+    tensors: TensorSource
 
     def has(self, suffix: str) -> bool:
         return self.name + suffix in self.tensors

@@ -1,0 +1,173 @@
+"""Decides, layer by layer, between Precast and vLLM's own method for the checkpoint."""
+
+from __future__ import annotations
+
+import copy
+import re
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from precast._errors import InputError, UnsupportedError
+from precast.checkpoints._settings import SIDE_FILES, Settings, choose_settings
+from precast.integrations.vllm._index import Index
+
+# Every vLLM process imports this file, so the rest of vLLM is imported only once it is needed.
+
+NAME = "precast"
+
+_log = init_logger("vllm.precast")
+
+
+class PrecastConfig(QuantizationConfig):  # type: ignore[misc]
+    _index: Index
+    _layers: dict[str, str]  # the checkpoint's name for each layer, by vLLM's name
+    _own: Any = None  # vLLM's config for this checkpoint
+    _refusal = ""  # or why it has none
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        self._config = config
+
+    def __getattr__(self, name: str) -> Any:
+        """Layers read settings such as `kv_cache_scheme` from whatever config they are given."""
+        if name.startswith("_") or self._own is None:
+            raise AttributeError(name)
+        return getattr(self._own, name)
+
+    @classmethod
+    def get_name(cls) -> str:
+        return NAME
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.float16, torch.bfloat16]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return list(SIDE_FILES)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> PrecastConfig:
+        return cls(config)
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
+        return NAME if user_quant == NAME else None
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+        settings = self._read_settings(model_name, revision)
+        headers = get_safetensors_params_metadata(model_name, revision=revision)
+        self._index = Index(settings, headers)
+        self._layers = {name: name for name in self._index.quantised | self._index.unquantised}
+        try:
+            own = get_quantization_config(settings.method)
+            self._own = own.from_config(copy.deepcopy(settings.values))
+        except (ValueError, NotImplementedError) as error:
+            self._refusal = str(error)  # which matters only if a layer needs vLLM's method
+        else:
+            self._own.maybe_update_config(model_name, hf_config=hf_config, revision=revision)
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        names = hf_to_vllm_mapper.apply_dict({f"{n}.weight": s for n, s in self._layers.items()})
+        self._layers = {name.removesuffix(".weight"): source for name, source in names.items()}
+        if self._own is not None:
+            self._own.apply_vllm_mapper(hf_to_vllm_mapper)
+
+    def get_cache_scale_mapper(self) -> Any:
+        return (self._own or QuantizationConfig).get_cache_scale_mapper()
+
+    @staticmethod
+    def get_checkpoint_weight_mapper() -> Any:
+        """vLLM's drops every g_idx. This one drops only those of layers that are not linear."""
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        unused = re.compile(r"(^|\.)(experts|lm_head)\.(.*\.)?g_idx$")
+        return WeightsMapper(orig_to_new_regex={unused: None})
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+
+        from precast.integrations.vllm._method import PrecastLinearMethod, obstacle_in
+
+        if not isinstance(layer, LinearBase):
+            return self._hand_over(layer, prefix, "it runs only linear layers")
+        sources = self._sources_of(prefix)
+        obstacles = [self._index.obstacle(source) for source in sources]
+        quantised = [source in self._index.quantised for source in sources]
+        if not sources:
+            obstacles.append("the checkpoint has them under other names")
+        elif all(quantised):
+            obstacles.append(obstacle_in(layer, sources))
+        elif any(quantised):
+            raise UnsupportedError(
+                f"{prefix} fuses {', '.join(sources)}, of which only some are quantised: "
+                "quantise all of them, or none"
+            )
+        if reason := next(filter(None, obstacles), None):
+            _ignore_column_order(layer, [self._index.entries(source) for source in sources])
+            return self._hand_over(layer, prefix, reason, sources) or UnquantizedLinearMethod()
+        if not any(quantised):
+            return UnquantizedLinearMethod()
+        return PrecastLinearMethod(self._index, sources, _log.warning_once)
+
+    def _read_settings(self, model_name: str, revision: str | None) -> Settings:
+        """GPTQ's side file may alone say how zero points are stored."""
+        from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+        files = {name: get_hf_file_to_dict(name, model_name, revision) for name in SIDE_FILES}
+        if self._config not in files.values():
+            files["config.json"] = {"quantization_config": self._config}
+        settings = choose_settings({name: Settings(v, name) for name, v in files.items() if v})
+        if settings is None:
+            raise InputError(f"{model_name} has no quantisation settings: leave quantization unset")
+        return settings
+
+    def _sources_of(self, prefix: str) -> list[str]:
+        if prefix in self._layers:
+            return [self._layers[prefix]]
+        parent, dot, last = prefix.rpartition(".")
+        names = [parent + dot + name for name in self.packed_modules_mapping.get(last, ())]
+        return [self._layers[name] for name in names] if self._layers.keys() >= {*names} else []
+
+    def _hand_over(self, layer: Any, prefix: str, reason: str, sources: Any = ()) -> Any:
+        """vLLM's own method, which may be None for a layer that has nothing quantised."""
+        from vllm.model_executor.layers.attention import Attention, MLAAttention
+
+        kind, is_attention = type(layer).__name__, isinstance(layer, Attention | MLAAttention)
+        if self._own is not None:
+            self._own.packed_modules_mapping = self.packed_modules_mapping
+            method = self._own.get_quant_method(layer, prefix)
+            is_plain = method is None or type(method).__name__.startswith("Unquantized")
+            if not is_plain and not is_attention:
+                _log.warning_once("Precast leaves %s layers to vLLM's own method: %s", kind, reason)
+            return method
+        inside = [s for name, s in self._layers.items() if f"{name}.".startswith(f"{prefix}.")]
+        has_cache_scales = is_attention and self._index.settings.get("kv_cache_scheme")
+        if has_cache_scales or self._index.quantised & {*sources, *inside}:
+            raise UnsupportedError(
+                f"Precast cannot run the {kind} {prefix} ({reason}), and vLLM refuses this "
+                f"checkpoint ({self._refusal}): use a checkpoint in which that layer is not "
+                "quantised, or one that vLLM accepts"
+            )
+        return None
+
+
+def _ignore_column_order(layer: Any, entries: list[dict[str, Any]]) -> None:
+    """For a linear layer that goes to vLLM, whose methods have no parameter for a g_idx."""
+    if any("g_idx" in tensors for tensors in entries):
+        layer.g_idx = torch.nn.Parameter(torch.empty(0, dtype=torch.int32), requires_grad=False)
+        layer.g_idx.weight_loader = lambda *arguments: None

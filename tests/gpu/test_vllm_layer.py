@@ -1,0 +1,16 @@
+"""The vLLM plug-in's weight processing and `apply`, without vLLM."""
+
+import pytest
+
+from support import gpu
+from support.rank_cases import *  # noqa: F403
+
+
+@pytest.fixture
+def device():
+    return "cuda"
+
+
+@pytest.fixture
+def require():
+    return gpu.require

@@ -1,0 +1,253 @@
+"""The plug-in in one process of the real vLLM, where its entry point is all that registers it."""
+
+import json
+import logging.handlers
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from precast import InputError, UnsupportedError
+from precast._plans import Pack
+from support import ROOT, vllm_process
+from support.quantized_models import KINDS, Model, exact_x
+from support.tiny_decoders import TOKENS, assert_logits, write_decoder
+from support.vllm_process import engine_config, load_layer, load_model, logits, quantization_config
+
+OURS = "PrecastLinearMethod"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_rank(tmp_path_factory):
+    with vllm_process.as_rank(0, 1, tmp_path_factory.mktemp("rank")):
+        yield
+
+
+@pytest.fixture
+def log(monkeypatch):
+    from vllm import logger
+
+    logger._print_warning_once.cache_clear()
+    handler = logging.handlers.BufferingHandler(1000)
+    monkeypatch.setattr(logging.getLogger("vllm.precast"), "handlers", [handler])
+    return lambda: [record.getMessage() for record in handler.buffer]
+
+
+def methods(model):
+    from vllm.model_executor.layers.linear import LinearBase
+
+    layers = {n: m for n, m in model.named_modules() if isinstance(m, LinearBase)}
+    return {n.rpartition(".")[2]: type(m.quant_method).__name__ for n, m in layers.items()}
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        *(("llama", kind) for kind in KINDS if kind.startswith("gptq")),
+        ("phi3", "awq g64"),  # whose checkpoint has fused layers
+        ("qwen2", "compressed act-order"),  # with biases
+        ("mistral", "gptq act-order"),  # which vLLM implements itself
+    ],
+)
+def test_a_decoders_logits(tmp_path, log, family, kind):
+    right, config = write_decoder(tmp_path, family, kind), engine_config(tmp_path)
+    config.quant_config = pickle.loads(pickle.dumps(config.quant_config))  # as a worker gets it
+    model = load_model(config)
+    assert methods(model) == dict.fromkeys(
+        ("qkv_proj", "o_proj", "gate_up_proj", "down_proj"), OURS
+    )
+    assert_logits(logits(model, config, TOKENS), right)
+    assert log() == []
+
+
+@pytest.mark.parametrize("kind", ["fp8 blocks", "fp8 static", "compressed int8"])
+def test_a_decoder_with_8_bit_activations(tmp_path, log, kind):
+    right, config = write_decoder(tmp_path, "llama", kind), engine_config(tmp_path)
+    model = load_model(config)
+    assert set(methods(model).values()) == {OURS}
+    error = (logits(model, config, TOKENS) - right).std() / right.std()
+    assert 2**-9 < error < 2**-4, "inputs are rounded to 8 bits, and no more goes wrong"
+    assert log() == []
+
+
+def test_layers_that_are_not_quantised(tmp_path):
+    right = write_decoder(tmp_path, "llama", "gptq 3-bit", floats=["down_proj"])
+    model = load_model(config := engine_config(tmp_path))
+    assert methods(model)["down_proj"] == "UnquantizedLinearMethod"
+    assert_logits(logits(model, config, TOKENS), right)
+    write_decoder(tmp_path, "llama", "gptq 3-bit", floats=["k_proj"])
+    with pytest.raises(UnsupportedError, match=r"qkv_proj fuses .*only some are quantised"):
+        load_model(engine_config(tmp_path))
+
+
+def test_vllms_reloading_overwrites_in_place(tmp_path):
+    from vllm.model_executor.model_loader.reload import layerwise
+
+    write_decoder(tmp_path, "llama", "gptq")
+    model = load_model(config := engine_config(tmp_path))
+    linear = model.model.layers[0].mlp.gate_up_proj.quant_method.linear
+    address, right = linear.pieces[0].weight.data_ptr(), write_decoder(tmp_path, "llama", "gptq", 1)
+    layerwise.initialize_layerwise_reload(model)
+    model.load_weights(load_file(tmp_path / "model.safetensors").items())
+    layerwise.finalize_layerwise_reload(model, config.model_config)
+    assert linear.pieces[0].weight.data_ptr() == address
+    assert_logits(logits(model, config, TOKENS), right)
+
+
+def test_the_compile_cache_is_keyed_by_the_pack(tmp_path):
+    write_decoder(tmp_path, "llama", "gptq")
+    load_model(config := engine_config(tmp_path))
+    assert config.compile_factors()["additional"] == {"precast_pack": Pack().native.checksum()}
+
+
+def test_dummy_weights_are_refused(tmp_path):
+    write_decoder(tmp_path, "llama", "gptq")
+    config = engine_config(tmp_path)
+    config.load_config.load_format = "dummy"
+    with pytest.raises(InputError, match="use a load_format that reads them"):
+        load_model(config)
+
+
+@pytest.mark.parametrize("kind", ["gptq", "awq g64", "compressed int8", "fp8 blocks"])
+def test_it_is_not_chosen_unless_it_is_asked_for(tmp_path, kind):
+    write_decoder(tmp_path, "llama", kind)
+    config = engine_config(tmp_path, quantization=None)
+    assert type(config.quant_config).__module__.startswith("vllm.")
+    assert config.model_config.quantization != "precast"
+
+
+@pytest.mark.parametrize(
+    "kind", ["gptq act-order", "gptq 3-bit", "gptq 2-bit", "compressed act-order"]
+)
+def test_vllm_alone_refuses(tmp_path, kind):
+    write_decoder(tmp_path, "llama", kind)
+    with pytest.raises(
+        ValueError, match=r"(?i)unsupported|not supported|no longer|has been removed"
+    ):
+        engine_config(tmp_path, quantization=None)
+
+
+def test_the_command_line_takes_its_name():
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    assert parser.parse_args(["--quantization", "precast"]).quantization == "precast"
+
+
+HOOK = """
+import os, sys
+from support import vllm_process
+import vllm.model_executor.layers.quantization as registry
+before = set(sys.modules)
+from precast.integrations.vllm import register
+register(), register()
+assert registry.QUANTIZATION_METHODS.count("precast") == 1
+assert [m for m in set(sys.modules) - before if m.startswith(("vllm", "precast.torch"))] == []
+assert not os.path.exists(os.environ["FAKE_CUDA_LOG"]), "the hook called the driver"
+if os.fork() == 0:
+    import precast
+    from support import fake_cupy
+    sys.modules["cupy"] = fake_cupy
+    ready = precast.prepare(precast.quantize([[1.0] * 128], "int4"))
+    precast.matmul(fake_cupy.ndarray(2**40, (1, 128)), ready)
+    os._exit(0)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_the_hook_starts_no_cuda_so_that_a_forked_worker_can(fake_driver, tmp_path, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(fake_driver))
+    monkeypatch.setenv("FAKE_CUDA_LOG", str(calls := tmp_path / "calls"))
+    subprocess.run([sys.executable, "-c", HOOK], cwd=ROOT / "tests", check=True)
+    assert '"kernel":"matmul' in calls.read_text()
+
+
+def replicated(folder, name="layer", n=64, k=128):
+    from vllm.model_executor.layers.linear import ReplicatedLinear
+
+    config = quantization_config(folder)
+    return ReplicatedLinear(k, n, False, False, torch.float16, config, name, return_bias=False)
+
+
+def test_gptqs_side_file_says_how_zero_points_are_stored(tmp_path):
+    model = Model("gptq act-order", {"layer": (64, 128)})
+    partial = {key: value for key, value in model.kind.config.items() if key != "checkpoint_format"}
+    model.save(tmp_path, quantization_config=partial)
+    (tmp_path / "quantize_config.json").write_text(json.dumps(model.kind.config))
+    layer = load_layer(replicated(tmp_path), "layer", load_file(tmp_path / "model.safetensors"))
+    np.testing.assert_array_equal(
+        layer(torch.eye(128).half()), model.values["layer"].T.astype("f2")
+    )
+
+
+def test_a_layer_compiles_to_one_graph(tmp_path):
+    Model("gptq", {"layer": (64, 128)}).save(tmp_path)
+    layer = load_layer(replicated(tmp_path), "layer", load_file(tmp_path / "model.safetensors"))
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for m in (1, 7, 300):
+        x = torch.tensor(exact_x(m, 128)).half()
+        assert torch.equal(compiled(x), layer(x))
+
+
+def experts(config, block):
+    from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+
+    return FusedMoEFactory(
+        *(2, 1, 128, 128),
+        params_dtype=torch.bfloat16,
+        quant_config=config,
+        prefix=f"{block}.experts",
+    ).routed_experts
+
+
+def experts_checkpoint(kind, folder):
+    names = ("gate_proj", "up_proj", "down_proj")
+    shapes = {f"{b}.experts.{e}.{n}": (128, 128) for b in "abc" for e in (0, 1) for n in names}
+    return Model(kind, shapes).save(folder)
+
+
+def test_experts_go_to_vllm_and_the_log_says_so_once(tmp_path, log, monkeypatch):
+    from vllm.model_executor.layers.quantization import auto_gptq
+
+    # vLLM's wheel has no such kernels for a CPU.
+    chosen = auto_gptq.WNA16MoEBackend.MARLIN, None
+    monkeypatch.setattr(auto_gptq, "select_wna16_moe_backend", lambda *_, **__: chosen)
+    config = quantization_config(experts_checkpoint("gptq", tmp_path))
+    theirs = experts(quantization_config(tmp_path, "gptq"), "a").quant_method
+    assert isinstance(theirs, auto_gptq.AutoGPTQMoEMethod)
+    assert [type(experts(config, block).quant_method) for block in "bc"] == [type(theirs)] * 2
+    (message,) = log()
+    assert message.startswith("Precast leaves RoutedExperts layers to vLLM's own method")
+    names = ["mlp.experts.0.up_proj.g_idx", "mlp.shared_experts.up_proj.g_idx"]
+    assert config.get_checkpoint_weight_mapper().apply_list(names) == names[1:]
+
+
+def test_experts_that_vllm_refuses_too(tmp_path):
+    config = quantization_config(experts_checkpoint("gptq 3-bit", tmp_path))
+    with pytest.raises(UnsupportedError, match=r"RoutedExperts a\.experts .*and vLLM refuses"):
+        experts(config, "a")
+
+
+def test_a_linear_layer_with_a_loader_of_its_own_goes_to_vllm(tmp_path, log, monkeypatch):
+    from vllm.model_executor.layers.linear import ColumnParallelLinear
+    from vllm.model_executor.layers.quantization import auto_gptq
+
+    class Peculiar(ColumnParallelLinear):
+        def weight_loader(self, param, loaded_weight):
+            super().weight_loader(param, loaded_weight)
+
+    config = quantization_config(Model("gptq", {"layer": (128, 128)}).save(tmp_path))
+    layer = Peculiar(
+        128, 128, False, params_dtype=torch.bfloat16, quant_config=config, prefix="layer"
+    )
+    assert isinstance(layer.quant_method, auto_gptq.AutoGPTQLinearMethod)
+    monkeypatch.setattr(layer.quant_method, "process_weights_after_loading", id)  # needs vllm._C
+    load_layer(layer, "layer", tensors := load_file(tmp_path / "model.safetensors"))
+    assert torch.equal(layer.qweight, tensors["layer.qweight"])
+    (message,) = log()
+    assert "Peculiar layers" in message
