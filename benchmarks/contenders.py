@@ -77,9 +77,12 @@ def bitsandbytes(layer: Layer) -> Contender:
     """It quantises values that are NF4 already, and so finds the layer's own codes and scales."""
     import bitsandbytes as library
 
+    values = layer.dequantized()
+    torch.cuda.synchronize()  # it quantises on the default stream, whichever is current
     codes, state = library.functional.quantize_4bit(
-        layer.dequantized(), blocksize=layer.format.group_size, quant_type="nf4"
+        values, blocksize=layer.format.group_size, quant_type="nf4"
     )
+    torch.cuda.synchronize()
 
     def multiply(x: torch.Tensor, w: torch.Tensor, absmax: torch.Tensor) -> torch.Tensor:
         state.absmax = absmax

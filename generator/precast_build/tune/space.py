@@ -102,7 +102,10 @@ def schedules(format: Format, architecture: Architecture, search: str) -> tuple[
     if "wgmma" not in architecture.templates:
         # The same code must also run on the later cards with the least shared memory.
         smallest = replace(architecture, shared_memory=SMALLEST_SHARED_MEMORY)
-        return tuple(fitted(_PORTABLE_MINIMAL if search == "minimal" else _PORTABLE, smallest))
+        names = _PORTABLE_MINIMAL if search == "minimal" else _PORTABLE
+        if Layout(format).promotes:  # two sets of sums leave room for only one tile of 64 tokens
+            names = names.replace("m64_n32x4", "m64_n16x8").replace("m64_n32x8", "m32_n32x4")
+        return tuple(fitted(names, smallest))
     if search == "minimal":
         return tuple(fitted(_HOPPER_MINIMAL))
     found = fitted(_HOPPER_BASIC) + fitted(_HOPPER_LARGEST)[:1]
