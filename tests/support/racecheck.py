@@ -37,12 +37,13 @@ def disassemble(pack_bytes, kernel, architecture, folder):
 
 
 def is_ordered(code, *accesses):
-    """Whether the write is a plain store that runs straight into a block-wide barrier, and the
-    read comes after that barrier."""
+    """Whether the write is a plain store, with a block-wide barrier between it and the read that
+    it cannot avoid: no branch lies between the store and the barrier."""
     addresses = dict(accesses)
     if len(addresses) < 2 or not code[addresses["Write"]].startswith("STS"):
         return False
-    for address in range(addresses["Write"], addresses["Read"], 16):
+    towards_the_read = 16 if addresses["Read"] > addresses["Write"] else -16
+    for address in range(addresses["Write"], addresses["Read"], towards_the_read):
         if re.fullmatch(r"BAR\.SYNC\S* 0x0\s*", code[address]):
             return True
         if re.search(r"\b(BRA|EXIT)\b", code[address]):

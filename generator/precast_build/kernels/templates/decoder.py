@@ -98,22 +98,13 @@ class _Raw(Decoder):
         return operand
 
 
-class Mantissa(Decoder):
+class _Mantissa(Decoder):
     """An integer in a power of two's mantissa, from the bit that is worth 1, adds itself to it.
 
     Any bit will do, with the right exponent, so one shift serves all the codes that fit.
     """
 
-    def in_two_parts(self, fragment: int) -> tuple[list[Value], list[Value]]:
-        """Operands whose sum is the fragment. Without zero points the second is a constant."""
-        group, first = fragment // self.layout.fragments_per_group, fragment * FRAGMENT_REGISTERS
-        parts = [self._parts(first + i, group, i % 2) for i in range(FRAGMENT_REGISTERS)]
-        return [code for code, _ in parts], [ir.u32(zero) for _, zero in parts]
-
     def _register(self, register: int, group: int, row: int) -> Value:
-        return numbers.add_pairs(self._dtype, *self._parts(register, group, row))
-
-    def _parts(self, register: int, group: int, row: int) -> tuple[Value, Value]:
         dtype, bits = self._dtype, self._coding.bits
         mantissa_bits, pieces = numbers.MANTISSA_BITS[dtype], self._coding.pieces(register)
         position = pieces[0].word_bit % (mantissa_bits // bits * bits) if len(pieces) == 1 else 0
@@ -123,7 +114,7 @@ class Mantissa(Decoder):
             embedded = ir.permute(self._words[pieces[0].word], base >> 8, 0x4240 + byte * 0x0101)
         else:
             embedded = self._moved(register, range(position, position + bits), base * BOTH_HALVES)
-        return embedded, self._zero(group, row, position, base | SIGN_BIT)
+        return numbers.add_pairs(dtype, embedded, self._zero(group, row, position, base | SIGN_BIT))
 
     def _zero(self, group: int, row: int, position: int, negative_base: int) -> Value:
         """Minus the zero point, embedded in the same way."""
@@ -225,7 +216,7 @@ class _Fp8Difference(Decoder):
 
 DECODERS: dict[str, type[Decoder]] = {
     "raw": _Raw,
-    "mantissa": Mantissa,
+    "mantissa": _Mantissa,
     "split_byte": _SplitByte,
     "float": _Float,
     "table": _Table,

@@ -17,7 +17,7 @@ from precast_build.kernels.resources import scales_sums
 from precast_build.kernels.schedule import TOKEN_BLOCK
 from precast_build.kernels.templates import ir, numbers
 from precast_build.kernels.templates.context import Context
-from precast_build.kernels.templates.decoder import DECODERS, Decoder, Mantissa
+from precast_build.kernels.templates.decoder import DECODERS, Decoder
 from precast_build.kernels.templates.ir import Value
 from precast_build.kernels.templates.terms import BlockTerms
 
@@ -105,9 +105,11 @@ class Mma(Multiplier):
     def step(self, slot: Value) -> None:
         context, layout = self._context, self._layout
         per_group, apart = layout.fragments_per_group, scales_sums(context.format, self._schedule)
+        types = f"{self._sum_type}.{self._operand_types}.{self._sum_type}"
+        instruction = f"mma.sync.aligned.m16n8k{self._depth}.row.col.{types}"
         decoders = self._decoders(slot)
         x_row = ir.variable("x_row", context.x_slot(slot) + context.thread.lane % 8 * SPAN_BYTES)
-        targets, tokens, zero_sums = self.sums, [], []
+        targets, tokens = self.sums, []
         for fragment in range(layout.fragments):
             if fragment == layout.fragments // 2 and self._schedule.tokens >= MANY_TOKENS:
                 ir.sync_warp()  # or ptxas starts with every load of x, and runs out of registers
@@ -118,38 +120,14 @@ class Mma(Multiplier):
                 tokens = self._load_tokens(x_row, fragment)
             if apart and fragment % per_group == 0:
                 targets = self._zeroed(self._product_dtype)
-                zero_sums = self._zeroed("float32")[0] if self._subtracts_zero_late else []
-            pair = [both[fragment % 2 * 2 :][:2] for both in tokens]
             for decoder, target in zip(decoders, targets, strict=True):
-                if zero_sums and isinstance(decoder, Mantissa):
-                    weights, zero = decoder.in_two_parts(fragment)
-                else:
-                    weights = decoder.decode(fragment, scaled=not apart)
-                self._multiply(target, weights, pair)
-            if zero_sums:
-                self._multiply(zero_sums, zero, pair)
+                weights = decoder.decode(fragment, scaled=not apart)
+                for block, both in enumerate(tokens):
+                    piece, operand = target[4 * block : 4 * block + 4], both[fragment % 2 * 2 :][:2]
+                    ir.ptx(instruction, *piece, *weights, *operand, *piece)
             if apart and (fragment + 1) % per_group == 0:
                 for decoder, parts, totals in zip(decoders, targets, self.sums, strict=True):
-                    for part, zero_sum in zip(parts, zero_sums, strict=False):
-                        ir.ptx("add.rn.f32", part, part, zero_sum)
                     self._promote(slot, decoder.terms.scales(fragment // per_group), parts, totals)
-
-    @property
-    def _subtracts_zero_late(self) -> bool:
-        """Decoding limits the narrowest codes, so tiles share one product with the zero point.
-
-        That costs 7 of a sum's 24 bits, which bfloat16 can spare and float16 cannot.
-        """
-        layout = self._layout
-        is_narrow = layout.coding.bits < 4 and not layout.has_zeros
-        return is_narrow and layout.format.activation == "bfloat16"
-
-    def _multiply(self, sums: list[Value], weights: list[Value], tokens: list[list[Value]]) -> None:
-        types = f"{self._sum_type}.{self._operand_types}.{self._sum_type}"
-        instruction = f"mma.sync.aligned.m16n8k{self._depth}.row.col.{types}"
-        for block, operand in enumerate(tokens):
-            piece = sums[4 * block : 4 * block + 4]
-            ir.ptx(instruction, *piece, *weights, *operand, *piece)
 
     def _load_tokens(self, x_row: Value, fragment: int) -> list[list[Value]]:
         """The B operands of this fragment and the next, for each token block."""

@@ -87,6 +87,8 @@ class ReducedOutput(Output):
         """Asynchronous stores count their own bytes, which spares two GPU-wide memory fences."""
         context, split = self._context, self._split
         barrier = context.inbox_barrier()
+        if context.schedule.k_slices > 1:  # a warp has seen only its own slice's copies arrive
+            self._sync_consumers(0)
         # Every ring of the cluster must be done with. The producers exit, and so do not count.
         ir.ptx("barrier.cluster.arrive.relaxed.aligned")
         ir.ptx("barrier.cluster.wait.aligned")
