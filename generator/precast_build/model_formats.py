@@ -29,6 +29,8 @@ def formats_of(config: Mapping[str, Any]) -> list[tuple[Format, ...]]:
     )
     found: dict[str | None, list[Format]] = defaultdict(list)
     for weight_name, activation in list(_schemes(quantization)) or [(DEFAULT_FORMAT, None)]:
+        if f"{weight_name}_{activation}" not in FORMATS:  # the loaders then keep x in 16 bits
+            activation = None
         names = [f"{weight_name}_{name}" for name in (*WIDE_ACTIVATIONS, activation) if name]
         if missing := [name for name in names if name not in FORMATS]:
             raise _unknown(f"there are no kernels for {missing[0]}")
@@ -43,17 +45,13 @@ def _unknown(cause: str) -> BuildError:
 def _schemes(quantization: Mapping[str, Any]) -> Iterator[Scheme]:
     method = str(quantization.get("quant_method")).lower()
     if method in ("gptq", "awq"):
-        bits = quantization.get("bits", quantization.get("w_bit"))
-        size = quantization.get("group_size", quantization.get("q_group_size", 128))
-        signed = (
-            _flag(quantization, "sym")
-            if method == "gptq"
-            else not _flag(quantization, "zero_point")
-        )
-        yield f"{'int' if signed else 'uint'}{bits}_{_grouping(size)}", None
+        overrides = section(quantization, "dynamic")
+        for layers in ("", *(name for name in overrides if not name.startswith("-:"))):
+            yield _integers(method, {**quantization, **section(overrides, layers)}), None
     elif method == "compressed-tensors":
         groups = section(quantization, "config_groups")
-        yield from (_compressed_tensors(section(groups, name)) for name in groups)
+        schemes = [section(groups, name) for name in groups]
+        yield from (_compressed_tensors(group) for group in schemes if section(group, "weights"))
     elif method == "fp8" or "FP8" in str(quantization.get("quant_algo")):
         in_blocks = bool(quantization.get("weight_block_size"))
         yield ("fp8_e4m3_block", "fp8_e4m3_g128") if in_blocks else ("fp8_e4m3_channel", "fp8_e4m3")
@@ -70,6 +68,13 @@ def _schemes(quantization: Mapping[str, Any]) -> Iterator[Scheme]:
         )
 
 
+def _integers(method: str, settings: Mapping[str, Any]) -> str:
+    bits = settings.get("bits", settings.get("w_bit"))
+    size = settings.get("group_size", settings.get("q_group_size", 128))
+    signed = _flag(settings, "sym") if method == "gptq" else not _flag(settings, "zero_point")
+    return f"{'int' if signed else 'uint'}{bits}_{_grouping(size)}"
+
+
 def _compressed_tensors(group: Mapping[str, Any]) -> Scheme:
     weights, inputs = section(group, "weights"), section(group, "input_activations")
     bits, strategy, size = (weights.get(key) for key in ("num_bits", "strategy", "group_size"))
@@ -80,8 +85,9 @@ def _compressed_tensors(group: Mapping[str, Any]) -> Scheme:
     else:
         weight = "fp8_e4m3" if str(bits) == "8" else "nvfp4" if size == 16 else "mxfp4"
     activation = None
-    if str(inputs.get("num_bits")) == "8" and _flag(inputs, "symmetric"):
-        activation = "int8" if inputs.get("type", "int") == "int" else "fp8_e4m3"
+    if inputs and _flag(inputs, "symmetric"):
+        kind = f"{inputs.get('type', 'int')}{inputs.get('num_bits')}"
+        activation = "fp8_e4m3" if kind == "float8" else kind
         activation += "_g128" * (inputs.get("group_size") == 128)
     return f"{weight}_{grouping}", activation
 

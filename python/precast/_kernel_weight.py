@@ -16,7 +16,8 @@ from precast._plans import Pack, WeightKind
 
 Arrays = dict[str, NDArray[Any]]  # under the names of precast_prepare_args
 
-_SMALLEST_TILE = 16  # the columns of a group, and the rows of a block, are multiples of this
+_SMALLEST_GROUP = 16  # the columns of every kernel's groups are a multiple of this
+_TALLEST_BLOCK = 128  # and the rows of every kernel's blocks divide this
 _USUAL_GROUP, _LARGEST_GROUP = 128, 2**31 - 1
 _BITS_PER_GROUP = 24  # about what a scale and a zero point take, once prepared
 
@@ -48,7 +49,7 @@ def for_kernels(
     )
     groups: NDArray[np.intp] | slice = slice(None)
     size = parts.group_size or 0
-    if parts.group_index is not None or size % _SMALLEST_TILE or size > _LARGEST_GROUP:
+    if parts.group_index is not None or size % _SMALLEST_GROUP or size > _LARGEST_GROUP:
         column_groups = parts.column_groups()
         kind = _with_leanest_groups(kind, np.bincount(column_groups), parts, pack, ordinal)
         arrays["column_order"], groups = order_columns(column_groups, kind.group_size or 0)
@@ -98,7 +99,7 @@ def _aligned_blocks(parts: Parts) -> tuple[int, NDArray[np.intp] | slice]:
     """The height of the tallest blocks that start at row 0, and the scales' row for each."""
     n = parts.shape[0]
     if parts.block_rows > 1 and len(parts.scales) == 1:
-        return -(-n // _SMALLEST_TILE) * _SMALLEST_TILE, slice(None)
+        return -(-n // _TALLEST_BLOCK) * _TALLEST_BLOCK, slice(None)
     if not parts.row_offset:
         return parts.block_rows, slice(None)
     height = math.gcd(parts.block_rows, parts.row_offset)

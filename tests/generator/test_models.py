@@ -130,6 +130,11 @@ def test_experts(operator_for, model_type, others, widths):
         ),
         (compressed_tensors({"num_bits": 4, "type": "float", "group_size": 16}), ["nvfp4_g16"]),
         ({"quant_method": "fp8"}, ["fp8_e4m3_channel"]),
+        (compressed_tensors(None, {"num_bits": 3, "group_size": 64}), ["int3_g64"]),
+        (
+            {"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*up": {"bits": 8}, "-:.*o": {}}},
+            ["int4_g128", "int8_g128"],
+        ),
         (None, ["int4_g128"]),
     ],
 )
@@ -162,6 +167,15 @@ def test_a_makers_own_config_gives_its_format(tmp_path, folder, name):
     assert ("sm_89" in [item.name for item in catalog.architectures]) == ("fp8" in name)
     (tmp_path / "catalog.toml").write_text(render_catalog(catalog))
     assert load_catalog(tmp_path / "catalog.toml") == catalog
+
+
+@pytest.mark.parametrize(("size", "last"), [(128, "int4"), (16, "bfloat16")])
+def test_a_declared_activation_is_added_if_it_has_kernels(operator_for, size, last):
+    group = {"weights": {"num_bits": 4, "group_size": size}, "input_activations": {"num_bits": 4}}
+    quantization = {"quant_method": "compressed-tensors", "config_groups": {"all": group}}
+    assert (
+        operator_for(SMOLLM2 | {"quantization_config": quantization}).formats[-1].activation == last
+    )
 
 
 def test_requested_formats_overrule_the_checkpoint(operator_for):

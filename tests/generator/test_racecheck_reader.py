@@ -11,10 +11,17 @@ BARRIER = "BAR.SYNC.DEFER_BLOCKING 0x0 "
 CODE = {0x0: "LDS R0, [R1]", 0x10: "STS [R1], R0", 0x20: BARRIER, 0x30: "LDS R0, [R2]"}
 
 
-def test_only_a_store_then_a_block_wide_barrier_then_a_load_is_excused():
+def test_a_store_then_a_block_wide_barrier_then_a_load_is_excused():
     (_, *after), (_, *before) = racecheck.races(REPORT)
     assert after == [("Write", 0x10), ("Read", 0x30)]
     assert racecheck.is_ordered(CODE, *after)
     assert not racecheck.is_ordered(CODE, *before)
     for change in ({0x10: "LDGSTS [R1], [R4]"}, {0x20: "NOP"}, {0x20: f"{BARRIER}, 0x40"}):
         assert not racecheck.is_ordered(CODE | change, *after)
+
+
+def test_a_load_then_that_barrier_then_a_store_is_excused_too():
+    code = {0x0: "LDS R0, [R1]", 0x10: "@P0 BRA loop", 0x20: BARRIER, 0x30: "STS [R1], R0"}
+    accesses = ("Write", 0x30), ("Read", 0x0)
+    assert racecheck.is_ordered(code, *accesses)
+    assert not racecheck.is_ordered(code | {0x10: BARRIER, 0x20: "@P0 BRA past"}, *accesses)

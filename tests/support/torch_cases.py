@@ -64,7 +64,7 @@ NARROW = [
     Case("int8", None, "int8"),
     Case("int4", None, "int4"),
     Case("fp8_e5m2", None, "fp8_e5m2"),
-    Case("fp8_e4m3", 128, "fp8_e4m3", 128, block_rows=32),
+    Case("fp8_e4m3", 128, "fp8_e4m3", 128, block_rows=64),
 ]
 CASES = [
     PLAIN,

@@ -1,6 +1,7 @@
 """The hardware model. It ranks the tuner's candidates, and the dispatcher evaluates it too.
 
-The constants are a least-squares fit to H100 times. Other cards scale it by their own rates.
+The constants are a least-squares fit to H100 times of 4-bit integers, and other decoders are rated
+by their instructions. Other cards scale it by their own rates.
 """
 
 from __future__ import annotations

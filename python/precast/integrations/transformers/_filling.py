@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from precast._errors import InputError
+from precast._errors import InputError, UnsupportedError
 from precast.integrations.transformers._experts import Experts, projection_names
 from precast.integrations.transformers._plan import Piece, Plan
 from precast.integrations.transformers._sources import FloatSource, Source
@@ -74,16 +75,36 @@ class Filler:
             if bias is not None and not needs_bias and not bias.any():
                 bias = None  # GPTQ's tools store zeros for layers that have none
             biases = [None] * len(weights) if bias is None else bias.reshape(len(weights), -1)
-            scales: Any = [None] * len(weights)
-            if options.get("activation") is None and (declared := source.activation(layer)):
-                options["activation"] = declared.dtype
-                options["activation_group_size"] = declared.group_size
-                if declared.scale is not None:
-                    scales = np.broadcast_to(declared.scale, len(weights))
-            return [
-                Linear.from_weight(weight, row, self.device, dtype, input_scale=scale, **options)
-                for weight, row, scale in zip(weights, biases, scales, strict=True)
-            ]
+
+            def layers(scales: Any, **activation: Any) -> list[Linear]:
+                placed = (self.device, dtype)
+                return [
+                    Linear.from_weight(
+                        weight, row, *placed, input_scale=scale, **options | activation
+                    )
+                    for weight, row, scale in zip(weights, biases, scales, strict=True)
+                ]
+
+            no_scales = [None] * len(weights)
+            if options.get("activation") is not None or not (declared := source.activation(layer)):
+                return layers(no_scales)
+            scales = (
+                np.broadcast_to(declared.scale, len(weights))
+                if declared.scale is not None
+                else no_scales
+            )
+            try:
+                return layers(
+                    scales, activation=declared.dtype, activation_group_size=declared.group_size
+                )
+            except UnsupportedError as error:  # such as FP8 before sm_89
+                try:
+                    unquantised = layers(no_scales)
+                except UnsupportedError:
+                    raise error from None
+                kept = f"activations stay {dtype}, not the checkpoint's {declared.dtype}"
+                warnings.warn(f"{kept}, since {error}", stacklevel=2)
+                return unquantised
 
     def _dequantized(self, key: str, layer: str) -> nn.Parameter:
         name, _, parameter = key.rpartition(".")
