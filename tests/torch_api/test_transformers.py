@@ -230,6 +230,22 @@ def test_a_quantised_embedding_is_dequantised_and_stays_tied(tmp_path, caplog):
     assert error(model, reference) == 0
 
 
+def test_activations_that_the_gpu_lacks_stay_wide(tmp_path, caplog, monkeypatch):
+    from_weight = Linear.from_weight
+
+    def without_fp8(*arguments, **options):
+        if options.get("activation"):
+            raise precast.UnsupportedError("this GPU has no FP8")
+        return from_weight(*arguments, **options)
+
+    monkeypatch.setattr(Linear, "from_weight", without_fp8)
+    tiny("llama").save_pretrained(tmp_path)
+    reference = to_fp8(tmp_path, lambda name: "_proj" in name)
+    model = load(tmp_path)
+    assert caplog.text.count("this GPU has no FP8") == 1
+    assert error(model, reference) < 0.01
+
+
 @pytest.fixture
 def compressed(tmp_path):
     return compress(tiny("qwen2"), tmp_path, ignore=(), group_size=32)

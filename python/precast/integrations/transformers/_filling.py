@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,8 +101,8 @@ class Filler:
                     unquantised = layers(no_scales)
                 except UnsupportedError:
                     raise error from None
-                kept = f"activations stay {dtype}, not the checkpoint's {declared.dtype}"
-                warnings.warn(f"{kept}, since {error}", stacklevel=2)
+                if not isinstance(source, FloatSource):
+                    source.keep_wide_activations(f"{layer}: {error}")
                 return unquantised
 
     def _dequantized(self, key: str, layer: str) -> nn.Parameter:

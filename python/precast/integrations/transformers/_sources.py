@@ -39,10 +39,13 @@ class QuantizedSource:
         try:
             return self._checkpoint.activation(layer)
         except UnsupportedError as error:
-            if not self._has_warned:
-                log.warning("Keeping 16-bit activations where need be, as for %s", error)
-            self._has_warned = True
+            self.keep_wide_activations(error)
             return None
+
+    def keep_wide_activations(self, cause: object) -> None:
+        if not self._has_warned:
+            log.warning("Keeping 16-bit activations where need be, as for %s", cause)
+        self._has_warned = True
 
 
 class FloatSource:
