@@ -57,6 +57,10 @@ _HOPPER_FULL = """
     mma_m8_n48x1_slices4_stages3
     mma_m8_n32x2_slices4_stages3
     mma_m8_n32x7_slices2_stages3
+    mma_m8_n32x2_slices8_stages2
+    mma_m8_n48x1_slices8_stages3
+    mma_m8_n80x1_slices8_stages2
+    decode_m16_n64x1_slices8_stages2
     decode_m8_n16x5_slices4_stages3
     decode_m8_n32x7_slices2_stages3
     decode_m16_n16x1_slices8_stages2
