@@ -119,22 +119,6 @@ class QuantizedWeight:
         return weight
 
     @property
-    def _packed(self) -> NDArray[np.uint8]:
-        return self._parts.packed
-
-    @property
-    def _scales(self) -> NDArray[Any]:
-        return self._parts.scales
-
-    @property
-    def _zeros(self) -> NDArray[np.uint8] | None:
-        return self._parts.zeros
-
-    @property
-    def _group_offset(self) -> int:
-        return self._parts.group_offset
-
-    @property
     def shape(self) -> tuple[int, ...]:
         """(N, K): output features, then input features. (E, N, K) for a stack of experts."""
         return self._parts.shape

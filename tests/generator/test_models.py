@@ -7,7 +7,7 @@ import pytest
 from precast_build.catalog import DEFAULT_CATALOG, load_catalog, render_catalog
 from precast_build.errors import BuildError
 from precast_build.models import MODEL_TYPES, catalog_for_model
-from support import ROOT
+from support import GOLDEN
 
 
 def decoder(model_type, hidden, intermediate, heads, kv_heads, **others):
@@ -157,7 +157,7 @@ def test_the_format_comes_from_the_checkpoint(operator_for, quantization, expect
     }.items(),
 )
 def test_a_makers_own_config_gives_its_format(tmp_path, folder, name):
-    path = ROOT.parent / "shared" / "checkpoints" / folder / "config.json"
+    path = GOLDEN / folder / "config.json"
     if not path.is_file():
         pytest.skip("the golden checkpoints are not beside this checkout")
     quantization = {"quantization_config": json.loads(path.read_text())["quantization_config"]}

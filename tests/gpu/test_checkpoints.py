@@ -1,15 +1,13 @@
 """Layers as their makers' own packages wrote them, on the GPU."""
 
-from pathlib import Path
-
 import pytest
 
 import precast
 from precast._bench.tolerance import AVERAGE_ROUNDING
+from support import GOLDEN
 from support.gpu import formats
 from support.layers import Layer
 
-GOLDEN = Path(__file__).resolve().parents[2].parent / "shared" / "checkpoints"
 FOLDERS = sorted(path.parent.name for path in GOLDEN.glob("*/expected.safetensors"))
 
 

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,9 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from precast import InputError, UnsupportedError, load_checkpoint, matmul, prepare
 from precast._safetensors import SafetensorsFile, write_safetensors
+from support import GOLDEN
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-GOLDEN = Path(__file__).resolve().parents[2].parent / "shared" / "checkpoints"
 LAYER = "model.layers.0.mlp.down_proj"
 E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 DECLARED = {  # the activation type, its group size, and whether its scale is static

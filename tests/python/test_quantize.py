@@ -22,10 +22,10 @@ def assert_within_half_a_step(w, dtype, group_size):
     """Also that the step is hardly wider than the group's range requires."""
     weight = quantize(w, dtype, group_size)
     assert (weight.shape, weight.dtype, weight.group_size) == (w.shape, dtype, group_size)
-    assert weight._scales.dtype == bfloat16
+    assert weight._parts.scales.dtype == bfloat16
     exact = w.astype(np.float64)
     columns, width = np.arange(w.shape[1]), group_size or w.shape[1]
-    steps = np.abs(weight._scales.astype(np.float64))
+    steps = np.abs(weight._parts.scales.astype(np.float64))
     assert (np.abs(weight.dequantize() - exact) <= steps[:, columns // width] / 2).all()
 
     above = np.maximum.reduceat(exact, columns[::width], axis=1).clip(min=0)
@@ -88,7 +88,7 @@ def test_zero_stays_zero(dtype):
 
 @each_dtype
 def test_scales_of_ordinary_weights_are_exact_in_float16(dtype):
-    scales = quantize(normal(50, 256) * 0.002, dtype)._scales.astype(np.float32)
+    scales = quantize(normal(50, 256) * 0.002, dtype)._parts.scales.astype(np.float32)
     assert_array_equal(scales.astype(np.float16), scales)
 
 

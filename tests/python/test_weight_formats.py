@@ -215,7 +215,7 @@ def test_the_safetensors_package_reads_our_files(tmp_path):
     load_file = pytest.importorskip("safetensors.torch").load_file
     weight = precast.quantize(np.ones((3, 33)), "nvfp4")
     weight.save(tmp_path / "w")
-    assert_array_equal(load_file(tmp_path / "w")["packed"].numpy(), weight._packed)
+    assert_array_equal(load_file(tmp_path / "w")["packed"].numpy(), weight._parts.packed)
 
 
 @each_dtype

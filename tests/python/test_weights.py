@@ -44,11 +44,14 @@ def assert_holds(weight, values):
     n, k = values.shape
     assert weight.shape == (n, k)
     assert_array_equal(weight.dequantize(), values, strict=True)
-    assert weight._packed.shape == (n, (k + 1) // 2)
-    assert k % 2 == 0 or not (weight._packed[:, -1] >> 4).any()
-    assert 0 <= weight._group_offset < (weight.group_size or 1)
-    assert weight._scales.shape == (n, -(-(k + weight._group_offset) // (weight.group_size or k)))
-    for array in (weight._packed, weight._scales, weight._zeros):
+    assert weight._parts.packed.shape == (n, (k + 1) // 2)
+    assert k % 2 == 0 or not (weight._parts.packed[:, -1] >> 4).any()
+    assert 0 <= weight._parts.group_offset < (weight.group_size or 1)
+    assert weight._parts.scales.shape == (
+        n,
+        -(-(k + weight._parts.group_offset) // (weight.group_size or k)),
+    )
+    for array in (weight._parts.packed, weight._parts.scales, weight._parts.zeros):
         assert array is None or (array.flags.c_contiguous and not array.flags.writeable)
 
 
@@ -110,14 +113,14 @@ def test_no_framework_is_imported():
 
 def test_stored_form():
     signed = QuantizedWeight.from_codes([[-8, 7, 1]], [[0.5]], dtype="int4", group_size=-1)
-    assert signed._packed.tolist() == [[0xF0, 0x09]]
+    assert signed._parts.packed.tolist() == [[0xF0, 0x09]]
     assert signed.dequantize().tolist() == [[-4, 3.5, 0.5]]
     assert (signed.group_size, signed.nbytes) == (None, 2 + 4)
 
     unsigned = QuantizedWeight.from_codes(
         [[0, 15, 1]], np.float16([[-2]]), [[15]], dtype="uint4", group_size=np.int64(32)
     )
-    assert unsigned._packed.tolist() == [[0xF0, 0x01]]
+    assert unsigned._parts.packed.tolist() == [[0xF0, 0x01]]
     assert unsigned.dequantize().tolist() == [[30, 0, 28]]
     assert unsigned.nbytes == 2 + 2 + 1
     assert repr(unsigned) == "QuantizedWeight(shape=(1, 3), dtype='uint4', group_size=32)"
@@ -131,7 +134,9 @@ def test_dequantize_follows_the_definition(dtype, group_size, scale_type):
         weight, values = random_weight(n, k, dtype, group_size, scale_type)
         assert_holds(weight, values)
         assert (weight.dtype, weight.group_size) == (dtype, group_size)
-        assert weight._scales.dtype == (np.float32 if scale_type is np.float64 else scale_type)
+        assert weight._parts.scales.dtype == (
+            np.float32 if scale_type is np.float64 else scale_type
+        )
 
 
 def test_inputs_of_any_order_and_integer_type():
@@ -159,7 +164,13 @@ def test_from_packed_adopts_arrays_and_checks_their_shapes():
     arrays = np.zeros((2, 16), np.uint8), np.ones((2, 1), np.float16), np.zeros((2, 1), np.uint8)
     layout = {"dtype": "uint4", "k": 32, "group_size": 32}
     weight = QuantizedWeight._from_packed(*arrays, **layout)
-    assert all(map(np.shares_memory, arrays, (weight._packed, weight._scales, weight._zeros)))
+    assert all(
+        map(
+            np.shares_memory,
+            arrays,
+            (weight._parts.packed, weight._parts.scales, weight._parts.zeros),
+        )
+    )
     for change in ({"k": 30}, {"group_offset": 1}, {"group_offset": -1}):
         with pytest.raises(InputError):
             QuantizedWeight._from_packed(*arrays, **(layout | change))
@@ -212,7 +223,7 @@ def test_shards_are_exact_slices(dtype, group_size, axis, k, world):
     for rank, expected in enumerate(np.split(values, world, axis)):
         piece = weight.shard(axis, rank, world)
         assert_holds(piece, expected)
-        assert world == 1 or not np.shares_memory(piece._packed, weight._packed)
+        assert world == 1 or not np.shares_memory(piece._parts.packed, weight._parts.packed)
 
 
 @each_dtype

@@ -11,12 +11,11 @@ import torch
 from safetensors.torch import load_file
 
 from precast import load_checkpoint
-from support import ROOT
+from support import GOLDEN, ROOT
 from support.quantized_models import KINDS, Model, exact_x
 from support.tiny_decoders import TOKENS, assert_logits, write_decoder
 
 WORLD, PATIENCE = 4, 900
-GOLDEN = ROOT.resolve().parent / "shared" / "checkpoints"
 MAKERS = """
     awq gptq_int2 gptq_int3 gptq_int4 gptq_int8 gptq_v2_int4 fp8_block fp8_tensor ct_w4a16 ct_w8a16
     ct_w8a8_int ct_fp8_block ct_fp8_channel ct_fp8_tensor ct_mxfp4 ct_nvfp4

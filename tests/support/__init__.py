@@ -9,3 +9,6 @@ SMALL_CATALOG = ROOT / "tests" / "catalogs" / "small.toml"
 
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+GOLDEN = ROOT.resolve().parent / "shared" / "checkpoints"  # tests skip where it is absent

@@ -18,10 +18,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 import precast
 from precast.integrations.transformers import from_pretrained
 from precast.torch import Linear
-from support import ROOT
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GOLDEN = ROOT.parent / "shared" / "checkpoints"
 TOKENS = torch.arange(3, 43).reshape(2, 20)
 TINY = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.1}
@@ -92,6 +90,7 @@ def test_smollm2_is_quantised_without_holding_its_floats():
     program = f"""
 import re, pathlib, transformers.models.llama.modeling_llama
 from precast.integrations.transformers import from_pretrained
+from support import GOLDEN
 
 def kib(name):
     return int(re.search(name + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
@@ -206,10 +205,10 @@ def test_gpt_oss_in_mxfp4(tmp_path):
         if name.endswith("_proj"):
             weights = [precast.quantize(matrix.T, "mxfp4") for matrix in stack]
             stack.data.copy_(torch.tensor(np.stack([w.dequantize().T for w in weights])))
-            packed = torch.tensor(np.stack([w._packed for w in weights]))
+            packed = torch.tensor(np.stack([w._parts.packed for w in weights]))
             stored[f"{name}_blocks"] = packed.unflatten(2, (-1, 16))
             stored[f"{name}_scales"] = torch.tensor(
-                np.stack([w._scales for w in weights]).view("u1")
+                np.stack([w._parts.scales for w in weights]).view("u1")
             )
     rewrite(
         tmp_path,

@@ -17,11 +17,9 @@ from precast._weights import QuantizedWeight
 from precast.torch._binding import parts_of
 from precast.torch._blank import USUAL, blank_weight, quantize_with
 from precast.torch._layout import parse_layout
-from precast.torch._operators import matmul
+from precast.torch._operators import HALVES, matmul
 from precast.torch._preparing import prepare, reload, resolve_device
 from precast.torch._state import FORMAT, NAMES, REQUIRED, from_numpy, from_state, to_state
-
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -159,8 +157,7 @@ class Linear(nn.Module):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
         bias, dtype, out_dtype = self.bias, x.dtype, None
         if dtype not in self._input_dtypes and (
-            dtype is torch.float32
-            or (dtype in _HALVES and torch.is_autocast_enabled(x.device.type))
+            dtype is torch.float32 or (dtype in HALVES and torch.is_autocast_enabled(x.device.type))
         ):
             x, out_dtype = x.to(self._input_dtypes[-1]), dtype
         if bias is not None and bias.dtype is not dtype and dtype.itemsize > 1:
@@ -182,7 +179,7 @@ class Linear(nn.Module):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         dtype = torch.get_default_dtype() if dtype is None else dtype
-        if dtype not in (*_HALVES, torch.float32):
+        if dtype not in (*HALVES, torch.float32):
             raise InputError(
                 f"dtype is {dtype!r}: pass torch.float16, torch.bfloat16 or torch.float32, "
                 "and name the weight's type with weight_dtype"
@@ -199,7 +196,7 @@ class Linear(nn.Module):  # type: ignore[misc]
         self.register_buffer("prepared", prepared, persistent=False)
         self._dtype = dtype
         self._portable = weight if prepared.is_cuda else None
-        self._input_dtypes = _HALVES if self._quantizes_x() else (getattr(torch, self.activation),)
+        self._input_dtypes = HALVES if self._quantizes_x() else (getattr(torch, self.activation),)
 
     def _quantizes_x(self) -> bool:
         return ACTIVATION_TYPES[self.activation].bits < 16

@@ -18,7 +18,7 @@ from precast._weights import QuantizedWeight
 from precast.torch._binding import SITES, check_place, parts_of, site_of
 from precast.torch._layout import parse_layout
 
-_HALVES = (torch.float16, torch.bfloat16)
+HALVES = (torch.float16, torch.bfloat16)
 _BYTE = torch.uint8
 _NO_GRADIENT = (
     "a gradient was asked of a Precast matmul, which is for inference only: "
@@ -101,7 +101,7 @@ def _describe_result(
         fix = "load the weight first" if weight.is_meta else "move x there"
         raise InputError(f"x is on {x.device}, but the weight is on {weight.device}: {fix}")
     kind = parse_layout(layout).kind
-    is_packed = kind.activation == "int4" and x.dtype not in _HALVES
+    is_packed = kind.activation == "int4" and x.dtype not in HALVES
     columns = -(-kind.k // 2) if is_packed else kind.k
     if x.ndim == 0 or x.shape[-1] != columns:
         raise InputError(
@@ -110,7 +110,7 @@ def _describe_result(
         )
     if out_dtype is not None:
         dtype = getattr(torch, result_type_name(out_dtype))
-    elif x.dtype in _HALVES:
+    elif x.dtype in HALVES:
         dtype = x.dtype
     else:
         dtype = bias.dtype if bias is not None and bias.is_floating_point() else torch.bfloat16
