@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 import precast
 from precast.integrations.transformers import from_pretrained
 from precast.torch import Linear
+from support import GOLDEN
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = torch.arange(3, 43).reshape(2, 20)
@@ -90,7 +91,6 @@ def test_smollm2_is_quantised_without_holding_its_floats():
     program = f"""
 import re, pathlib, transformers.models.llama.modeling_llama
 from precast.integrations.transformers import from_pretrained
-from support import GOLDEN
 
 def kib(name):
     return int(re.search(name + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
