@@ -8,13 +8,15 @@ import sys
 import pytest
 
 from precast_build.emit import compiler, toolchain
-from precast_build.kernels.kernel import GATHER
+from precast_build.kernels.kernel import parse
 from support import ROOT
 
+GATHER = parse("gather_16_16")
 PROGRAM = """
 import hashlib, sys
 from precast_build.emit import compiler
-from precast_build.kernels.kernel import GATHER
+from precast_build.kernels.kernel import parse
+GATHER = parse("gather_16_16")
 compiler.emit(GATHER)
 (compiled,) = compiler.compile_all([(GATHER, "sm_80")]).values()
 print(hashlib.sha256(compiled.cubin).hexdigest(), "tvm" in sys.modules)

@@ -7,7 +7,7 @@ from precast_build.problem import FORMATS, PER_CHANNEL
 
 KERNEL_FORMATS = {format.kernel_format.name: format.kernel_format for format in FORMATS.values()}
 each_layout = pytest.mark.parametrize(
-    "layout", map(Layout, KERNEL_FORMATS.values()), ids=KERNEL_FORMATS
+    "layout", list(map(Layout, KERNEL_FORMATS.values())), ids=KERNEL_FORMATS
 )
 
 
