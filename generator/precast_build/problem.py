@@ -102,7 +102,8 @@ class Format:
     @property
     def has_integer_sums(self) -> bool:
         """Whether all of K is summed in int32, which an integer result needs."""
-        return self.has_integer_activations and self.group_size == PER_CHANNEL
+        has_groups = self.group_size != PER_CHANNEL or self.activation_group_size > 0
+        return self.has_integer_activations and not has_groups
 
     @property
     def weight_name(self) -> str:

@@ -101,8 +101,8 @@ SIZE = "expected an integer from 1 to 2147483392, not"
         ("version = 1", "version = ", "not valid TOML: Invalid value (at line 1, column 11)"),
         (
             '"sm_90a"',
-            '"sm_89"',
-            'architectures[1]: unknown architecture "sm_89"; did you mean "sm_80"?',
+            '"sm_121"',
+            'architectures[1]: unknown architecture "sm_121"; did you mean "sm_120"?',
         ),
         ('"sm_90a"', "120", 'architectures[1]: unknown architecture 120; did you mean "sm_120"?'),
         (OPERATOR, "", "operator: missing; add an [[operator]] table"),
@@ -162,10 +162,16 @@ def test_rendering_never_adds_formats():
 
 def test_default_catalog(load):
     catalog = load_catalog(DEFAULT_CATALOG)
-    common, rare = catalog.operators
+    common, rare, *_ = catalog.operators
     names = [architecture.name for architecture in catalog.architectures]
-    assert names == ["sm_80", "sm_90a", "sm_100", "sm_120"]
-    assert sorted(common.formats + rare.formats) == sorted(FORMATS.values())
+    assert names == ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
+    assert set(common.formats + rare.formats) == {
+        format
+        for format in FORMATS.values()
+        if format.weight in ("int4", "uint4")
+        and format.has_wide_activations
+        and format.group_size != 16
+    }
     assert {format.group_size for format in rare.formats} == {32, 64}
     assert (common.search, len(common.problems())) == ("full", 8 * 16 * 10)
     assert (rare.search, rare.m, rare.shapes) == ("basic", (1, 16, 64, 256, 4096), common.shapes)

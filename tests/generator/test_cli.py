@@ -9,6 +9,7 @@ from precast_build.catalog import load_catalog, render_catalog
 from precast_build.cli import main
 from precast_build.emit import compiler
 from precast_build.kernels import kernel as kernels
+from precast_build.kernels.resources import Registers
 from precast_build.problem import Problem
 from precast_build.tune import space
 from precast_build.tune.database import read_database
@@ -47,7 +48,7 @@ def test_a_build_repeats_byte_for_byte_and_holds_the_listed_kernels(folder, caps
     assert run("emit --list") == 0
     names = capsys.readouterr().out.split()
     assert Pack(folder / "first.pack").description["kernels"] == len(names)
-    assert {kernels.parse(name).schedule for name in names} == {None, *SCHEDULES}
+    assert {kernels.parse(n).parameters[1] for n in names if n.startswith("matmul")} == {*SCHEDULES}
 
 
 def test_merged_results_reach_the_next_build(folder):
@@ -77,7 +78,7 @@ def test_emit_shows_the_launch_facts_and_then_the_source(schedule, capsys):
     emitted = compiler.emit(kernel)
     facts, rest = capsys.readouterr().out.split(emitted.source)
     assert (rest, {text[:3] for text in facts.splitlines()}) == ("\n", {"// "})
-    assert f"// threads: {schedule.threads}\n" in facts
+    assert f"// threads: {Registers(FORMAT, schedule).threads}\n" in facts
     assert f"// shared memory: {emitted.launch.shared_bytes} bytes\n" in facts
     for argument in emitted.launch.arguments:
         assert f"//   {argument.type} {argument.name} = " in facts

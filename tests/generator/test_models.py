@@ -53,7 +53,7 @@ def test_a_config_file_gives_a_catalog_that_reads_back(tmp_path, encoding):
     config.write_text(json.dumps(SMOLLM2), encoding=encoding)
     catalog = catalog_for_model(str(config), [], [])
     (operator,) = catalog.operators
-    assert catalog.architectures == load_catalog(DEFAULT_CATALOG).architectures
+    assert [a.name for a in catalog.architectures] == ["sm_80", "sm_90a", "sm_100", "sm_120"]
     assert operator.shapes == SMOLLM2_SHAPES
     assert [f.name for f in operator.formats] == ["int4_g128_float16", "int4_g128_bfloat16"]
     written.write_text(render_catalog(catalog))

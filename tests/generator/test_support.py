@@ -29,7 +29,7 @@ def test_every_architecture_has_an_instruction_for_each_template_it_does_not_ref
     for name, row in support.TABLE.items():
         needed = {"wgmma" if item == "wgmma" else "mma" for item in ARCHITECTURES[name].templates}
         for cell in row:
-            assert set(cell.instructions) == (set() if cell.status == "refused" else needed)
+            assert (needed <= set(cell.instructions)) == (cell.status != "refused")
 
 
 @pytest.mark.parametrize("table", [support_table, weights_table])

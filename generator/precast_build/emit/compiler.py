@@ -72,7 +72,7 @@ def _source_path(kernel: Kernel) -> Path:
 
 
 def _cubin_path(source: str, architecture: str) -> Path:
-    key = _digest(source, architecture, toolchain.compiler_version(), *toolchain.NVCC_FLAGS)
+    key = _digest(source, architecture, toolchain.compiler_version(), *toolchain.flags_for(source))
     return cache_folder() / "cubins" / f"{key}.cubin"
 
 

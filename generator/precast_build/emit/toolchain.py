@@ -19,9 +19,8 @@ NVCC_FLAGS = (
     "-cubin",
     "-diag-suppress=174,177,550",  # TVM leaves unused variables and expressions in its output
     "-Xptxas=-v",
-    "-D__CUDA_RUNTIME_H__",  # skips that header, for which prelude.cuh stands in
-    "-DPRECAST_WITHOUT_RUNTIME_HEADER",
 )
+_HAS_PRELUDE = "PRECAST_WITHOUT_RUNTIME_HEADER"
 # The low bits of a 16-byte instruction. A test compares the counts with nvdisasm's.
 OPCODES = {
     "HMMA": 0x03C,
@@ -54,12 +53,20 @@ def compiler_version() -> str:
     return importlib.metadata.version("nvidia-cuda-nvcc")
 
 
+def flags_for(source: str) -> tuple[str, ...]:
+    """A source with prelude.cuh does without the header that nvcc would otherwise include."""
+    lean = ("-D__CUDA_RUNTIME_H__", f"-D{_HAS_PRELUDE}") if _HAS_PRELUDE in source else ()
+    return NVCC_FLAGS + lean
+
+
 def compile_cubin(name: str, source: str, architecture: str, instruction: str | None) -> bytes:
     with tempfile.TemporaryDirectory(prefix="precast-") as folder:
         Path(folder, "kernel.cu").write_text(source)
         target = f"-gencode=arch={architecture.replace('sm_', 'compute_')},code={architecture}"
         what = f"{name} for {architecture}"
-        report = _run(what, folder, "nvcc", *NVCC_FLAGS, target, "kernel.cu", "-o", "kernel.cubin")
+        report = _run(
+            what, folder, "nvcc", *flags_for(source), target, "kernel.cu", "-o", "kernel.cubin"
+        )
         if any(int(size) for size in re.findall(r"(\d+) bytes (?:stack frame|spill)", report)):
             raise SlowCodeError(
                 f"{what} spills registers: give its schedule smaller tiles\n{report}"

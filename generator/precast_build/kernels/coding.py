@@ -8,7 +8,7 @@ are the exception: their codes are selectors, which lie side by side.
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from precast_build.problem import INTEGER_ZEROS, Format
@@ -34,7 +34,8 @@ class Coding:
     element_bits: int
     registers: tuple[tuple[Piece, ...], ...]  # of the first element, for one period
     recoding: str = "none"  # what becomes of a portable code before it is packed
-    gain: int = 0  # a decoded element times 2 ** gain is the code's level
+    # A decoded element times 2 ** gain is the code's level. It has no bearing on the packing.
+    gain: int = field(default=0, compare=False)
 
     @property
     def elements(self) -> int:
