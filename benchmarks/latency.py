@@ -14,6 +14,7 @@ from collections.abc import Callable
 import torch
 
 import precast
+import precast.torch
 from formats import LLAMA_3_8B, SHAPES
 from operands import Layer
 
@@ -45,11 +46,16 @@ def _eager_microseconds(call: Callable[[], object]) -> float:
     return elapsed * 1e6 / 100
 
 
+@torch.no_grad()
 def _host_time(m: int) -> dict[str, float]:
     layer = Layer("w4a16", 4096, 4096, [m])
     x, weight, dense = layer.wide_x, precast.prepare(layer.portable()), layer.dequantized()
     layer.check(precast.matmul(x, weight))
+    dense_module = torch.nn.Linear(4096, 4096, bias=False, device="cuda", dtype=x.dtype)
+    module = precast.torch.Linear.from_linear(dense_module)
     calls = {
+        f"eager_precast_module_m{m}_microseconds": lambda: module(x),
+        f"eager_linear_module_m{m}_microseconds": lambda: dense_module(x),
         f"eager_precast_m{m}_microseconds": lambda: precast.matmul(x, weight),
         f"eager_linear_m{m}_microseconds": lambda: torch.nn.functional.linear(x, dense),
     }

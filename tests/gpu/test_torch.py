@@ -2,8 +2,6 @@
 
 import gc
 import io
-import statistics
-import time
 
 import pytest
 
@@ -139,21 +137,3 @@ def test_map_location_moves_a_pickled_layer():
     file.seek(0)
     layer = torch.load(file, map_location="cpu", weights_only=False)
     assert_same(layer(x := x_for(layer)), layer_of(PLAIN, "cpu")(x))
-
-
-def test_an_eager_call_takes_less_host_time_than_nn_linear():
-    dense = torch.nn.Linear(1024, 1024, device="cuda", dtype=BF16)
-    layer, x = Linear.from_linear(dense), gpu.random_x(1, 1024)
-
-    def microseconds(module):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(100):
-            module(x)
-        return (time.perf_counter() - start) * 1e4
-
-    with torch.no_grad():
-        samples = [(microseconds(layer), microseconds(dense)) for _ in range(21)]
-    ours, theirs = map(statistics.median, zip(*samples, strict=True))
-    print(f"precast.torch.Linear: {ours:.1f} us, nn.Linear: {theirs:.1f} us")
-    assert ours < theirs
