@@ -15,16 +15,24 @@ namespace precast {
   V(setting7) V(setting8) V(setting9) V(setting10) V(setting11) V(setting12) V(setting13)   \
   V(setting14) V(setting15)
 
+// The sizes and addresses that a launch of a routine hands its kernel.
+#define PRECAST_VALUES(V)                                                                   \
+  V(value0) V(value1) V(value2) V(value3) V(value4) V(value5) V(value6) V(value7)           \
+  V(value8) V(value9) V(value10) V(value11) V(value12) V(value13) V(value14) V(value15)     \
+  V(value16) V(value17) V(value18) V(value19) V(value20) V(value21) V(value22) V(value23)   \
+  V(value24) V(value25) V(value26) V(value27) V(value28) V(value29) V(value30) V(value31)
+
 // Every name that a pack may use. Addresses and dtypes are integers too, and strides count bytes.
 #define PRECAST_VARIABLES(V)                                                                \
   V(M) V(N) V(K) V(split) V(processors) V(dependent) V(weight)                              \
   V(x) V(x_stride) V(x_dtype) V(x_scale) V(x_scale_stride) V(x_scale_group_stride)          \
   V(y) V(y_stride) V(y_dtype) V(y_scale) V(bias) V(bias_stride) V(bias_dtype)               \
+  V(epilogue) V(operand) V(operand_stride) V(operand_kind)                                  \
   V(positions) V(width) V(groups) V(group_size) V(group_offset) V(block_rows)               \
   V(codes) V(scales) V(scale_dtype) V(zeros) V(float_zeros) V(offsets) V(table)             \
   V(global_scale) V(column_order)                                                           \
   V(outer_stride) V(middle_stride) V(column_stride) V(middle_rows) V(inner_rows)            \
-  V(bounds) V(report) V(m_period) V(n_period) PRECAST_SETTINGS(V)
+  V(bounds) V(report) V(m_period) V(n_period) PRECAST_SETTINGS(V) PRECAST_VALUES(V)
 // clang-format on
 
 struct Variables {
