@@ -1,0 +1,64 @@
+"""What a source of kernels offers for a routine: variants as plain data, and programs to emit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from precast_build.architectures import Architecture
+from precast_build.emit.launch import Launch
+from precast_build.routines.problem import Case, Routine
+from precast_build.tune.space import Candidate
+
+
+@dataclass(frozen=True)
+class Module:
+    """One CUDA file, and its launches in order.
+
+    Their expressions are postfix over the case's variables, `processors` and the variant's
+    constants. An address is exactly an operand's name, `scratch`, or `scratch OFFSET +`.
+    """
+
+    source: str
+    launches: list[Launch]
+    scratch: str = "0"  # bytes; a variant's programs share the largest
+    flags: tuple[str, ...] = ()  # for nvcc
+    instruction: str | None = None  # a matrix instruction that the cubin must contain
+
+
+class Program(Protocol):
+    """A recipe for a module: hashable, and pickled to the compile workers."""
+
+    @property
+    def name(self) -> str:
+        """Unique among programs."""
+
+    def recipe(self) -> str:
+        """Text that changes whenever `emit` would give another result. It keys the cache."""
+
+    def emit(self) -> Module:
+        """May import TVM. Raises BuildError if there is no such kernel."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str  # unique in its routine, and the same in every build, since records hold it
+    source: str
+    unfit: str  # postfix over the case: 0 when the variant can run it
+    cost: str  # postfix over the case and `processors`: modelled nanoseconds
+    programs: tuple[Program, ...] = ()  # launched in order
+    constants: tuple[tuple[str, int], ...] = ()  # further names in the programs' expressions
+    matmul: Candidate | None = None  # instead of programs: a plan of the dense family
+
+
+class Source(Protocol):
+    """A module of this package. Both functions are cheap, and give nothing for other kinds."""
+
+    def candidates(
+        self, routine: Routine, case: Case, architecture: Architecture
+    ) -> Sequence[Variant]:
+        """What is worth measuring. The planner drops the unfit, and ranks by cost."""
+
+    def general(self, routine: Routine, architecture: Architecture) -> Sequence[Variant]:
+        """The few that ship whatever wins, so that sizes outside the cases work."""
