@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from precast_build.errors import BuildError
+from precast_build.routines.problem import DTYPE_BYTES
 
 Axis = str | int  # a symbol, or a constant; 1 broadcasts
 Shape = tuple[Axis, ...]
 
-DTYPES = ("float16", "bfloat16", "float32")
 SYMBOLS = "abcde"
 UNARY = (
     *("copy", "neg", "abs", "sqrt", "rsqrt", "exp", "log", "tanh", "erf", "sin", "cos"),
@@ -74,44 +74,46 @@ class Chain:
         ]
 
 
-def parse_chain(inputs: Sequence[str], steps: Sequence[str], dtype: str) -> Chain:
+def parse(inputs: Sequence[str], steps: Sequence[str], dtype: str) -> Chain:
     """Only a chain's own spelling is accepted, since identities are compared as text."""
     for key, texts in (("inputs", inputs), ("steps", steps)):
         if not (isinstance(texts, list | tuple) and texts and all(type(t) is str for t in texts)):
-            raise BuildError(f"a chain's {key} are {texts!r}: give a list of one or more strings")
+            raise BuildError(
+                f"{key}: {texts!r} is not understood: give a list of one or more strings"
+            )
     if len(inputs) > MOST_INPUTS:
-        raise BuildError(f"a chain has {len(inputs)} inputs: split it, to {MOST_INPUTS} at most")
-    if dtype not in DTYPES:
-        raise BuildError(f"a chain's dtype is {dtype!r}: use one of {', '.join(DTYPES)}")
+        raise BuildError(f"inputs: more than {MOST_INPUTS}: split the chain")
+    if dtype not in DTYPE_BYTES:
+        raise BuildError(f"dtype: {dtype!r} is unknown: use one of {', '.join(DTYPE_BYTES)}")
     dtypes, input_shapes = zip(*map(_parse_input, inputs), strict=True)
     if len({len(shape) for shape in input_shapes}) > 1:
-        raise BuildError(f"the inputs {list(inputs)} differ in rank: add axes of 1 to the shorter")
+        raise BuildError("inputs: they differ in rank: add axes of 1 to the shorter")
     shapes, parsed = list(input_shapes), []
-    for text in steps:
+    for position, text in enumerate(steps):
         try:
             parsed.append(_parse_step(text, len(shapes)))
             shapes.append(_result_shape(parsed[-1], shapes))
         except BuildError as error:
-            raise BuildError(f"the step {text!r} {error}") from None
+            raise BuildError(f"steps[{position}]: {text!r} {error}") from None
     used = {number for step in parsed for number in step.values}
     if unused := sorted(set(range(len(shapes) - 1)) - used):
-        raise BuildError(f"no step of {list(steps)} reads v{unused[0]}: remove that value")
+        raise BuildError(f"steps: none reads v{unused[0]}: remove that value")
     return Chain(dtypes, tuple(parsed), dtype, tuple(shapes))
 
 
 def _parse_input(text: str) -> tuple[str, Shape]:
-    match = re.fullmatch(rf"({'|'.join(DTYPES)})\[(.+)\]", text)
+    match = re.fullmatch(rf"({'|'.join(DTYPE_BYTES)})\[(.+)\]", text)
     words = match[2].split(",") if match else []
     if not match or len(words) > len(SYMBOLS):
         raise BuildError(
-            f"the input {text!r} is not understood: write one of {', '.join(DTYPES)} "
+            f"inputs: {text!r} is not understood: write one of {', '.join(DTYPE_BYTES)} "
             f'and 1 to {len(SYMBOLS)} axes, as in "float16[a,1,c]"'
         )
     for position, (word, symbol) in enumerate(zip(words, SYMBOLS, strict=False)):
         is_width = position == len(words) - 1 and word != "0" and re.fullmatch(_WHOLE, word)
         if word not in (symbol, "1") and not is_width:
             raise BuildError(
-                f"axis {position} of the input {text!r} is {word!r}: write {symbol} or 1 "
+                f"inputs: axis {position} of {text!r} is {word!r}: write {symbol} or 1 "
                 "(the last axis may also be a positive constant)"
             )
     return match[1], tuple(word if word in SYMBOLS else int(word) for word in words)
