@@ -26,6 +26,10 @@ class Arguments:
         self.x_scale, self.x_scale_stride, self.x_scale_group_stride = map(
             kernel.parameter, ("x_scale", "x_scale_stride", "x_scale_group_stride")
         )
+        self.epilogue, self.operand_kind = (
+            kernel.parameter(name, "int32") for name in ("epilogue", "operand_kind")
+        )
+        self.operand, self.operand_stride = map(kernel.parameter, ("operand", "operand_stride"))
         # The host works these out, which shortens the time to a block's first load.
         layout = Layout(format)
         self.tiles = kernel.parameter("tiles", "int32", ceil_div(self.n, TILE_ROWS))

@@ -1,16 +1,19 @@
-"""From finished sums to the output: the scales, the bias, one rounding and the store."""
+"""From finished sums to the output: the scales, the bias, the epilogue and one rounding."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from precast_build.kernels.layout import TILE_ROWS, WARP, ceil_div
 from precast_build.kernels.schedule import TOKEN_BLOCK
 from precast_build.kernels.templates import ir, numbers
 from precast_build.kernels.templates.context import Context, Work
+from precast_build.kernels.templates.fusion import Fusion
 from precast_build.kernels.templates.ir import Value
 from precast_build.kernels.templates.multipliers import Sums
+from precast_build.kernels.templates.position import Position, at_token
 
 BLOCKS_PER_WARP_OF_TOKENS = WARP // TOKEN_BLOCK
 TILES_PER_WARP_OF_ROWS = WARP // TILE_ROWS
@@ -21,13 +24,14 @@ class RowTerms(NamedTuple):
     bias: Value  # its bits
 
 
-class Position(NamedTuple):
-    """Where a lane's first pair of outputs goes, and how far that is from the output's edges."""
+def _pairs(sums: list[Value]) -> list[list[Value]]:
+    """A token block's four sums are in the order [row][token]."""
+    return [sums[first + odd : first + 4 : 2] for first in range(0, len(sums), 4) for odd in (0, 1)]
 
-    address: Value
-    rows_left: Value
-    tokens_left: Value
-    token_block: Value
+
+def _move_up(registers: list[Value], places: int) -> None:
+    for target, source in zip(registers, registers[places:], strict=False):
+        ir.assign(target, source)
 
 
 class Output:
@@ -36,8 +40,8 @@ class Output:
     Make it before the main loop, which then hides the latency of its loads. Each lane fetches what
     belongs to one row and to one token, and lends that to the others.
 
-    A *plain* output has 16-bit floats in aligned pairs. It gets straight code; every other kind
-    shares a compact loop.
+    A *plain* output has 16-bit floats in aligned pairs, and no epilogue. It gets straight code;
+    every other kind shares a compact loop.
     """
 
     def __init__(self, context: Context, work: Work) -> None:
@@ -53,16 +57,19 @@ class Output:
         by_token = not (format.has_wide_activations or format.activation_group_size)
         firsts = range(0, self._share.tokens * by_token, WARP)
         self._token_scales = [self._fetch_token_scale(first) for first in firsts]
+        self._fusion = Fusion(context.arguments)
+        self._prefetch_operand()
 
     def write(self, sums: Sums) -> None:
         corner = self._corner()
 
-        def write_tiles(plain: bool) -> None:
-            write = self._write_tile if plain else self._write_tile_in_a_loop
+        def write_plainly() -> None:
             for tile, tile_sums in enumerate(sums):
-                write(self._moved(corner, tile, 0, plain), self._terms_of(tile), tile_sums, plain)
+                self._write_plain(
+                    self._moved(corner, tile, 0, True), self._terms_of(tile), tile_sums
+                )
 
-        self._by_kind(write_tiles)
+        ir.either(self._is_plain(), write_plainly, lambda: self._write_in_a_loop(corner, sums))
 
     def _first_row(self) -> Value:
         return (self._work.first_tile + self._share.first_tile) * TILE_ROWS
@@ -104,6 +111,18 @@ class Output:
             ir.ptx("ld.global.f32", scale, ir.pointer(address))
         return scale
 
+    def _prefetch_operand(self) -> None:
+        """Into L1, since the compact loop waits for each of its loads."""
+        share, lane = self._share, self._context.thread.lane
+        with (
+            ir.when(self._arguments.operand_kind > 0),
+            ir.repeat("line", share.tiles * ceil_div(share.tokens, WARP)) as line,
+        ):
+            warp_of_tokens, tile = ir.divide(line, share.tiles)
+            token, row = warp_of_tokens * WARP + lane, self._first_row() + tile * self._tile_rows
+            with ir.when(ir.all_of(token < self._tokens, row < self._arguments.n)):
+                self._fusion.prefetch(self._first_token + token, row)
+
     def _element_bytes(self, plain: bool) -> Value:
         dtype = self._arguments.y_dtype
         other = ir.select(ir.equal(dtype, numbers.INT8), 1, 4)
@@ -132,50 +151,72 @@ class Output:
             token_block,
         )
 
-    def _by_kind(self, write: Callable[[bool], None]) -> None:
+    def _misalignment(self) -> Value:
+        arguments = self._arguments
+        return (arguments.y | arguments.y_stride | ir.i64(arguments.n) * 2) & 3
+
+    def _is_plain(self) -> Value:
         arguments, format = self._arguments, self._context.format
-        misalignment = (arguments.y | arguments.y_stride | ir.i64(arguments.n) * 2) & 3
         if format.has_wide_activations:
             usual_type = ir.equal(arguments.y_dtype, numbers.DTYPE_CODES[format.activation])
         else:
             usual_type = arguments.y_dtype <= numbers.BFLOAT16
-        plain = ir.all_of(ir.equal(misalignment, 0), usual_type)
-        ir.either(plain, lambda: write(True), lambda: write(False))
+        no_epilogue = ir.equal(arguments.epilogue | arguments.operand_kind, 0)
+        return ir.all_of(ir.equal(self._misalignment(), 0), usual_type, no_epilogue)
 
-    def _write_tile_in_a_loop(
-        self, at: Position, terms: list[RowTerms], sums: list[Value], plain: bool
-    ) -> None:
-        """Writes the first few token blocks, and then moves the others up."""
-        blocks = len(sums) // 4
+    def _write_in_a_loop(self, corner: Position, sums: Sums) -> None:
+        """Writes the first few token blocks of the first tile, and then moves the others up."""
+        blocks = len(sums[0]) // 4
         at_once = BLOCKS_PER_WARP_OF_TOKENS if blocks > 8 else 1
-        with ir.repeat("batch", ceil_div(blocks, at_once)) as batch:
-            tokens_left = at.tokens_left - batch * (at_once * TOKEN_BLOCK)
-            here = at._replace(tokens_left=tokens_left, token_block=batch * at_once)
-            self._write_tile(here, terms, sums[: 4 * at_once], plain)
-            for target, source in zip(sums, sums[4 * at_once :], strict=False):
-                ir.assign(target, source)
+        with ir.repeat("tile", len(sums)) as tile:
+            terms = self._terms_of(tile)
+            with ir.repeat("batch", ceil_div(blocks, at_once)) as batch:
+                at = self._moved(corner, tile, batch * at_once, plain=False)
+                self._write_any(at, terms, sums[0][: 4 * at_once])
+                _move_up(sums[0], 4 * at_once)
+            _move_up([total for tile_sums in sums for total in tile_sums], len(sums[0]))
 
-    def _write_tile(
+    def _finished_pairs(
         self, at: Position, terms: list[RowTerms], sums: list[Value], plain: bool
-    ) -> None:
+    ) -> Iterator[list[Value]]:
+        """For each of the lane's tokens, its two rows."""
         biases = [self._float_bias(term.bias, plain) for term in terms]
-        for block in range(len(sums) // 4):
-            for odd in range(2):
-                totals = [sums[4 * block + 2 * row + odd] for row in range(2)]
-                token_scale = self._token_scale(at.token_block + block, odd)
-                pair = [
-                    self._finish(total, term.scale, token_scale, bias)
-                    for total, term, bias in zip(totals, terms, biases, strict=True)
-                ]
-                word = self._narrow(pair, plain)
-                with ir.when(block * TOKEN_BLOCK + odd < at.tokens_left):
-                    if plain:
-                        ir.store("global", at.address, [word])
-                    else:
-                        self._store_apart(at, word, pair, totals, terms)
-                # As PTX, or the compiler keeps every multiple of the stride in a register.
-                step = self._arguments.y_stride * (TOKEN_BLOCK - 1 if odd else 1)
-                ir.ptx("add.s64", at.address, at.address, step)
+        for index, totals in enumerate(_pairs(sums)):
+            token_scale = self._token_scale(at.token_block + index // 2, index % 2)
+            yield [
+                self._finish(total, term.scale, token_scale, bias)
+                for total, term, bias in zip(totals, terms, biases, strict=True)
+            ]
+
+    def _write_plain(self, at: Position, terms: list[RowTerms], sums: list[Value]) -> None:
+        for index, pair in enumerate(self._finished_pairs(at, terms, sums, plain=True)):
+            word = self._narrow(pair, plain=True)
+            with at_token(at, self._arguments.y_stride, index):
+                ir.store("global", at.address, [word])
+
+    def _write_any(self, at: Position, terms: list[RowTerms], sums: list[Value]) -> None:
+        arguments = self._arguments
+        values = ir.registers("values", len(sums), "float32")
+        finished = chain.from_iterable(self._finished_pairs(at, terms, sums, plain=False))
+        for register, value in zip(values, finished, strict=True):
+            ir.assign(register, value)
+        token = self._first_token + self._context.thread.lane % 4 * 2 + at.token_block * TOKEN_BLOCK
+        self._fusion.apply(values, at, token)
+        pairs = [values[first : first + 2] for first in range(0, len(values), 2)]
+        words = [self._narrow(pair, plain=False) for pair in pairs]
+
+        def store_in_pairs() -> None:
+            for index, word in enumerate(words):
+                with at_token(at, arguments.y_stride, index):
+                    ir.store("global", at.address, [word])
+
+        def store_apart() -> None:
+            for index, parts in enumerate(zip(words, pairs, _pairs(sums), strict=True)):
+                with at_token(at, arguments.y_stride, index):
+                    self._store_apart(at, *parts, terms)
+
+        paired = ir.all_of(ir.equal(self._misalignment(), 0), arguments.y_dtype <= numbers.BFLOAT16)
+        ir.either(paired, store_in_pairs, store_apart)
 
     def _float_bias(self, bits: Value, plain: bool) -> Value:
         format, dtype = self._context.format, self._arguments.bias_dtype
@@ -193,7 +234,6 @@ class Output:
         return ir.shuffle(held, first + self._context.thread.lane % 4 * 2 + odd, "float32")
 
     def _finish(self, total: Value, row_scale: Value, token_scale: Value, bias: Value) -> Value:
-        """The hook for everything that happens to a sum before it is rounded."""
         if self._context.format.has_integer_sums:
             total = ir.cast("float32", ir.i32(total))
         if token_scale is None:

@@ -18,10 +18,11 @@ from precast_build.kernels.resources import PIECE_BYTES
 from precast_build.kernels.schedule import TOKEN_BLOCK
 from precast_build.kernels.templates import ir
 from precast_build.kernels.templates.context import Context, Work
-from precast_build.kernels.templates.epilogue import Output, Position
+from precast_build.kernels.templates.epilogue import Output
 from precast_build.kernels.templates.ir import Value
 from precast_build.kernels.templates.multipliers import Sums
 from precast_build.kernels.templates.pipelines import OPENING_BARRIER
+from precast_build.kernels.templates.position import Position
 
 ASYNC_STORE = "st_async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4"
 RECIPROCAL_BITS = 16
@@ -60,7 +61,11 @@ class ReducedOutput(Output):
             )
         else:
             self._post_in_block(pieces)
-        self._by_kind(lambda plain: self._collect(corner, count, plain))
+        ir.either(
+            self._is_plain(),
+            lambda: self._collect(corner, count, plain=True),
+            lambda: self._collect(corner, count, plain=False),
+        )
 
     def _inbox(self, place: Value, source_block: Value, source_slice: Value, split: Value) -> Value:
         context, schedule = self._context, self._context.schedule
@@ -137,5 +142,6 @@ class ReducedOutput(Output):
                         ir.assign(total, total + part)
             token_block, tile = ir.divide(piece, self._share.tiles)
             at = self._moved(corner, tile, token_block, plain)
-            self._write_tile(at, self._terms_of(tile), totals, plain)
+            write = self._write_plain if plain else self._write_any
+            write(at, self._terms_of(tile), totals)
             ir.assign(place, place + schedule.k_slices)
