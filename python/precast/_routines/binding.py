@@ -1,0 +1,102 @@
+"""Binds a variant to a case and a GPU, so that a call passes only addresses and a stream."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from precast import _native
+from precast._driver import Device
+from precast._errors import UnsupportedError
+from precast._plans import DTYPE_CODES, Pack
+from precast._routines.choice import Entry, Evaluator, Variant, ranked
+from precast._routines.operands import OPTIONAL, Case, Operand, operands_of
+
+_ALIGNMENT = 256
+_CONSTANT = -1  # in place of the index of an address
+_MOST_ELEMENTS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class WeightLayout:
+    """A matmul family's prepared weight, and after it any bias, in the result's type."""
+
+    key: Hashable
+    plan: _native.Plan
+    bias_offset: int
+    bias_bytes: int
+
+    def size(self, with_bias: bool) -> int:
+        return self.bias_offset + with_bias * self.bias_bytes
+
+    def prepare(self, weight: int, target: int, stream: int) -> None:
+        self.plan.prepare({"codes": weight}, 0, target, stream)
+
+
+@dataclass(frozen=True)
+class Bound:
+    """`native.run` takes the address of each of `operands`, then the scratch's, and a stream."""
+
+    variant: Variant
+    operands: dict[str, Operand]
+    native: _native.Launches | _native.Product
+    scratch_bytes: int
+    layout: WeightLayout | None = None  # if set, the weight's address is that of such a copy
+
+
+def choose(pack: Pack, entry: Entry, case: Case, device: Device) -> tuple[Bound, str] | None:
+    """The best variant that can run the case, and where that choice comes from."""
+    shapes = [operand.shape for operand in operands_of(entry["identity"], case).values()]
+    if all(min(shape) > 0 and math.prod(shape) <= _MOST_ELEMENTS for shape in shapes):
+        for variant, origin in ranked(entry, case, device):
+            with suppress(UnsupportedError):  # beyond this card's limits, unlike the next perhaps
+                return bind(pack, entry, variant, case, device), origin
+    return None
+
+
+def bind(pack: Pack, entry: Entry, variant: Variant, case: Case, device: Device) -> Bound:
+    """Loads the kernels of a variant that fits the case."""
+    operands, evaluate = operands_of(entry["identity"], case), Evaluator(case, device)
+    if "matmul" in variant:
+        return _bind_matmul(pack, variant, operands, evaluate.numbers, device)
+    names = [*operands, "scratch"]
+
+    def value(word: str, offset: str | None) -> tuple[int, int]:
+        if word in names:
+            return names.index(word), evaluate(offset) if offset else 0
+        # By itself this word is the operand's address, and not the code of its kind.
+        return _CONSTANT, 0 if word == "operand" else evaluate(word)
+
+    launches = []
+    for launch in variant["launches"]:
+        offsets = launch.get("scratch_offsets", {})
+        values = [value(word, offsets.get(str(at))) for at, word in enumerate(launch["values"])]
+        launches.append((launch["kernel"], values))
+    scratch_bytes = evaluate(variant["scratch"])
+    may_be_absent = (OPTIONAL,) if scratch_bytes else (OPTIONAL, "scratch")
+    slots = [(name, name in may_be_absent) for name in names]
+    native = _native.Launches(pack.native, device.ordinal, slots, launches)
+    return Bound(variant, operands, native, scratch_bytes)
+
+
+def _bind_matmul(
+    pack: Pack,
+    variant: Variant,
+    operands: dict[str, Operand],
+    numbers: dict[str, int],
+    device: Device,
+) -> Bound:
+    pin, (m, n, k) = variant["matmul"], (numbers[name] for name in "mnk")
+    kind = pack.kind(pin["format"], n, k)
+    plan = _pinned_plan(pack, kind, device.ordinal, pin["schedule"], pin["split"])
+    bias_offset = -(-plan.prepared_bytes() // _ALIGNMENT) * _ALIGNMENT
+    layout = WeightLayout((pack.native.checksum(), kind, device.ordinal), plan, bias_offset, 2 * n)
+    codes = DTYPE_CODES[kind.activation], numbers["epilogue"], numbers["operand"]
+    native = _native.Product(plan, (m, n, k), *codes, bias_offset)
+    return Bound(variant, operands, native, native.scratch_bytes, layout)
+
+
+_pinned_plan = functools.lru_cache(maxsize=1024)(Pack.plan)

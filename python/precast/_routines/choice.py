@@ -1,0 +1,102 @@
+"""Finds a pack's routine for a GPU, and ranks its variants for a case."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from precast import _native
+from precast._driver import Device
+from precast._plans import Pack
+from precast._routines.operands import Case, Identity
+
+# From a pack's description.
+Entry = dict[str, Any]
+Variant = dict[str, Any]
+
+# A name's position is its code.
+NAMES = {
+    "epilogue": ("none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "hardswish"),
+    "operand": ("none", "residual", "gate"),
+}
+BATCH_SIZES = ("m", "batch")
+_FARTHEST_RECORD = 2  # as a ratio of those sizes
+
+
+def key_of(value: Identity | Case) -> str:
+    """The same for any order of keys, and for a pair as a tuple or a list."""
+    return json.dumps(value, sort_keys=True)
+
+
+def entries_for(pack: Pack, device: Device) -> dict[str, Entry]:
+    """The routines that run on this GPU, by the key of their identity."""
+    return _entries_for(pack, device.capability)
+
+
+@functools.cache
+def _entries_for(pack: Pack, capability: int) -> dict[str, Entry]:
+    def runs(entry: Entry) -> bool:
+        newest = entry["capability"] if entry["exact"] else entry["capability"] // 10 * 10 + 9
+        return bool(entry["capability"] <= capability <= newest)
+
+    runnable = filter(runs, pack.description.get("routines", ()))
+    best_last = sorted(runnable, key=lambda entry: (entry["exact"], entry["capability"]))
+    return {key_of(entry["identity"]): entry for entry in best_last}
+
+
+class Evaluator:
+    """Works out a variant's postfix expressions for one case on one GPU."""
+
+    def __init__(self, case: Case, device: Device) -> None:
+        numbers = {"processors": device.processors}
+        for name, value in case.items():
+            if isinstance(value, list | tuple):
+                numbers |= {f"{name}.{index}": size for index, size in enumerate(value)}
+            else:
+                numbers[name] = NAMES[name].index(value) if name in NAMES else value
+        self.numbers = numbers
+        self._words = {name: str(number) for name, number in numbers.items()}
+
+    def __call__(self, postfix: str) -> int:
+        return _native.evaluate(" ".join([self._words.get(w, w) for w in postfix.split()]))
+
+    def fits(self, variant: Variant) -> bool:
+        return self(variant["unfit"]) == 0
+
+
+def ranked(entry: Entry, case: Case, device: Device) -> Iterator[tuple[Variant, str]]:
+    """The fit variants, best first, each with where that choice comes from."""
+    evaluate = Evaluator(case, device)
+    variants = {variant["name"]: variant for variant in entry["variants"]}
+    by_distance = defaultdict(list)
+    for record in entry["records"]:
+        by_distance[_distance(case, record["case"])].append(record)
+
+    def foreign(record: dict[str, Any]) -> tuple[bool, bool]:
+        return record["gpu"] != device.name, record["processors"] != device.processors
+
+    for distance in sorted(d for d in by_distance if d <= _FARTHEST_RECORD):
+        for record in sorted(by_distance[distance], key=foreign):
+            if evaluate.fits(variant := variants[record["variant"]]):
+                measured = distance == 1 and record["gpu"] == device.name and record["current"]
+                yield variant, "measured" if measured else "inherited"
+    for variant in sorted(
+        filter(evaluate.fits, entry["variants"]), key=lambda v: evaluate(v["cost"])
+    ):
+        yield variant, "modelled"
+
+
+def _distance(case: Case, recorded: Case) -> float:
+    """1 for the same case, and infinite unless only the batch's sizes differ."""
+    distance = 1.0
+    for name, value in case.items():
+        other = recorded[name]
+        if name in BATCH_SIZES:
+            distance *= max(value, other) / min(value, other)
+        elif other != (list(value) if isinstance(value, tuple) else value):
+            return math.inf
+    return distance

@@ -1,0 +1,153 @@
+"""Runs the installed pack's routines on torch's tensors."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Hashable
+from typing import Any, NoReturn
+
+import torch
+
+from precast import _driver, _prepared
+from precast._errors import InputError
+from precast._plans import Pack
+from precast._routines.binding import Bound, choose
+from precast._routines.choice import Entry, entries_for, key_of
+from precast._routines.operands import OPTIONAL, Case, Identity
+from precast.torch._preparing import resolve_device
+
+_REMEMBERED_CASES = 4096  # of each routine, since dynamic sizes bring ever more
+_ALIGNMENT = 16
+
+
+def find(identity: Identity, device: torch.device) -> Routine | None:
+    """None unless the device is a GPU for which the routine was built."""
+    if device.type != "cuda":
+        return None
+    return _find(_prepared.pack_in_use(), key_of(identity), resolve_device(device))
+
+
+@functools.cache
+def _find(pack: Pack, key: str, place: torch.device) -> Routine | None:
+    gpu = _driver.device(place.index)
+    entry = entries_for(pack, gpu).get(key)
+    return None if entry is None else Routine(pack, entry, gpu, place)
+
+
+class Routine:
+    def __init__(self, pack: Pack, entry: Entry, gpu: _driver.Device, place: torch.device) -> None:
+        @functools.lru_cache(maxsize=_REMEMBERED_CASES)
+        def bind(key: str) -> Call | None:
+            chosen = choose(pack, entry, json.loads(key), gpu)
+            return None if chosen is None else Call(*chosen, place)
+
+        self._bind = bind
+
+    def bind(self, case: Case) -> Call | None:
+        """Chooses a variant and loads its kernels. None if no variant can run the case."""
+        return self._bind(key_of(case))
+
+
+class Call:
+    """One case of a routine on one GPU. It never changes, so threads and streams can share it.
+
+    Operands are contiguous and aligned to 16 bytes. Any shape with the right element count will do.
+    """
+
+    def __init__(self, bound: Bound, origin: str, place: torch.device) -> None:
+        self.variant: str = bound.variant["name"]
+        self.source: str = bound.variant["source"]
+        self.origin = origin
+        self.layout: Hashable | None = bound.layout and bound.layout.key
+        self._bound, self._place, self._run = bound, place, bound.native.run
+        self._plain = {
+            name: (getattr(torch, operand.dtype), math.prod(operand.shape))
+            for name, operand in bound.operands.items()
+        }
+        # For a call with a bias and one without: each operand's name, type and element count.
+        self._expected = {
+            with_bias: [(name, *facts) for name, facts in self._taken(with_bias).items()]
+            for with_bias in (False, True)
+        }
+
+    def __call__(self, y: torch.Tensor, **operands: torch.Tensor | None) -> None:
+        """With a `layout`, the bias that counts is the one that `lay_out` was given."""
+        operands["y"], place, addresses = y, self._place, []
+        for name, dtype, count in self._expected[operands.get(OPTIONAL) is not None]:
+            tensor = operands.pop(name, None)
+            if tensor is None and name == OPTIONAL:
+                addresses.append(0)
+            else:
+                addresses.append(_address(tensor, name, dtype, count, place))
+        if operands and (unused := [name for name in operands if operands[name] is not None]):
+            raise InputError(f"this case takes no {unused[0]}: leave it out, or bind another case")
+        scratch = None
+        if size := self._bound.scratch_bytes:
+            scratch = torch.empty(size, dtype=torch.uint8, device=place)
+        addresses.append(0 if scratch is None else scratch.data_ptr())
+        self._run(addresses, current_stream(place))
+
+    def lay_out(
+        self,
+        weight: torch.Tensor,
+        into: torch.Tensor | None = None,
+        *,
+        bias: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The copy to pass as `weight` to any call with this `layout`. It holds the bias too."""
+        layout, place = self._bound.layout, self._place
+        if layout is None:
+            raise InputError(f"{self.variant} has no layout: pass it the weight as it is")
+        source = _address(weight, "weight", *self._plain["weight"], place)
+        size = layout.size(bias is not None)
+        if into is None:
+            into = torch.empty(size, dtype=torch.uint8, device=place)
+        target = _address(into, "into", torch.uint8, size, place)
+        if bias is not None:
+            _address(bias, OPTIONAL, *self._plain[OPTIONAL], place)
+            # Through `data`, since `into` may have been made in inference mode.
+            into.data[layout.bias_offset :].view(weight.dtype).copy_(bias.detach().view(-1))
+        layout.prepare(source, target, current_stream(place))
+        return into
+
+    def _taken(self, with_bias: bool) -> dict[str, tuple[torch.dtype, int]]:
+        if (layout := self._bound.layout) is None:
+            return self._plain
+        return self._plain | {"weight": (torch.uint8, layout.size(with_bias))}
+
+
+def current_stream(place: torch.device) -> int:
+    """`torch.cuda.current_stream` would take longer than all the rest of a call."""
+    return int(torch._C._cuda_getCurrentRawStream(place.index))
+
+
+def _address(tensor: Any, name: str, dtype: torch.dtype, count: int, place: torch.device) -> int:
+    if (
+        tensor is None
+        or tensor.dtype is not dtype
+        or tensor.numel() != count
+        or tensor.device != place
+        or not tensor.is_contiguous()
+        or (address := tensor.data_ptr()) % _ALIGNMENT
+    ):
+        _refuse(tensor, name, dtype, count, place)
+    return address  # type: ignore[no-any-return]
+
+
+def _refuse(
+    tensor: Any, name: str, dtype: torch.dtype, count: int, place: torch.device
+) -> NoReturn:
+    wanted = f"{count} elements of {dtype}"
+    if dtype is torch.uint8:
+        wanted += " from lay_out, which takes a bias if the call does"
+    if tensor is None:
+        raise InputError(f"{name} is missing: pass {wanted}")
+    if tensor.dtype is not dtype or tensor.numel() != count:
+        raise InputError(f"{name} is {tensor.dtype} {list(tensor.shape)}: pass {wanted}")
+    if tensor.device != place:
+        raise InputError(f"{name} is on {tensor.device}, but the kernel is on {place}: move it")
+    if not tensor.is_contiguous():
+        raise InputError(f"{name} has strides {list(tensor.stride())}: pass a contiguous copy")
+    raise InputError(f"{name} is not aligned to {_ALIGNMENT} bytes: pass a copy")
