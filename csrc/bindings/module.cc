@@ -117,8 +117,9 @@ class Plan {
 
   // `allocate(shape, strides, dtypes[code])` returns a new array of x's kind, where the code is a
   // precast_dtype, or 0 for bytes. An `out_dtype` of 0 is unset, and a `stream` of None is x's.
+  // `epilogue` is None, or a tuple of a precast_epilogue, the residual and the gate.
   py::object matmul(uintptr_t prepared, py::handle x, py::handle bias, py::object out,
-                    py::handle x_scale, int32_t out_dtype, py::handle allocate,
+                    py::handle x_scale, int32_t out_dtype, py::handle epilogue, py::handle allocate,
                     const py::tuple& dtypes, py::handle stream) const {
     const Array x_array(x, "x", device_, x_holds_nibbles_);
     precast_matmul_args args{};
@@ -128,10 +129,15 @@ class Plan {
     check(precast_workspace_bytes(handle_.get(), &args, &args.workspace_bytes));
     args.stream = stream.is_none() ? x_array.current_stream() : pointer(stream.cast<uintptr_t>());
 
-    std::optional<Array> bias_array, scale_array;
-    if (!bias.is_none()) args.bias = bias_array.emplace(bias, "bias", device_).tensor();
-    if (!x_scale.is_none())
-      args.x_scale = scale_array.emplace(x_scale, "x_scale", device_).tensor();
+    std::optional<Array> bias_array, scale_array, residual_array, gate_array;
+    args.bias = read(bias, "bias", bias_array);
+    args.x_scale = read(x_scale, "x_scale", scale_array);
+    if (!epilogue.is_none()) {
+      const auto parts = epilogue.cast<py::tuple>();
+      args.epilogue = parts[0].cast<int64_t>();
+      args.residual = read(parts[1], "residual", residual_array);
+      args.gate = read(parts[2], "gate", gate_array);
+    }
     if (out.is_none()) {
       const size_t code = out_dtype ? out_dtype : usual_result_type(args);
       out = allocate_output(allocate, dtypes[code], *args.x);
@@ -154,15 +160,19 @@ class Plan {
   }
 
   void matmul_matrices(uintptr_t prepared, const Matrix& x, const Matrix* x_scale, const Matrix& y,
-                       uintptr_t workspace, size_t workspace_bytes, uintptr_t stream) const {
+                       int64_t epilogue, const Matrix* residual, uintptr_t workspace,
+                       size_t workspace_bytes, uintptr_t stream) const {
     const precast_tensor x_tensor = x.tensor(), y_tensor = y.tensor();
     const precast_tensor scale_tensor = x_scale ? x_scale->tensor() : precast_tensor{};
+    const precast_tensor residual_tensor = residual ? residual->tensor() : precast_tensor{};
     precast_matmul_args args{};
     args.struct_size = sizeof args;
     args.prepared = pointer(prepared);
     args.x = &x_tensor;
     args.x_scale = x_scale ? &scale_tensor : nullptr;
     args.y = &y_tensor;
+    args.epilogue = epilogue;
+    args.residual = residual ? &residual_tensor : nullptr;
     args.workspace = pointer(workspace);
     args.workspace_bytes = workspace_bytes;
     args.stream = pointer(stream);
@@ -185,9 +195,18 @@ class Plan {
   }
 
  private:
+  // Null for None. The result points into `array`.
+  const precast_tensor* read(py::handle object, const char* name,
+                             std::optional<Array>& array) const {
+    return object.is_none() ? nullptr : array.emplace(object, name, device_).tensor();
+  }
+
   static int32_t usual_result_type(const precast_matmul_args& args) {
     if (is_16_bit_float(args.x->dtype)) return args.x->dtype;
-    return args.bias && is_wide_float(args.bias->dtype) ? args.bias->dtype : PRECAST_BFLOAT16;
+    for (const precast_tensor* term : {args.bias, args.residual, args.gate}) {
+      if (term && is_wide_float(term->dtype)) return term->dtype;
+    }
+    return PRECAST_BFLOAT16;
   }
 
   void check_result_type(int32_t actual, int32_t asked) const {
@@ -225,11 +244,11 @@ class Plan {
 // Plan.matmul is a plain method, because pybind11's dispatch would be a sixth of its time.
 PyObject* call_matmul(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
   try {
-    if (count != 9) raise(PRECAST_INTERNAL_ERROR, "Plan.matmul takes 9 arguments");
+    if (count != 10) raise(PRECAST_INTERNAL_ERROR, "Plan.matmul takes 10 arguments");
     const auto at = [&](int index) { return py::handle(arguments[index]); };
     py::object y = py::handle(self).cast<const Plan&>().matmul(
         at(0).cast<uintptr_t>(), at(1), at(2), py::reinterpret_borrow<py::object>(at(3)), at(4),
-        at(5).cast<int32_t>(), at(6), py::reinterpret_borrow<py::tuple>(at(7)), at(8));
+        at(5).cast<int32_t>(), at(6), at(7), py::reinterpret_borrow<py::tuple>(at(8)), at(9));
     return y.release().ptr();
   } catch (py::error_already_set& error) {
     error.restore();

@@ -1,4 +1,4 @@
-/* Precast's C ABI: y[M, N] = x[M, K] @ W[N, K].T + bias, with a low-bit W.
+/* Precast's C ABI: y[M, N] = x[M, K] @ W[N, K].T + bias, with a low-bit W and an epilogue.
  *
  * The caller owns all GPU memory. Work runs in the device's primary context, on the stream given,
  * with no synchronisation. Every function is thread-safe, and no exception crosses this boundary.
@@ -19,7 +19,7 @@ extern "C" {
 #define PRECAST_API __attribute__((visibility("default")))
 
 /* Rises when something is added. Nothing is ever removed or changed. */
-#define PRECAST_ABI_VERSION 2
+#define PRECAST_ABI_VERSION 3
 PRECAST_API int precast_abi_version(void);
 
 typedef enum precast_status {
@@ -139,6 +139,18 @@ typedef struct precast_tensor {
   int32_t dtype; /* a precast_dtype */
 } precast_tensor;
 
+/* The function in y = function(x @ W.T + bias + residual) * gate. That is computed in float32, and
+ * rounded once. */
+typedef enum precast_epilogue {
+  PRECAST_NO_FUNCTION = 0,
+  PRECAST_RELU = 1,
+  PRECAST_GELU = 2, /* with erf */
+  PRECAST_GELU_TANH = 3,
+  PRECAST_SILU = 4,
+  PRECAST_SIGMOID = 5,
+  PRECAST_HARDSWISH = 6
+} precast_epilogue;
+
 /* x has the activation's type. With an 8- or 4-bit activation it may also be float16 or bfloat16,
  * and the call then quantises it: by `x_scale` if there is one, otherwise by its own range.
  *
@@ -159,6 +171,12 @@ typedef struct precast_matmul_args {
    * [..., 1] or [..., groups], with its tokens at one stride. It may be NULL, unless x is already
    * quantised and activation_group_size is set. */
   const precast_tensor* x_scale;
+  /* Since version 3, and only for a float y. */
+  int64_t epilogue; /* a precast_epilogue */
+  /* At most one of these. It has y's shape and type, and contiguous rows at one stride. It may be
+   * y itself, but must not overlap y otherwise. */
+  const precast_tensor* residual;
+  const precast_tensor* gate;
 } precast_matmul_args;
 
 /* The workspace that precast_matmul needs, which is 0 if x can be read in place. Only `args->x` has

@@ -44,15 +44,16 @@ Value& required(Value* pointer, const char* name) {
   return *pointer;
 }
 
-// Each struct's size in version 1 of the ABI.
-constexpr size_t first_size(const precast_weight_desc*) {
-  return offsetof(precast_weight_desc, block_rows);
+// Whether the struct had this size in an earlier version of the ABI.
+constexpr bool is_older(const precast_weight_desc*, size_t size) {
+  return size == offsetof(precast_weight_desc, block_rows);
 }
-constexpr size_t first_size(const precast_prepare_args*) {
-  return offsetof(precast_prepare_args, float_zeros);
+constexpr bool is_older(const precast_prepare_args*, size_t size) {
+  return size == offsetof(precast_prepare_args, float_zeros);
 }
-constexpr size_t first_size(const precast_matmul_args*) {
-  return offsetof(precast_matmul_args, x_scale);
+constexpr bool is_older(const precast_matmul_args*, size_t size) {
+  return size == offsetof(precast_matmul_args, x_scale) ||
+         size == offsetof(precast_matmul_args, epilogue);
 }
 
 // Fields that an older caller does not know are zero.
@@ -60,7 +61,7 @@ template <typename Struct>
 Struct versioned(const Struct* pointer, const char* name) {
   const size_t size = required(pointer, name).struct_size;
   if (size == sizeof(Struct)) return *pointer;
-  if (size != first_size(pointer)) {
+  if (!is_older(pointer, size)) {
     precast::fail(PRECAST_INPUT_ERROR, name, "->struct_size is ", size, ", not ", sizeof(Struct),
                   ": set it with sizeof, and use a library as new as the header");
   }

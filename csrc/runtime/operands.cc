@@ -64,6 +64,9 @@ Operands::Operands(const Layer& layer, const precast_matmul_args& args)
          "activation_group_size: pass x_scale of shape [..., ",
          layer.x_groups, "]");
   }
+  check_epilogue();
+  if (args.residual) read_operand(*args.residual, EpilogueOperand::kResidual, "residual");
+  if (args.gate) read_operand(*args.gate, EpilogueOperand::kGate, "gate");
 }
 
 void Operands::check_result_type() const {
@@ -146,6 +149,48 @@ void Operands::read_x_scale(const precast_tensor& tensor) {
   x_scale_span_ = rows.span;
 }
 
+void Operands::check_epilogue() const {
+  if (args_.epilogue < PRECAST_NO_FUNCTION || args_.epilogue > PRECAST_HARDSWISH) {
+    fail(PRECAST_INPUT_ERROR, "epilogue is ", args_.epilogue, ": pass a precast_epilogue");
+  }
+  if (args_.residual && args_.gate) {
+    fail(PRECAST_INPUT_ERROR,
+         "residual and gate are both given: pass one, and apply the other yourself");
+  }
+  if (is_integer_result(y.dtype) && (args_.epilogue || args_.residual || args_.gate)) {
+    fail(PRECAST_INPUT_ERROR, "an ", dtype_name(y.dtype),
+         " result takes no epilogue, residual or gate: leave them out, or ask for a float result");
+  }
+}
+
+void Operands::read_operand(const precast_tensor& tensor, EpilogueOperand::Kind kind,
+                            const char* name) {
+  if (tensor.dtype != y.dtype) {
+    fail(PRECAST_INPUT_ERROR, name, " is ", dtype_name(tensor.dtype), ", but the result is ",
+         dtype_name(y.dtype), ": convert ", name, " to ", dtype_name(y.dtype),
+         ", or ask for another result type");
+  }
+  const Rows rows(tensor, name, layer_.n);
+  if (!has_tokens_of(*args_.x, tensor, 1)) {
+    fail(PRECAST_INPUT_ERROR, name, " has shape ", shape_text(tensor), ": pass one of shape ",
+         shape_text(*args_.y), ", like the result");
+  }
+  if (!y.count) return;
+  rows.check_address(name);
+  if (!rows.is_matrix()) {
+    fail(PRECAST_INPUT_ERROR, name,
+         " must have contiguous rows at one stride, which do not overlap: pass a contiguous copy");
+  }
+  // The thread that writes an element is the one that reads it, so y itself is safe.
+  const bool is_y = rows.address == y.address && rows.stride() == y.stride();
+  if (!is_y && y.overlaps(rows)) {
+    fail(PRECAST_INPUT_ERROR, "out overlaps ", name, " without being the same array: pass ", name,
+         " itself as out, or give out memory of its own");
+  }
+  operand = {kind, rows.address, rows.stride()};
+  operand_span_ = rows.span;
+}
+
 int64_t Operands::workspace(int64_t needed) const {
   if (args_.workspace_bytes < static_cast<size_t>(needed)) {
     fail(PRECAST_INPUT_ERROR, "the workspace has ", args_.workspace_bytes, " bytes: pass the ",
@@ -153,7 +198,8 @@ int64_t Operands::workspace(int64_t needed) const {
   }
   check_buffer(args_.workspace, "workspace");
   const int64_t address = address_of(args_.workspace);
-  for (const Span& other : {x.span, y.span, weight_span_, bias_span_, x_scale_span_}) {
+  for (const Span& other :
+       {x.span, y.span, weight_span_, bias_span_, x_scale_span_, operand_span_}) {
     if (other.intersects({address, address + needed})) refuse_overlap("workspace", "an argument");
   }
   return address;

@@ -90,11 +90,15 @@ void Plan::matmul(const precast_matmul_args& args) const {
   variables.bias = operands.bias.address;
   variables.bias_stride = operands.bias.stride;
   variables.bias_dtype = operands.bias.dtype;
+  variables.epilogue = args.epilogue;
+  variables.operand_kind = operands.operand.kind;
+  variables.operand_stride = operands.operand.stride;
   for (int64_t row = 0; row < m; row += variables.M) {
     variables.M = std::min(m - row, kRowsPerLaunch);
     variables.x = x.address + row * x.stride;
     variables.x_scale = x.scales.address + row * x.scales.stride;
     variables.y = operands.y.address + row * variables.y_stride;
+    variables.operand = operands.operand.address + row * variables.operand_stride;
     option.kernel.launch(variables, stream);
   }
 }

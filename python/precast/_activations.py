@@ -1,5 +1,6 @@
 """Activation and result types, the weights that go with them, and how x is quantised."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
@@ -35,7 +36,8 @@ ACTIVATION_TYPES = {
     "int4": ActivationType(4, np.dtype(np.uint8), ("int4",), 7, is_integer=True),
 }
 ACTIVATION_GROUP_SIZE = 128
-FLOAT_RESULTS = ("float16", "bfloat16", "float32")
+HALF_TYPES = ("float16", "bfloat16")
+FLOAT_RESULTS = (*HALF_TYPES, "float32")
 INTEGER_RESULTS = ("int32", "int8")
 
 _ALIASES = {
@@ -61,6 +63,14 @@ def activation_name(value: Any) -> str:
 def result_type_name(value: Any) -> str:
     """Likewise, to one of `FLOAT_RESULTS` and `INTEGER_RESULTS`."""
     return _one_of(value, FLOAT_RESULTS + INTEGER_RESULTS, "result type")
+
+
+def usual_result_type(types: Mapping[str, str]) -> str:
+    """Where no type is asked for. `types` has that of each array that `matmul` is given."""
+    if types["x"] in HALF_TYPES:
+        return types["x"]
+    terms = (types.get(name) for name in ("bias", "residual", "gate"))
+    return next((name for name in terms if name in FLOAT_RESULTS), "bfloat16")
 
 
 def _one_of(value: Any, names: tuple[str, ...], what: str) -> str:

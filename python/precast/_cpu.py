@@ -11,12 +11,15 @@ from numpy.typing import NDArray
 from precast._activations import (
     ACTIVATION_TYPES,
     FLOAT_RESULTS,
+    HALF_TYPES,
     INTEGER_RESULTS,
     activation_values,
     has_integer_sums,
     quantize_activations,
     result_type_name,
+    usual_result_type,
 )
+from precast._epilogues import OPERAND_CODES, Epilogue
 from precast._errors import InputError, UnsupportedError
 from precast._host import BFLOAT16, to_numpy
 from precast._libraries import about_to_write, library_of
@@ -25,7 +28,6 @@ from precast._reference import reference_matmul
 from precast._weights import QuantizedWeight
 
 _DLPACK_HOSTS = (1, 3)  # the CPU, and pinned memory
-_HALVES = ("float16", "bfloat16")
 
 
 def cpu_matmul(
@@ -38,9 +40,11 @@ def cpu_matmul(
     activation_group_size: int | None = None,
     x_scale: Any = None,
     out_dtype: Any = None,
+    epilogue: Epilogue | None = None,
 ) -> Any:
     library, parts = library_of(x), weight._parts
     given = {"x": x, "bias": bias, "x_scale": x_scale, "out": out}
+    given |= epilogue.operands() if epilogue else {}
     arrays = {n: _view(a, n, library) for n, a in given.items() if a is not None or n == "x"}
     types = {name: array.dtype.name for name, array in arrays.items()}
     _check_x(arrays["x"], parts.k, activation)
@@ -49,9 +53,12 @@ def cpu_matmul(
     if result_type in INTEGER_RESULTS:
         _check_integer_result(types, parts, activation, activation_group_size, result_type)
     _check_bias(types, result_type)
+    if epilogue:
+        epilogue = epilogue.converted(lambda _, name: arrays[name])
+        epilogue.check([*arrays["x"].shape[:-1], weight.shape[0]], result_type, types)
 
     values = _values_of_x(arrays, parts, activation, activation_group_size)
-    y = _multiply(values, weight, arrays.get("bias"), result_type)
+    y = _multiply(values, weight, arrays.get("bias"), epilogue, result_type)
     if out is None:
         return _like(x, y)
     target = arrays.pop("out")
@@ -64,8 +71,7 @@ def cpu_matmul(
     if _overlaps_itself(target):
         raise InputError("out overlaps itself, as an expanded array does: pass a contiguous out")
     for name, array in arrays.items():
-        if np.shares_memory(target, array):
-            raise InputError(f"out overlaps {name}: give out memory of its own")
+        _check_apart(target, array, name)
     about_to_write(out)
     target[...] = y
     return out
@@ -84,7 +90,7 @@ def _view(array: Any, name: str, library: str | None) -> NDArray[Any]:
 def _check_x(x: NDArray[Any], k: int, activation: str) -> None:
     row = ACTIVATION_TYPES[activation]
     own_types = ("uint8", "int8") if row.bits == 4 else (row.storage.name,)
-    accepted = own_types if row.bits == 16 else (*own_types, *_HALVES)
+    accepted = own_types if row.bits == 16 else (*own_types, *HALF_TYPES)
     if x.dtype.name not in accepted:
         raise InputError(
             f"x is {x.dtype.name}, but the weight was prepared for {activation}: convert x to "
@@ -101,12 +107,12 @@ def _check_x(x: NDArray[Any], k: int, activation: str) -> None:
 
 def _check_x_scale(types: dict[str, str], activation: str, group_size: int | None) -> None:
     if "x_scale" not in types:
-        if group_size is not None and types["x"] not in _HALVES:
+        if group_size is not None and types["x"] not in HALF_TYPES:
             raise InputError(
                 f"x is {activation} already, and the weight was prepared with "
                 f"activation_group_size={group_size}: pass x's scales as x_scale"
             )
-    elif activation in _HALVES:
+    elif activation in HALF_TYPES:
         raise InputError(
             f"{activation} activations have no scales: leave x_scale out, "
             "or prepare the weight with an 8-bit activation type"
@@ -124,17 +130,13 @@ def _result_type(types: dict[str, str], out_dtype: Any) -> str:
         if asked not in (None, types["out"]):
             raise InputError(f"out is {types['out']}, but out_dtype is {asked}: pass only one")
         return types["out"]
-    if asked is not None:
-        return asked
-    if types["x"] in _HALVES:
-        return types["x"]
-    return types["bias"] if types.get("bias") in FLOAT_RESULTS else "bfloat16"
+    return asked or usual_result_type(types)
 
 
 def _check_integer_result(
     types: dict[str, str], parts: Parts, activation: str, group_size: int | None, result_type: str
 ) -> None:
-    if types["x"] in _HALVES or "x_scale" in types:
+    if types["x"] in HALF_TYPES or "x_scale" in types:
         raise InputError(
             f"an {result_type} result needs an integer x without x_scale: "
             "pass such an x, or ask for a float result"
@@ -148,7 +150,7 @@ def _check_integer_result(
 
 def _check_bias(types: dict[str, str], result_type: str) -> None:
     accepted = ["int32" if result_type in INTEGER_RESULTS else result_type]
-    if types["x"] in _HALVES and types["x"] != result_type:
+    if types["x"] in HALF_TYPES and types["x"] != result_type:
         accepted.append(types["x"])
     if "bias" in types and types["bias"] not in accepted:
         raise InputError(
@@ -161,19 +163,24 @@ def _values_of_x(
     arrays: dict[str, NDArray[Any]], parts: Parts, activation: str, group_size: int | None
 ) -> NDArray[Any]:
     x, scales = arrays["x"], arrays.get("x_scale")
-    if activation in _HALVES:
+    if activation in HALF_TYPES:
         return x
-    if x.dtype.name in _HALVES:
+    if x.dtype.name in HALF_TYPES:
         x, scales = quantize_activations(x, activation, group_size, parts.group_offset, scales)
     return activation_values(x, activation, parts.k, group_size, parts.group_offset, scales)
 
 
 def _multiply(
-    x: NDArray[Any], weight: QuantizedWeight, bias: NDArray[Any] | None, result_type: str
+    x: NDArray[Any],
+    weight: QuantizedWeight,
+    bias: NDArray[Any] | None,
+    epilogue: Epilogue | None,
+    result_type: str,
 ) -> NDArray[Any]:
     if result_type in FLOAT_RESULTS:
+        sums = reference_matmul(x, weight, bias)
         with np.errstate(over="ignore"):
-            return reference_matmul(x, weight, bias).astype(result_type, copy=False)
+            return (epilogue.apply(sums) if epilogue else sums).astype(result_type, copy=False)
     # float64 holds every such sum exactly.
     sums = reference_matmul(x, weight, None if bias is None else bias.astype(float), np.float64)
     limits = np.iinfo(np.dtype(result_type))
@@ -181,6 +188,19 @@ def _multiply(
     if result_type == "int32" and (saturated != sums).any():
         raise UnsupportedError("a sum is beyond int32's range: ask for a float32 result")
     return saturated.astype(result_type)
+
+
+def _check_apart(out: NDArray[Any], array: NDArray[Any], name: str) -> None:
+    if not np.shares_memory(out, array):
+        return
+    if name not in OPERAND_CODES:
+        raise InputError(f"out overlaps {name}: give out memory of its own")
+    axes = zip(out.shape, out.strides, array.strides, strict=True)
+    if out.ctypes.data != array.ctypes.data or any(size > 1 and a != b for size, a, b in axes):
+        raise InputError(
+            f"out overlaps {name} without being the same array: "
+            f"pass {name} itself as out, or give out memory of its own"
+        )
 
 
 def _overlaps_itself(array: NDArray[Any]) -> bool:

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from precast import _driver, _native
+from precast._epilogues import Epilogue
 from precast._errors import InputError
 from precast._host import BFLOAT16
 from precast._plans import Site
 
 Sizes = tuple[int, ...]
-# x, the weight's site and address, bias, out, x_scale, and the result's precast_dtype or 0
-Call = Callable[[Any, Site, int, Any, Any, Any, int], Any]
+# x, the weight's site and address, bias, out, x_scale, y's precast_dtype or 0, and the epilogue
+Call = Callable[[Any, Site, int, Any, Any, Any, int, Epilogue | None], Any]
 
 GPU_CALLS: dict[type, Call] = {}  # by the type of x
 
@@ -62,17 +63,28 @@ def _choose_call(x: Any) -> Call:
     dtypes = _torch_dtypes()
 
     def plain_torch(
-        x: Any, site: Site, address: int, bias: Any, out: Any, x_scale: Any, result: int
+        x: Any,
+        site: Site,
+        address: int,
+        bias: Any,
+        out: Any,
+        x_scale: Any,
+        result: int,
+        epilogue: Epilogue | None,
     ) -> Any:
         if not (one_gpu or site.ordinal == current_device()):
-            return _torch(x, site, address, bias, out, x_scale, result)
+            return _torch(x, site, address, bias, out, x_scale, result, epilogue)
         if bias is not None or x.is_neg() or x.storage_offset():
             x, bias = _as_stored(x, "x"), _as_stored(bias, "bias")
         if x_scale is not None:
             x_scale = _as_stored(x_scale, "x_scale")
+        if epilogue is not None:
+            epilogue = epilogue.converted(_as_stored)
         if out is not None:
             about_to_write(out)
-        return site.plan.matmul(address, x, bias, out, x_scale, result, empty_strided, dtypes, None)
+        return site.plan.matmul(
+            address, x, bias, out, x_scale, result, epilogue, empty_strided, dtypes, None
+        )
 
     return plain_torch
 
@@ -82,12 +94,22 @@ def _torch_dtypes() -> tuple[Any, ...]:
     return tuple(getattr(sys.modules["torch"], dtype.name) for dtype in _DTYPES)
 
 
-def _torch(x: Any, site: Site, address: int, bias: Any, out: Any, x_scale: Any, result: int) -> Any:
+def _torch(
+    x: Any,
+    site: Site,
+    address: int,
+    bias: Any,
+    out: Any,
+    x_scale: Any,
+    result: int,
+    epilogue: Epilogue | None,
+) -> Any:
     def allocate(shape: Sizes, strides: Sizes, dtype: Any) -> Any:
         return x.new_empty(shape, dtype=dtype)
 
     arrays = _torch_arrays(x, bias, out, x_scale)
-    return site.plan.matmul(address, *arrays, result, allocate, _torch_dtypes(), None)
+    epilogue = epilogue and epilogue.converted(_as_stored)
+    return site.plan.matmul(address, *arrays, result, epilogue, allocate, _torch_dtypes(), None)
 
 
 def _torch_arrays(x: Any, bias: Any, out: Any, x_scale: Any) -> tuple[Any, Any, Any, Any]:
@@ -122,11 +144,13 @@ def _call_with_capsules(
     site: Site,
     address: int,
     result: int,
+    epilogue: Epilogue | None,
     empty: Callable[[Sizes, np.dtype[Any]], Any],
     export: Callable[[Any], Any],
     current_stream: Callable[[], int],
 ) -> Any:
     named = dict(zip(("x", "bias", "out", "x_scale"), arrays, strict=True))
+    named |= epilogue.operands() if epilogue else {}
     for name, array in named.items():
         if array is not None:
             _check_place(array, name, library, site.ordinal)
@@ -138,12 +162,13 @@ def _call_with_capsules(
 
     try:
         x, bias, out, x_scale = (a if a is None else export(a) for a in arrays)
+        epilogue = epilogue and epilogue.converted(lambda operand, _: export(operand))
     except (BufferError, RuntimeError, TypeError) as error:
         raise InputError(
             f"an array cannot be read ({error}): pass dense arrays that hold data"
         ) from error
     stream = current_stream()
-    site.plan.matmul(address, x, bias, out, x_scale, result, allocate, _DTYPES, stream)
+    site.plan.matmul(address, x, bias, out, x_scale, result, epilogue, allocate, _DTYPES, stream)
     return allocated[0] if out is None else named["out"]
 
 
@@ -166,7 +191,14 @@ def _check_place(array: Any, name: str, library: str, expected: int) -> None:
 
 
 def _torch_without_exchange_api(
-    x: Any, site: Site, address: int, bias: Any, out: Any, x_scale: Any, result: int
+    x: Any,
+    site: Site,
+    address: int,
+    bias: Any,
+    out: Any,
+    x_scale: Any,
+    result: int,
+    epilogue: Epilogue | None,
 ) -> Any:
     """Before torch 2.10."""
     torch = sys.modules["torch"]
@@ -176,13 +208,23 @@ def _torch_without_exchange_api(
         site,
         address,
         result,
+        epilogue and epilogue.converted(_as_stored),
         empty=lambda shape, dtype: x.new_empty(shape, dtype=getattr(torch, dtype.name)),
         export=lambda tensor: torch.utils.dlpack.to_dlpack(tensor.detach()),
         current_stream=lambda: int(torch.cuda.current_stream(x.device).cuda_stream),
     )
 
 
-def _cupy(x: Any, site: Site, address: int, bias: Any, out: Any, x_scale: Any, result: int) -> Any:
+def _cupy(
+    x: Any,
+    site: Site,
+    address: int,
+    bias: Any,
+    out: Any,
+    x_scale: Any,
+    result: int,
+    epilogue: Epilogue | None,
+) -> Any:
     cupy = sys.modules["cupy"]
     with x.device:
         return _call_with_capsules(
@@ -191,13 +233,23 @@ def _cupy(x: Any, site: Site, address: int, bias: Any, out: Any, x_scale: Any, r
             site,
             address,
             result,
+            epilogue,
             empty=cupy.empty,
             export=lambda array: array.__dlpack__(stream=_NO_SYNCHRONISATION),
             current_stream=lambda: int(cupy.cuda.get_current_stream().ptr),
         )
 
 
-def _jax(x: Any, site: Site, address: int, bias: Any, out: Any, x_scale: Any, result: int) -> Any:
+def _jax(
+    x: Any,
+    site: Site,
+    address: int,
+    bias: Any,
+    out: Any,
+    x_scale: Any,
+    result: int,
+    epilogue: Epilogue | None,
+) -> Any:
     """JAX does not reveal its stream, so this waits for the inputs and then for the result."""
     if out is not None:
         raise InputError("JAX arrays are immutable: leave `out` unset, and use the result")
@@ -214,6 +266,7 @@ def _jax(x: Any, site: Site, address: int, bias: Any, out: Any, x_scale: Any, re
         site,
         address,
         result,
+        epilogue,
         empty=lambda shape, dtype: sys.modules["jax"].numpy.zeros(shape, dtype, device=x.device),
         export=export,
         current_stream=lambda: stream.handle,

@@ -129,7 +129,9 @@ class Trial:
         y = matrix(self._y, self._float_type, kind.n)
         weights, stride = self._weights.address, self._weight_bytes
         scratch = (self._workspace.address, self._workspace.size, self._stream.handle)
-        return lambda copy: plan.matmul_matrices(weights + copy * stride, x, x_scale, y, *scratch)
+        return lambda copy: plan.matmul_matrices(
+            weights + copy * stride, x, x_scale, y, 0, None, *scratch
+        )
 
     def fault(
         self, plan: _native.Plan, m: int, repeats: int = REPEATS, quantize: bool = False

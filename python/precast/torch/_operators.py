@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from precast._activations import result_type_name
+from precast._activations import result_type_name, usual_result_type
 from precast._cpu import cpu_matmul
+from precast._epilogues import epilogue_of
 from precast._errors import InputError, UnsupportedError
 from precast._libraries import GPU_CALLS, gpu_call_for
 from precast._ops import result_code
@@ -34,29 +35,35 @@ def matmul(
     *,
     x_scale: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    epilogue: str | None = None,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
     """`precast.matmul` for the tensor and the layout that `prepare` gave.
 
     Whatever traces or watches a call sees the operator `torch.ops.precast.matmul`. A plain eager
     call skips the dispatcher, which would more than double its host time.
+    A residual or gate may have any strides, and is copied if the kernels cannot read it.
     """
     if _is_compiling():
-        return _operator(x, weight, layout, bias, x_scale, out_dtype)
+        return _operator(x, weight, layout, bias, x_scale, out_dtype, epilogue, residual, gate)
     if (
         type(x) is not Tensor
-        or _is_watched((x, weight, bias, x_scale))
+        or _is_watched((x, weight, bias, x_scale, residual, gate))
         or (
             _is_grad_enabled()
             and (
                 x.requires_grad
                 or (bias is not None and bias.requires_grad)
                 or (x_scale is not None and x_scale.requires_grad)
+                or (residual is not None and residual.requires_grad)
+                or (gate is not None and gate.requires_grad)
             )
         )
     ):
-        _refuse_other_derivatives(x, bias, x_scale)
-        return _operator(x, weight, layout, bias, x_scale, out_dtype)
-    return _multiply(x, weight, layout, bias, x_scale, out_dtype)
+        _refuse_other_derivatives(x, bias, x_scale, residual, gate)
+        return _operator(x, weight, layout, bias, x_scale, out_dtype, epilogue, residual, gate)
+    return _multiply(x, weight, layout, bias, x_scale, out_dtype, epilogue, residual, gate)
 
 
 def _multiply(
@@ -66,14 +73,21 @@ def _multiply(
     bias: Tensor | None = None,
     x_scale: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    epilogue: str | None = None,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
+    is_plain = epilogue is None and residual is None and gate is None
+    fused = None if is_plain else epilogue_of(epilogue, residual, gate)
     known = SITES.get((layout, weight.get_device()))
     if known and weight.shape == known[1] and weight.dtype is _BYTE and weight.is_contiguous():
         site = known[0]
     elif weight.is_cuda:
         site = site_of(weight, layout)
     elif weight.is_meta:
-        return _describe_result(x, weight, layout, bias, x_scale, out_dtype)
+        return _describe_result(
+            x, weight, layout, bias, x_scale, out_dtype, epilogue, residual, gate
+        )
     else:
         kind = parse_layout(layout).kind
         return cpu_matmul(
@@ -81,10 +95,21 @@ def _multiply(
             activation_group_size=kind.activation_group_size,
             x_scale=x_scale,
             out_dtype=out_dtype,
+            epilogue=fused,
         )
     call = GPU_CALLS.get(type(x)) or gpu_call_for(x)
     result = 0 if out_dtype is None else result_code(out_dtype)
-    return call(x, site, weight.data_ptr(), bias, None, x_scale, result)
+    fused = fused and fused.converted(_in_even_rows)
+    return call(x, site, weight.data_ptr(), bias, None, x_scale, result, fused)
+
+
+def _in_even_rows(operand: Any, name: str) -> Any:
+    """A compiler chooses the strides of an operator's inputs, so none may be refused."""
+    if not isinstance(operand, Tensor) or operand.is_contiguous():
+        return operand
+    rows = operand.reshape(-1, operand.shape[-1])
+    is_readable = rows.stride(1) == 1 and rows.stride(0) >= rows.shape[1]
+    return (rows if is_readable else rows.contiguous()).view(operand.shape)
 
 
 def _describe_result(
@@ -94,12 +119,20 @@ def _describe_result(
     bias: Tensor | None = None,
     x_scale: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    epilogue: str | None = None,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
     """It reads only the layout, so tracing needs no GPU and puts no guard on the rows of x."""
     check_place(weight, layout)
-    if x.device != weight.device:
-        fix = "load the weight first" if weight.is_meta else "move x there"
-        raise InputError(f"x is on {x.device}, but the weight is on {weight.device}: {fix}")
+    fused = epilogue_of(epilogue, residual, gate)
+    inputs = {"x": x} | (fused.operands() if fused else {})
+    for name, tensor in inputs.items():
+        if tensor.device != weight.device:
+            fix = "load the weight first" if weight.is_meta else f"move {name} there"
+            raise InputError(
+                f"{name} is on {tensor.device}, but the weight is on {weight.device}: {fix}"
+            )
     kind = parse_layout(layout).kind
     is_packed = kind.activation == "int4" and x.dtype not in HALVES
     columns = -(-kind.k // 2) if is_packed else kind.k
@@ -108,13 +141,13 @@ def _describe_result(
             f"x has shape {list(x.shape)}, but the weight has K = {kind.k}: "
             f"pass x of shape [..., {columns}]"
         )
-    if out_dtype is not None:
-        dtype = getattr(torch, result_type_name(out_dtype))
-    elif x.dtype in HALVES:
-        dtype = x.dtype
-    else:
-        dtype = bias.dtype if bias is not None and bias.is_floating_point() else torch.bfloat16
-    return x.new_empty((*x.shape[:-1], kind.n), dtype=dtype)
+    inputs |= {} if bias is None else {"bias": bias}
+    types = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in inputs.items()}
+    result_type = usual_result_type(types) if out_dtype is None else result_type_name(out_dtype)
+    shape = (*x.shape[:-1], kind.n)
+    if fused:
+        fused.check(shape, result_type, types)
+    return x.new_empty(shape, dtype=getattr(torch, result_type))
 
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -166,7 +199,8 @@ _is_watched = _watcher_test()
 _library = torch.library.Library("precast", "DEF")
 _library.define(
     "matmul(Tensor x, Tensor weight, str layout, Tensor? bias=None, Tensor? x_scale=None, "
-    "ScalarType? out_dtype=None) -> Tensor",
+    "ScalarType? out_dtype=None, str? epilogue=None, Tensor? residual=None, Tensor? gate=None) "
+    "-> Tensor",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 _library.define("no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor")
