@@ -31,7 +31,7 @@ from rounding import BF16, pack_bits, quantize_weight
 CLOSE_STARTERS, STARTS = ("marlin", "precast"), 3
 LONGEST_SECONDS = 120
 _START_FIGURES = ("first_token_seconds", "torch_seconds", "linear_seconds")
-_CACHES = (
+CACHES = (
     *("HOME", "XDG_CACHE_HOME", "CUDA_CACHE_PATH", "HUMMING_CACHE_DIR", "HUMMING_TMP_DIR"),
     *("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR"),
 )
@@ -79,7 +79,7 @@ def _run_worker(contender: str, folder: Path, task: str) -> Figures:
             try:
                 subprocess.run(
                     [*command, repr(time.time()), task],
-                    env=os.environ | dict.fromkeys(_CACHES, home),
+                    env=os.environ | dict.fromkeys(CACHES, home),
                     stdout=output,
                     stderr=errors,
                     timeout=LONGEST_SECONDS,

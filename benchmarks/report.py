@@ -264,6 +264,41 @@ def _model(contenders: dict[str, dict[str, Any]]) -> None:
         print(f"FAILED: {name}, the whole model: {contenders[name]['failure']}")
 
 
+def _epilogues(results: Results) -> None:
+    dense, gated = results["fp16"], results["w4a16_fp16"]
+    lead, gain = _ratio("cublas", "precast"), _ratio("precast_apart", "precast")
+    rows = {
+        "fp16 with bias and GELU: cuBLAS and torch's GELU / Precast": _by_m(dense, lead),
+        "the worst shape": _by_m(dense, lead, min),
+        "`w4a16_fp16` with `silu(y) * up`: torch's two kernels after ours / fused": _by_m(
+            gated, gain
+        ),
+    }
+    _table("M", dense, rows)
+
+
+def _compiled(models: dict[str, dict[str, dict[str, Any]]]) -> None:
+    speeds, starts, leads = {}, {}, []
+    for model, figures in models.items():
+        for batch in (key for key in figures["eager"] if key.startswith("batch_")):
+            eager, inductor, ours = (entry[batch] for entry in figures.values())
+            times = [entry["microseconds"] for entry in (eager, inductor, ours)]
+            leads.append(times[1] / times[2])
+            speeds[f"{model}, {batch.replace('_', ' ')}"] = [
+                *map(round, times),
+                times[0] / times[2],
+                leads[-1],
+                f"{ours['error']:.1e} / {eager['error']:.1e}",
+            ]
+        seconds = [figures[name]["first_call_seconds"] for name in ("inductor", "precast")]
+        share = f"{figures['precast']['flops_share']:.1%}"
+        starts[model] = [*seconds, seconds[1] / seconds[0], share]
+    times_header = ["eager", "Inductor", "Precast", "eager / Precast", "Inductor / Precast"]
+    _table("Microseconds", [*times_header, "error: Precast / eager"], speeds)
+    print(f"\nInductor / Precast, geometric mean: {geometric_mean(leads):.2f}")
+    _table("First call, s", ["Inductor", "Precast", "Precast / Inductor", "FLOPs covered"], starts)
+
+
 def report(stem: Path, detailed_formats: Sequence[str] = ("w4a16",)) -> None:
     peers_path, narrow_path = Path(f"{stem}.csv"), Path(f"{stem}-narrow.csv")
     results = _read(peers_path)
@@ -290,6 +325,10 @@ def report(stem: Path, detailed_formats: Sequence[str] = ("w4a16",)) -> None:
         loss = _ratio("precast", "precast_tuned")
         rows = {"modelled / tuned": _by_m(untuned, loss), "worst": _by_m(untuned, loss, max)}
         _table("M", untuned, rows)
+    if epilogues := _read(Path(f"{stem}-epilogues.csv")):
+        _epilogues(epilogues)
+    if (compiled := Path(f"{stem}-compiled.json")).exists():
+        _compiled(json.loads(compiled.read_text())["models"])
     if (latency := Path(f"{stem}-latency.json")).exists():
         print("", latency.read_text(), sep="\n")
     if (model := Path(f"{stem}-model.json")).exists():

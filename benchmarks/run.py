@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+import epilogues
 import latency
 import model
 import narrow
@@ -34,8 +35,9 @@ STUDIES = {
     "decoder": options.measure_decoder_layer,
     "sweep": options.measure_sweep,
     "untuned": untuned.measure,
+    "epilogues": epilogues.measure,
 }
-PARTS = ["compile", *RACES, *STUDIES, "latency", "model"]
+PARTS = ["compile", *RACES, *STUDIES, "latency", "model", "compiled"]
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -80,6 +82,10 @@ def _run_part(part: str, arguments: argparse.Namespace, stem: Path, card: str) -
         return records.merge(path, supervisor.measure(_chosen_heats(part, arguments)), card)
     if part == "model":
         return model.measure(arguments.peers, path.with_suffix(".json"), card)
+    if part == "compiled":
+        import compiled  # only this part needs transformers
+
+        return compiled.measure(path.with_suffix(".json"), card)
     timing.start()
     if part in STUDIES:
         return records.merge(path, STUDIES[part](), card)

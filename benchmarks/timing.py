@@ -122,6 +122,13 @@ def race(
     return {key: statistics.median(values) for key, values in times.items()}
 
 
+def replay_time(graph: torch.cuda.CUDAGraph) -> float:
+    """The microseconds of one replay, in a burst as long as those of a race."""
+    replays = math.ceil(BURST_MICROSECONDS / _elapsed(graph.replay, graph.replay))
+    _rest()
+    return _elapsed(*[graph.replay] * (1 + replays)) / replays
+
+
 def glance(calls: Sequence[Call], rough_microseconds: float) -> float:
     """A quick time, good enough to drop the hopeless among ways of computing one product."""
     if rough_microseconds > HIDES_HOST_MICROSECONDS:
