@@ -4,9 +4,7 @@ import functools
 
 import pytest
 
-import precast
-from precast._plans import Site
-from support.gpu import families, outside, pack_under_test, random_x, torch, type_name
+from support.gpu import families, outside, random_x, torch, type_name
 from support.layers import Layer, assert_all_zero
 
 SPLITS = (1, 2, 3, 8)
@@ -47,10 +45,7 @@ def test_tile_edges(format):
     for run in runs(families()[format]):
         schedule, split, m, n, k = run
         layer, x, bias, bounds = operands(m, n, k)
-        try:
-            plan = pack_under_test().plan(layer.ready._kind, 0, schedule, split)
-            layer.ready._site = Site(plan, 0)
-        except precast.UnsupportedError:
+        if not layer.pin(schedule, split):
             continue  # this card cannot run the schedule, so it is never chosen
         frame = bias.new_full((m + 2 * MARGIN, n + 2 * MARGIN), torch.nan)
         y = layer.multiply(x, bias, out=frame[MARGIN:-MARGIN, MARGIN:-MARGIN])

@@ -33,6 +33,8 @@ def case(request):
     if x.scale is not None:
         arrays["x_scale"] = x.scale.reshape(2, 5)
     options = {"weight": layer.ready, "out_dtype": out_dtype}
+    if k == 500:
+        arrays["residual"], options["epilogue"] = random_x(2, 5, 96, dtype=result), "relu"
     return arrays, options, precast.matmul(**arrays, **options)
 
 

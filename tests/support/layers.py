@@ -11,6 +11,7 @@ from precast._activations import ACTIVATION_TYPES, activation_values, quantize_a
 from precast._bench import operands, tolerance
 from precast._formats import group_count
 from precast._host import to_numpy
+from precast._plans import Site
 from support.gpu import formats, on_gpu, outside, pack_under_test, require, torch, type_name
 
 
@@ -94,6 +95,14 @@ class Layer:
         return exact, tolerance.slack(
             exact, spread, self.k, self.activation, result, self.roundings
         )
+
+    def pin(self, schedule, split):
+        """From now on, every call runs this schedule. False if this card cannot run it."""
+        try:
+            self.ready._site = Site(pack_under_test().plan(self.ready._kind, 0, schedule, split), 0)
+        except precast.UnsupportedError:
+            return False
+        return True
 
     def wrong(self, y, x, bias=None):
         return outside(y, *self.bounds(x, type_name(y), bias))

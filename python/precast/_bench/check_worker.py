@@ -14,6 +14,7 @@ from precast._plans import Family, Pack
 # No tile divides these. K also has a short last group, and more steps than any ring has slots.
 LARGE_N, LARGE_K, LARGE_M = 601, 4672, (1, 267)
 SPLIT = 3
+EPILOGUE = "gelu"
 SMALL_N, SMALL_K, SMALL_M = 75, 331, 19  # an odd K takes x through the gather kernel
 
 
@@ -30,6 +31,12 @@ class _FormatCheck:
         trial = Trial(self._pack, kind, self._device, SMALL_M, cold=False)
         self._run(trial, trial.plan, SMALL_M, f"K = {SMALL_K}")
         self._run_quantizer(trial, SMALL_M, SMALL_K)
+
+    def epilogue(self) -> None:
+        self._announce("preparing")
+        kind = self._pack.kind(self._format, SMALL_N, SMALL_K)
+        trial = Trial(self._pack, kind, self._device, SMALL_M, cold=False, epilogue=EPILOGUE)
+        self._run(trial, trial.plan, SMALL_M, f"{EPILOGUE} and a residual")
 
     def every_schedule(self, family: Family) -> None:
         self._announce("preparing")
@@ -72,6 +79,7 @@ def main(pack_path: str, ordinal: str, *formats: str) -> None:
                 if leads:
                     check.every_schedule(family)
                 check.layout()
+                check.epilogue()
                 supervisor.report(check.result())
 
 

@@ -25,6 +25,11 @@ _SUM_ERROR_PER_COLUMN, _SUM_ERROR_FLOOR = 2.0**-26, 2.0**-19
 # 0.4 * 2**-13 * sqrt(128) of the sum in one standard deviation.
 _FP8_SUM_ERROR = DEVIATIONS * 0.4 * 2.0**-13 * math.sqrt(128)
 _FLOAT16_SUBNORMAL = 2.0**-24
+# Each function's steepest slope, where that is not 1.
+_SLOPES = {"gelu": 1.13, "gelu_tanh": 1.13, "silu": 1.1, "sigmoid": 0.25, "hardswish": 1.5}
+# Of 1 + |function|. It covers the GPU's approximate exponential and reciprocal, of a few float32
+# roundings each, and the roundings of the residual's sum and the gate's product.
+_FUNCTION_ERROR = 2.0**-20
 
 
 def squared_sizes(parts: Parts, values: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -52,5 +57,15 @@ def slack(exact: Any, spread: Any, k: int, activation: str, result: str, roundin
         error = error + DEVIATIONS * deviation * spread
     if activation.startswith("fp8"):  # a large output has had large running sums
         error = error + _FP8_SUM_ERROR * (spread + abs(exact) / 2)
+    return _after_rounding(exact, error, result)
+
+
+def slack_after_epilogue(function: str, values: Any, error: Any, gate: Any, result: str) -> Any:
+    """Around `values * gate`. The function gives those at arguments whose slack is `error`."""
+    error = _SLOPES.get(function, 1) * error + _FUNCTION_ERROR * (1 + abs(values))
+    return _after_rounding(values * gate, error * abs(gate), result)
+
+
+def _after_rounding(exact: Any, error: Any, result: str) -> Any:
     floor = _FLOAT16_SUBNORMAL if result == "float16" else 0
     return error + UNIT_ROUNDOFF[result] * (abs(exact) + error) + floor

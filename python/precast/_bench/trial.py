@@ -19,6 +19,7 @@ from precast import _driver, _native
 from precast._activations import ACTIVATION_TYPES, activation_values, quantize_activations
 from precast._bench import tolerance
 from precast._bench.operands import random_weight, random_x
+from precast._epilogues import FUNCTION_CODES, apply_function
 from precast._formats import group_count
 from precast._kernel_weight import arrays_of
 from precast._parts import GROUP_ARRAYS, Parts
@@ -40,11 +41,20 @@ class Trial:
     """
 
     def __init__(
-        self, pack: Pack, kind: WeightKind, device: _driver.Device, largest_m: int, cold: bool
+        self,
+        pack: Pack,
+        kind: WeightKind,
+        device: _driver.Device,
+        largest_m: int,
+        cold: bool,
+        epilogue: str | None = None,
     ) -> None:
-        """Only a `cold` trial holds the copies of the weight that timing needs."""
+        """Only a `cold` trial holds the copies of the weight that timing needs.
+
+        With an `epilogue`, every call adds a residual and applies that function.
+        """
         self._kind, self._device, self._stream = kind, device, _driver.stream_of(device)
-        self._largest_m = largest_m
+        self._largest_m, self._epilogue = largest_m, epilogue
         self.plan = pack.plan(kind, device.ordinal)
         self.can_quantize = ACTIVATION_TYPES[kind.activation].bits < 16
         self._float_type = "bfloat16" if self.can_quantize else kind.activation
@@ -54,7 +64,7 @@ class Trial:
         weight = random_weight(replace(kind, n=min(kind.n, rows)), random, offsets=kind.k % 2 == 0)
         self._lay_out(weight, cold)
         x = self._upload_x(random_x(min(largest_m, M_PERIOD), kind.k, random))
-        bounds = self._bounds_of(x, weight, pack.family(kind, device.ordinal)["roundings"])
+        bounds = self._bounds_of(x, weight, pack.family(kind, device.ordinal)["roundings"], random)
         self._bounds, self._periods = self._repeated(bounds, len(bounds)), bounds.shape[:2]
         self._y = _driver.Buffer(device, largest_m * kind.n * 2)
         self._workspace = _driver.Buffer(device, largest_m * (kind.k + 256) * 2)
@@ -95,14 +105,28 @@ class Trial:
         return self._repeated(self._floats, self._largest_m)
 
     def _bounds_of(
-        self, x: NDArray[np.float32], weight: Parts, roundings: int
+        self, x: NDArray[np.float32], weight: Parts, roundings: int, random: np.random.Generator
     ) -> NDArray[np.float32]:
         """[tokens, rows, 2]: the least and the most that each output may be."""
         kind, values = self._kind, weight.dequantize_rows(slice(None))
         exact = x @ values.T
         spread = np.sqrt(np.square(x) @ tolerance.squared_sizes(weight, values).T)
-        slack = tolerance.slack(exact, spread, kind.k, kind.activation, self._float_type, roundings)
+        sum_type = "float32" if self._epilogue else self._float_type
+        slack = tolerance.slack(exact, spread, kind.k, kind.activation, sum_type, roundings)
+        if self._epilogue:
+            residual = self._upload_residual(random.standard_normal(exact.shape))
+            exact = apply_function(self._epilogue, exact + residual)
+            slack = tolerance.slack_after_epilogue(
+                self._epilogue, exact, slack, 1, self._float_type
+            )
         return np.stack([exact - slack, exact + slack], -1).astype(np.float32)
+
+    def _upload_residual(self, period: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Gives the values that the kernels will add."""
+        rounded = period.astype(ACTIVATION_TYPES[self._float_type].storage)
+        rows = rounded.take(np.arange(self._kind.n), axis=1, mode="wrap")
+        self._residual = self._repeated(rows, self._largest_m)
+        return rounded.astype(np.float64)
 
     def _repeated(self, period: np.ndarray, rows: int) -> _driver.Buffer:
         buffer = _driver.Buffer(self._device, rows * period[0].nbytes)
@@ -127,11 +151,11 @@ class Trial:
             layout = (m, group_count(kind.k, kind.activation_group_size)), (1, self._largest_m)
             x_scale = _native.Matrix(self._x_scale.address, DTYPE_CODES["float32"], *layout)
         y = matrix(self._y, self._float_type, kind.n)
+        residual = matrix(self._residual, self._float_type, kind.n) if self._epilogue else None
+        operands = x, x_scale, y, FUNCTION_CODES[self._epilogue or "none"], residual
         weights, stride = self._weights.address, self._weight_bytes
         scratch = (self._workspace.address, self._workspace.size, self._stream.handle)
-        return lambda copy: plan.matmul_matrices(
-            weights + copy * stride, x, x_scale, y, 0, None, *scratch
-        )
+        return lambda copy: plan.matmul_matrices(weights + copy * stride, *operands, *scratch)
 
     def fault(
         self, plan: _native.Plan, m: int, repeats: int = REPEATS, quantize: bool = False
