@@ -26,8 +26,9 @@ find_python_package(dlpack_folder tvm_ffi)
 # The generator runs every time. It has its own cache, and leaves an unchanged pack untouched.
 # It reads PRECAST_CATALOG and PRECAST_DATABASE from the environment.
 set(pack "${CMAKE_CURRENT_BINARY_DIR}/built_in.pack")
+set(notices "${CMAKE_CURRENT_BINARY_DIR}/notices")
 add_custom_target(kernels
-  COMMAND "${Python_EXECUTABLE}" -m precast_build build -o "${pack}"
+  COMMAND "${Python_EXECUTABLE}" -m precast_build build -o "${pack}" --notices "${notices}"
   WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/generator"
   BYPRODUCTS "${pack}"
   COMMENT "Generating and compiling kernels"
@@ -67,6 +68,7 @@ set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _native LIBRARY DESTINATION precast)
 install(TARGETS precast EXPORT precast-config LIBRARY DESTINATION precast/lib)
 install(FILES csrc/include/precast.h DESTINATION precast/include)
+install(DIRECTORY "${notices}/" DESTINATION "${SKBUILD_METADATA_DIR}/licenses")
 
 # For find_package(precast). The ABI only grows, so any later release will do.
 include(CMakePackageConfigHelpers)

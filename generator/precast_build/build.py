@@ -16,9 +16,14 @@ from precast_build.errors import BuildError
 from precast_build.kernels.resources import why_illegal
 from precast_build.kernels.schedule import Schedule
 from precast_build.problem import FORMATS, Format, Problem
+from precast_build.routines import plan as routine_plans
+from precast_build.routines.description import Description
+from precast_build.routines.problem import Routine
+from precast_build.routines.programs import Built, build_plans
+from precast_build.routines.templates import dense_format
 from precast_build.support import matmul_format
 from precast_build.tune import space
-from precast_build.tune.database import Record
+from precast_build.tune.database import AnyRecord, Record
 
 
 def searches(catalog: Catalog) -> dict[Problem, str]:
@@ -33,7 +38,7 @@ def searches(catalog: Catalog) -> dict[Problem, str]:
     return dict(sorted(found.items()))
 
 
-def plan_families(catalog: Catalog, database: Sequence[Record]) -> list[pack.Family]:
+def plan_families(catalog: Catalog, database: Sequence[AnyRecord]) -> list[pack.Family]:
     """Each format gets the general schedules, and each problem's winner or the model's pick."""
     problems, records = searches(catalog), _usable_records(database)
     formats = catalog.formats
@@ -66,11 +71,12 @@ def plan_families(catalog: Catalog, database: Sequence[Record]) -> list[pack.Fam
     return families
 
 
-def _usable_records(database: Sequence[Record]) -> dict[tuple[str, Problem], list[Record]]:
+def _usable_records(database: Sequence[AnyRecord]) -> dict[tuple[str, Problem], list[Record]]:
     """One for each GPU model: this compiler's if there is one."""
     compiler = toolchain.compiler_version()
     by_gpu: dict[tuple[str, Problem], dict[str, Record]] = {}
-    for record in sorted(database, key=lambda record: (record.compiler == compiler, record)):
+    matmuls = (record for record in database if isinstance(record, Record))
+    for record in sorted(matmuls, key=lambda record: (record.compiler == compiler, record)):
         if record.format in FORMATS:
             problem = Problem(FORMATS[record.format].kernel_format, record.n, record.k, record.m)
             by_gpu.setdefault((record.architecture, problem), {})[record.gpu] = record
@@ -88,14 +94,40 @@ def _is_legal(record: Record, architecture: Architecture) -> bool:
     return fits and record.processors > 0 and 1 <= record.split <= schedule.max_split
 
 
-def build_pack(catalog: Catalog, database: Sequence[Record]) -> bytes:
-    families = plan_families(catalog, database)
+def plan_routines(catalog: Catalog, database: Sequence[AnyRecord]) -> list[routine_plans.Plan]:
+    return [
+        routine_plans.Plan(
+            routine, architecture, routine_plans.records_of(routine, architecture, database)
+        )
+        for architecture in catalog.architectures
+        if catalog.builds(dense_format("float16"), architecture)  # which no architecture refuses
+        for routine in catalog.routines
+    ]
+
+
+def with_templates(
+    families: Iterable[pack.Family], plans: Iterable[routine_plans.Plan]
+) -> list[pack.Family]:
+    """Adds the dense matmul kernels that routines use."""
+    found = {(family.architecture, family.format): family for family in families}
+    for plan in plans:
+        for variant in plan.variants():
+            if variant.matmul:
+                place = plan.architecture, dense_format(plan.routine.identity.dtype)
+                family = found.setdefault(place, pack.Family(*place, [place[1]], []))
+                family.schedules = sorted({*family.schedules, variant.matmul.schedule})
+    return list(found.values())
+
+
+def build_pack(catalog: Catalog, database: Sequence[AnyRecord]) -> bytes:
+    routines = build_plans(plan_routines(catalog, database))
+    families = with_templates(plan_families(catalog, database), routines.plans)
     compiled = _compile(families)
     choices = {
-        architecture.name: _count_origins(architecture, catalog, families, compiled)
+        architecture.name: _count_origins(architecture, catalog, families, compiled, routines)
         for architecture in catalog.architectures
     }
-    return _serialize(families, compiled, {"choices": choices})
+    return _serialize(families, compiled, routines, {"choices": choices})
 
 
 def _count_origins(
@@ -103,6 +135,7 @@ def _count_origins(
     catalog: Catalog,
     families: Iterable[pack.Family],
     compiled: Mapping[Target, Compiled],
+    routines: Built,
 ) -> dict[str, int]:
     problems = sum(catalog.builds(p.format, architecture) for p in searches(catalog))
     measured: dict[tuple[str, int, int, int], bool] = {}
@@ -113,16 +146,29 @@ def _count_origins(
             place = (family.format.name, record.n, record.k, record.m)
             measured[place] = measured.get(place, False) or family.is_current(record, compiled)
     counts = Counter(measured.values())
+    for plan in routines.plans:
+        if plan.architecture == architecture:
+            problems += len(plan.choices)
+            counts.update(
+                any(routines.is_current(plan, record) for record in choice.records)
+                for choice in plan.choices.values()
+                if choice.records
+            )
     return {
         "measured": counts[True],
         "inherited": counts[False],
-        "modelled": problems - len(measured),
+        "modelled": problems - counts.total(),
     }
 
 
 def build_candidates(
-    architecture: Architecture, candidates: Mapping[Problem, Sequence[space.Candidate]]
+    architecture: Architecture,
+    candidates: Mapping[Problem, Sequence[space.Candidate]],
+    routines: Sequence[Routine],
+    top: int,
 ) -> bytes:
+    """`top` bounds a routine's candidates for each case and source."""
+    built = build_plans([routine_plans.Plan(item, architecture, top=top) for item in routines])
     schedules: dict[Format, set[Schedule]] = {}
     for problem, options in candidates.items():
         schedules.setdefault(problem.format, set()).update(option.schedule for option in options)
@@ -130,6 +176,7 @@ def build_candidates(
         format: pack.Family(architecture, format, [format], sorted(found))
         for format, found in schedules.items()
     }
+    families = {item.format: item for item in with_templates(families.values(), built.plans)}
     compiled = _compile(families.values())
 
     def describe(problem: Problem, option: space.Candidate) -> dict[str, Any]:
@@ -147,7 +194,13 @@ def build_candidates(
         }
         for problem, options in candidates.items()
     ]
-    return _serialize(list(families.values()), compiled, {"problems": problems})
+    routine_problems = [
+        {"routine": index, "case": case.to_json(), "candidates": [v.name for v in choice.variants]}
+        for index, plan in enumerate(built.plans)
+        for case, choice in plan.choices.items()
+    ]
+    extra = {"problems": problems, "routine_problems": routine_problems}
+    return _serialize(list(families.values()), compiled, built, extra)
 
 
 def _compile(families: Collection[pack.Family]) -> dict[Target, Compiled]:
@@ -167,16 +220,23 @@ def _compile(families: Collection[pack.Family]) -> dict[Target, Compiled]:
 
 
 def _serialize(
-    families: Sequence[pack.Family], compiled: Mapping[Target, Compiled], extra: dict[str, Any]
+    families: Sequence[pack.Family],
+    compiled: Mapping[Target, Compiled],
+    routines: Built,
+    extra: dict[str, Any],
 ) -> bytes:
+    described = Description(routines, first_row=len(compiled))
+    architectures = [family.architecture for family in families]
+    architectures += [plan.architecture for plan in routines.plans]
     description = {
         "cuda": toolchain.compiler_version(),
-        "architectures": list(dict.fromkeys(family.architecture.name for family in families)),
+        "architectures": list(dict.fromkeys(architecture.name for architecture in architectures)),
         "formats": {format.name: asdict(format) for family in families for format in family.served},
-        "kernels": len(compiled),
+        "kernels": len(compiled) + len(described.rows),
         "families": [_describe(family) for family in families],
+        "routines": described.entries,
     }
-    return pack.serialize(families, compiled, description | extra)
+    return pack.serialize(families, compiled, description | extra, described.rows)
 
 
 def _describe(family: pack.Family) -> dict[str, Any]:

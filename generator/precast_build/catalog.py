@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import json
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 from pathlib import Path
-from typing import TypeVar
 
 from .architectures import ARCHITECTURES, Architecture
 from .errors import BuildError
 from .problem import ACTIVATIONS, FORMATS, WIDE_ACTIVATIONS, Format, Problem
+from .routines.catalog import merge_routines, read_routine, render_routine
+from .routines.problem import KINDS, Routine
 from .support import TABLE, is_refused, support
+from .toml_values import Vocabulary, as_toml, read_list, read_size, read_table, unique
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -28,9 +27,6 @@ DEFAULT_M = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 4096)
 ALL_FORMATS = "all"  # every weight format that the operator's activations can multiply
 SEARCHES = ("minimal", "basic", "full")  # from the narrowest
 DEFAULT_SEARCH = "full"
-LARGEST_SIZE = 2**31 - 256  # still a 32-bit integer when rounded up to a whole tile
-
-_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -54,6 +50,7 @@ class Operator:
 class Catalog:
     architectures: tuple[Architecture, ...]
     operators: tuple[Operator, ...]
+    routines: tuple[Routine, ...] = ()  # one for each identity
 
     @property
     def formats(self) -> list[Format]:
@@ -88,8 +85,8 @@ def parse_formats(
 ) -> tuple[Format, ...]:
     """The formats that a command-line option names, with each activation."""
     return _product(
-        _unique(_WEIGHT_FORMATS.read(name, option) for name in names),
-        _unique(_ACTIVATIONS.read(name, "--activation") for name in activations),
+        unique(_WEIGHT_FORMATS.read(name, option) for name in names),
+        unique(_ACTIVATIONS.read(name, "--activation") for name in activations),
         option,
     )
 
@@ -98,63 +95,48 @@ def render_catalog(catalog: Catalog) -> str:
     """The TOML text that `load_catalog` reads back as this catalog."""
     lines = [
         f"version = {VERSION}",
-        f"architectures = {_as_toml([target.name for target in catalog.architectures])}",
+        f"architectures = {as_toml([target.name for target in catalog.architectures])}",
     ]
     for operator in catalog.operators:
-        weight_names = _unique(format.weight_name for format in operator.formats)
-        activations = _unique(format.activation_name for format in operator.formats)
-        if set(operator.formats) != set(_product(weight_names, activations, "formats")):
-            raise ValueError("an operator must pair every weight format with every activation")
+        activations = unique(format.activation_name for format in operator.formats)
         lines += [
             "",
             "[[operator]]",
-            f"kind = {_as_toml(operator.kind)}",
-            f"formats = {_as_toml(weight_names)}",
-            f"activations = {_as_toml(activations)}",
+            f"kind = {as_toml(operator.kind)}",
+            f"formats = {as_toml(_weight_names(operator.formats, activations))}",
+            f"activations = {as_toml(activations)}",
             "shapes = [ # [N, K]",
-            *(f"    {_as_toml(shape)}," for shape in operator.shapes),
+            *(f"    {as_toml(shape)}," for shape in operator.shapes),
             "]",
-            f"m = {_as_toml(operator.m)}",
-            f"search = {_as_toml(operator.search)}",
+            f"m = {as_toml(operator.m)}",
+            f"search = {as_toml(operator.search)}",
         ]
+    for routine in catalog.routines:
+        lines += ["", "[[operator]]", *render_routine(routine)]
     return "\n".join(lines) + "\n"
 
 
-class _Vocabulary:
-    """The names that are valid in one place, and other spellings of them."""
-
-    def __init__(
-        self, noun: str, names: Iterable[str], aliases: Mapping[str, str] | None = None
-    ) -> None:
-        self.noun = noun
-        self.names = _unique(names)
-        self.spellings = {name: name for name in self.names} | dict(aliases or {})
-
-    def read(self, value: object, key: str) -> str:
-        spelling = str(value).strip().lower()
-        if isinstance(value, str) and spelling in self.spellings:
-            return self.spellings[spelling]
-        nearest = max(
-            self.spellings, key=lambda known: SequenceMatcher(None, spelling, known).ratio()
-        )
-        raise BuildError(
-            f"{key}: unknown {self.noun} {_as_toml(value)}; "
-            f'did you mean "{self.spellings[nearest]}"? Valid: {", ".join(self.names)}'
-        )
+def _weight_names(formats: Sequence[Format], activations: Sequence[str]) -> str | Sequence[str]:
+    if set(formats) == set(_all_formats(activations)):
+        return ALL_FORMATS
+    names = unique(format.weight_name for format in formats)
+    if len(set(formats)) != len(names) * len(activations):
+        raise ValueError("an operator must pair every weight format with every activation")
+    return names
 
 
-def _unique(items: Iterable[_Item]) -> tuple[_Item, ...]:
-    return tuple(dict.fromkeys(items))
+def _all_formats(activations: Sequence[str]) -> tuple[Format, ...]:
+    return tuple(format for format in FORMATS.values() if format.activation_name in activations)
 
 
-_CATALOG_KEYS = _Vocabulary("key", ("version", "architectures", "operator"))
-_OPERATOR_KEYS = _Vocabulary("key", ("kind", "formats", "activations", "shapes", "m", "search"))
-_KINDS = _Vocabulary("kind", ("matmul",))
-_SEARCHES = _Vocabulary("search", SEARCHES)
-_ARCHITECTURES = _Vocabulary(
+_CATALOG_KEYS = Vocabulary("key", ("version", "architectures", "operator"))
+_OPERATOR_KEYS = Vocabulary("key", ("kind", "formats", "activations", "shapes", "m", "search"))
+_KINDS = Vocabulary("kind", ("matmul", *KINDS))
+_SEARCHES = Vocabulary("search", SEARCHES)
+_ARCHITECTURES = Vocabulary(
     "architecture", ARCHITECTURES, {name.replace("_", ""): name for name in ARCHITECTURES}
 )
-_WEIGHT_FORMATS = _Vocabulary(
+_WEIGHT_FORMATS = Vocabulary(
     "format",
     (format.weight_name for format in FORMATS.values()),
     {
@@ -165,7 +147,7 @@ _WEIGHT_FORMATS = _Vocabulary(
         "dense": "dense_channel",
     },
 )
-_ACTIVATIONS = _Vocabulary(
+_ACTIVATIONS = Vocabulary(
     "activation",
     ACTIVATIONS,
     {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp8": "fp8_e4m3"},
@@ -177,7 +159,7 @@ def _read_catalog(document: dict[str, object]) -> Catalog:
     for key, value in document.items():
         if key.strip().lower() == "version":
             _check_version(value)
-    table = _read_table(
+    table = read_table(
         document,
         "",
         _CATALOG_KEYS,
@@ -187,10 +169,12 @@ def _read_catalog(document: dict[str, object]) -> Catalog:
             "operator": "an [[operator]] table with kind, formats and shapes",
         },
     )
-    names = _read_list(table["architectures"], "architectures", _ARCHITECTURES.read)
+    names = read_list(table["architectures"], "architectures", _ARCHITECTURES.read)
+    operators = read_list(table["operator"], "operator", _read_operator)
     catalog = Catalog(
         architectures=tuple(ARCHITECTURES[name] for name in names),
-        operators=_read_list(table["operator"], "operator", _read_operator),
+        operators=tuple(item for item in operators if isinstance(item, Operator)),
+        routines=merge_routines(item for item in operators if isinstance(item, Routine)),
     )
     for format in catalog.formats:
         if all(is_refused(format, architecture) for architecture in catalog.architectures):
@@ -209,13 +193,22 @@ def _check_version(value: object) -> None:
             "upgrade precast-build"
         )
     if type(value) is not int or value != VERSION:
-        raise BuildError(f"version: {_as_toml(value)} is not valid; write `version = {VERSION}`")
+        raise BuildError(f"version: {as_toml(value)} is not valid; write `version = {VERSION}`")
 
 
-def _read_operator(value: object, key: str) -> Operator:
+def _read_operator(value: object, key: str) -> Operator | Routine:
     if not isinstance(value, dict):
-        raise BuildError(f"{key}: expected an [[operator]] table, not {_as_toml(value)}")
-    table = _read_table(
+        raise BuildError(f"{key}: expected an [[operator]] table, not {as_toml(value)}")
+    # The kind comes first, because it decides which keys are valid.
+    for spelling, written in value.items():
+        if spelling.strip().lower() == "kind":
+            kind = _KINDS.read(written, f"{key}.kind")
+            return read_routine(kind, value, key) if kind in KINDS else _read_matmul(value, key)
+    return _read_matmul(value, key)
+
+
+def _read_matmul(value: dict[str, object], key: str) -> Operator:
+    table = read_table(
         value,
         f"{key}.",
         _OPERATOR_KEYS,
@@ -226,65 +219,31 @@ def _read_operator(value: object, key: str) -> Operator:
         },
     )
     written = table.get("activations", list(WIDE_ACTIVATIONS))
-    activations = _read_list(written, f"{key}.activations", _ACTIVATIONS.read)
+    activations = read_list(written, f"{key}.activations", _ACTIVATIONS.read)
     if table["formats"] in (ALL_FORMATS, [ALL_FORMATS]):
-        formats = tuple(f for f in FORMATS.values() if f.activation_name in activations)
+        formats = _all_formats(activations)
     else:
-        weight_names = _read_list(table["formats"], f"{key}.formats", _WEIGHT_FORMATS.read)
+        weight_names = read_list(table["formats"], f"{key}.formats", _WEIGHT_FORMATS.read)
         formats = _product(weight_names, activations, key)
     return Operator(
-        kind=_KINDS.read(table["kind"], f"{key}.kind"),
+        kind="matmul",
         formats=formats,
         shapes=_read_shapes(table["shapes"], f"{key}.shapes"),
-        m=tuple(sorted(_read_list(table.get("m", list(DEFAULT_M)), f"{key}.m", _read_size))),
+        m=tuple(sorted(read_list(table.get("m", list(DEFAULT_M)), f"{key}.m", read_size))),
         search=_SEARCHES.read(table.get("search", DEFAULT_SEARCH), f"{key}.search"),
     )
-
-
-def _read_table(
-    written: dict[str, object], prefix: str, keys: _Vocabulary, required: Mapping[str, str]
-) -> dict[str, object]:
-    """The table under its canonical keys. `required` holds an example for each such key."""
-    table: dict[str, object] = {}
-    for spelling, value in written.items():
-        name = keys.read(spelling, prefix + spelling)
-        if table.setdefault(name, value) != value:
-            raise BuildError(f"{prefix}{spelling}: conflicts with an earlier `{name}`; keep one")
-    for name, example in required.items():
-        if name not in table:
-            raise BuildError(f"{prefix}{name}: missing; add {example}")
-    return table
-
-
-def _read_list(
-    value: object, key: str, read_item: Callable[[object, str], _Item]
-) -> tuple[_Item, ...]:
-    if not isinstance(value, list):
-        return (read_item(value, key),)
-    if not value:
-        raise BuildError(f"{key}: the list is empty; give at least one value")
-    return _unique(read_item(item, f"{key}[{index}]") for index, item in enumerate(value))
 
 
 def _read_shapes(value: object, key: str) -> tuple[tuple[int, int], ...]:
     if isinstance(value, list) and value and all(isinstance(item, int) for item in value):
         return (_read_shape(value, key),)
-    return _read_list(value, key, _read_shape)
+    return read_list(value, key, _read_shape)
 
 
 def _read_shape(value: object, key: str) -> tuple[int, int]:
     if not isinstance(value, list) or len(value) != 2:
-        raise BuildError(f"{key}: expected [N, K], such as [4096, 4096], not {_as_toml(value)}")
-    return _read_size(value[0], f"{key}[0]"), _read_size(value[1], f"{key}[1]")
-
-
-def _read_size(value: object, key: str) -> int:
-    if type(value) is int and 1 <= value <= LARGEST_SIZE:
-        return value
-    message = f"{key}: expected an integer from 1 to {LARGEST_SIZE}, not {_as_toml(value)}"
-    with suppress(ValueError, OverflowError):  # only a finite number has a nearest size
-        message += f"; did you mean {min(max(round(float(str(value))), 1), LARGEST_SIZE)}?"
-    raise BuildError(message)
+        raise BuildError(f"{key}: expected [N, K], such as [4096, 4096], not {as_toml(value)}")
+    return read_size(value[0], f"{key}[0]"), read_size(value[1], f"{key}[1]")
 
 
 def _product(
@@ -298,8 +257,3 @@ def _product(
                 f"use it with {', '.join(able)}"
             )
     return tuple(FORMATS["_".join(pair)] for pair in itertools.product(weight_names, activations))
-
-
-def _as_toml(value: object) -> str:
-    # JSON spells strings, numbers, booleans and lists as TOML does.
-    return json.dumps(value, default=str)

@@ -6,12 +6,13 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from precast_build import expression, formats_page
 from precast_build.architectures import ARCHITECTURES
-from precast_build.build import build_pack, plan_families
-from precast_build.catalog import DEFAULT_CATALOG, load_catalog, render_catalog
+from precast_build.build import build_pack, plan_families, plan_routines, with_templates
+from precast_build.catalog import DEFAULT_CATALOG, Catalog, load_catalog, render_catalog
 from precast_build.emit import compiler
 from precast_build.emit.launch import Launch, TensorMap
 from precast_build.errors import BuildError
@@ -19,6 +20,9 @@ from precast_build.files import write_atomically
 from precast_build.kernels import kernel as kernels
 from precast_build.kernels.resources import why_illegal
 from precast_build.models import catalog_for_model
+from precast_build.notices import write_notices
+from precast_build.routines import programs
+from precast_build.toml_values import unique
 from precast_build.tune import steps
 from precast_build.tune.database import DEFAULT_DATABASE, read_database
 
@@ -43,22 +47,54 @@ def _build(arguments: argparse.Namespace) -> None:
     if not arguments.database.is_dir():  # no error, since `tune` may be about to create it
         notice = f"there is no database at {arguments.database}, so every choice is modelled"
         print(f"precast-build: {notice}", file=sys.stderr)
-    write_atomically(arguments.output, build_pack(catalog, read_database(arguments.database)))
+    pack = build_pack(catalog, read_database(arguments.database))
+    write_atomically(arguments.output, pack)
+    if arguments.notices:
+        write_notices(pack, arguments.notices)
 
 
 def _emit(arguments: argparse.Namespace) -> None:
     if arguments.list is not None:
-        families = plan_families(load_catalog(arguments.list), read_database(arguments.database))
-        names = {kernel.name for family in families for kernel, _ in family.targets()}
-        print(*sorted(names), sep="\n")
-        return
-    kernel = kernels.parse(arguments.kernel)
+        _list_kernels(load_catalog(arguments.list), arguments.database)
+    elif arguments.kernel.startswith(("cutlass_", "dlight_")):
+        _emit_program(arguments.kernel, arguments.catalog)
+    else:
+        _emit_template(arguments.kernel)
+
+
+def _list_kernels(catalog: Catalog, folder: Path) -> None:
+    database = read_database(folder)
+    plans = plan_routines(catalog, database)
+    families = with_templates(plan_families(catalog, database), plans)
+    names = {kernel.name for family in families for kernel, _ in family.targets()}
+    names |= {program.name for plan in plans for program in plan.programs()}
+    print(*sorted(names), sep="\n")
+
+
+def _emit_program(name: str, catalog: Path) -> None:
+    offered = (v for plan in plan_routines(load_catalog(catalog), []) for v in plan.offered())
+    found = unique(p for v in offered for p in v.programs if name in (v.name, p.name))
+    if not found:
+        raise BuildError(
+            f"no routine of {catalog} has a kernel {name!r}: name its catalog with --catalog; "
+            "`precast-build emit --list CATALOG` shows the names"
+        )
+    for module in map(programs.emit, found):
+        _show(module.launches, module.source)
+
+
+def _emit_template(name: str) -> None:
+    kernel = kernels.parse(name)
     if kernel.role == "matmul":
         format, schedule = kernel.parameters
         if reason := why_illegal(format, schedule, ARCHITECTURES["sm_90a"]):
             raise BuildError(f"{kernel.name} cannot be built: {reason}")
     emitted = compiler.emit(kernel)
-    print(*(f"// {line}" for line in _launch_facts(emitted.launch)), emitted.source, sep="\n")
+    _show([emitted.launch], emitted.source)
+
+
+def _show(launches: Sequence[Launch], source: str) -> None:
+    print(*(f"// {line}" for item in launches for line in _launch_facts(item)), source, sep="\n")
 
 
 def _launch_facts(launch: Launch) -> list[str]:
@@ -79,8 +115,19 @@ def _launch_facts(launch: Launch) -> list[str]:
     return lines
 
 
+def _catalog_to_tune(arguments: argparse.Namespace) -> Catalog:
+    catalog = load_catalog(arguments.catalog)
+    if arguments.only == "routines":
+        catalog = replace(catalog, operators=())
+    elif arguments.only == "matmuls":
+        catalog = replace(catalog, routines=())
+    if not catalog.operators and not catalog.routines:
+        raise BuildError(f"{arguments.catalog} has no {arguments.only}: leave out --only")
+    return catalog
+
+
 def _candidates(arguments: argparse.Namespace) -> None:
-    catalog, architecture = load_catalog(arguments.catalog), ARCHITECTURES[arguments.architecture]
+    catalog, architecture = _catalog_to_tune(arguments), ARCHITECTURES[arguments.architecture]
     steps.write_candidates(catalog, architecture, arguments.top, arguments.output)
 
 
@@ -89,7 +136,7 @@ def _merge(arguments: argparse.Namespace) -> None:
 
 
 def _tune(arguments: argparse.Namespace) -> None:
-    catalog = load_catalog(arguments.catalog)
+    catalog = _catalog_to_tune(arguments)
     folder = compiler.cache_folder() / "tuning" / f"device-{arguments.device}"
     steps.tune(catalog, arguments.top, arguments.device, arguments.database, folder)
 
@@ -123,6 +170,7 @@ def _parser() -> argparse.ArgumentParser:
     catalog.add_argument("--tp", type=_positives, default=[1], help="such as 1,2,4,8")
     command(_formats, "show what each architecture runs, and the bits that each format takes")
     build = command(_build, "compile a catalog's kernels into a pack file")
+    build.add_argument("--notices", type=Path, help="a folder for the licences that the pack needs")
     emit = command(_emit, "show a kernel's launch facts and CUDA source")
     what = emit.add_mutually_exclusive_group(required=True)
     what.add_argument("kernel", nargs="?", help="a name from --list or from precast.explain")
@@ -134,6 +182,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="CATALOG",
         help="list kernels",
     )
+    emit.add_argument("--catalog", type=Path, default=default_catalog, help="of a routine's kernel")
     candidates = command(_candidates, "compile a pack of candidates for `precast measure`")
     candidates.add_argument("--architecture", choices=ARCHITECTURES, default="sm_90a")
     merge = command(_merge, "put the winners of `precast measure` into the database")
@@ -146,8 +195,9 @@ def _parser() -> argparse.ArgumentParser:
         item.add_argument("-o", "--output", type=Path, required=True)
     for item in (candidates, tune):
         item.add_argument(
-            "--top", type=_positive, default=DEFAULT_TOP, help="candidates per problem"
+            "--top", type=_positive, default=DEFAULT_TOP, help="candidates per problem and source"
         )
+        item.add_argument("--only", choices=("matmuls", "routines"), help="of the catalog")
     for item in (build, emit, merge, tune):
         item.add_argument("--database", type=Path, default=default_database, help="a folder")
     return parser

@@ -7,3 +7,10 @@ class BuildError(Exception):
 
 class SlowCodeError(BuildError):
     """The compiler made a kernel that would be right, but slower than it was written."""
+
+    def __init__(self, cause: str, advice: str) -> None:
+        super().__init__(cause, advice)  # both, so that it can be pickled
+        self.cause, self.advice = cause, advice
+
+    def __str__(self) -> str:
+        return f"{self.cause}: {self.advice}"

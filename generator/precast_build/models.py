@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from .architectures import ARCHITECTURES
-from .catalog import DEFAULT_M, DEFAULT_SEARCH, LARGEST_SIZE, Catalog, Operator, parse_formats
+from .catalog import DEFAULT_M, DEFAULT_SEARCH, Catalog, Operator, parse_formats
 from .errors import BuildError
 from .model_formats import formats_of, section
 from .problem import WIDE_ACTIVATIONS
+from .toml_values import LARGEST_SIZE
 
 DEFAULT_ARCHITECTURES = ("sm_80", "sm_89", "sm_90a", "sm_100", "sm_120")
 

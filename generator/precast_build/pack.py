@@ -7,12 +7,12 @@ import struct
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from precast_build.architectures import Architecture
 from precast_build.emit import toolchain
 from precast_build.emit.compiler import Compiled, Target
-from precast_build.emit.launch import Argument, TensorMap
+from precast_build.emit.launch import Argument, Launch, TensorMap
 from precast_build.expression import Expression
 from precast_build.kernels import kernel as kernels
 from precast_build.kernels.layout import Layout
@@ -26,6 +26,7 @@ from precast_build.tune.model import modelled_nanoseconds
 
 MAGIC = b"PRECAST\0"
 FORMAT_VERSION = 1
+_HEADER = struct.Struct("<8sIIQ")
 _ARGUMENT_KINDS = {"int32": 0, "int64": 1, "tensormap": 2}
 
 
@@ -60,32 +61,52 @@ class Family:
         return (record.source, record.compiler) == (source, toolchain.compiler_version())
 
 
+class Row(NamedTuple):
+    """Of the kernel table."""
+
+    name: str
+    launch: Launch
+    cubin: bytes
+
+
 def serialize(
-    families: Sequence[Family], compiled: Mapping[Target, Compiled], description: Mapping[str, Any]
+    families: Sequence[Family],
+    compiled: Mapping[Target, Compiled],
+    description: Mapping[str, Any],
+    routine_rows: Sequence[Row] = (),
 ) -> bytes:
+    """The routines' rows follow those of `compiled`."""
     numbers = {target: number for number, target in enumerate(sorted(compiled, key=_sort_key))}
+    rows = [Row(t[0].name, compiled[t].emitted.launch, compiled[t].cubin) for t in numbers]
     images, kernel_entries = bytearray(), []
-    for target in numbers:
-        kernel_entries.append(_kernel(target, compiled[target], len(images)))
-        images += compiled[target].cubin
+    offsets: dict[bytes, int] = {}
+    for row in (*rows, *routine_rows):
+        if row.cubin not in offsets:
+            offsets[row.cubin] = len(images)
+            images += row.cubin
+        kernel_entries.append(_kernel(row, offsets[row.cubin]))
     index = _join(
         json.dumps(description, sort_keys=True),
         _table(kernel_entries),
         _table(_family(family, numbers, compiled) for family in families),
     )
-    return (
-        MAGIC + struct.pack("<IIQ", FORMAT_VERSION, zlib.crc32(index), len(index)) + index + images
-    )
+    return _HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(index), len(index)) + index + images
+
+
+def read_description(serialized: bytes) -> dict[str, Any]:
+    (size,) = struct.unpack_from("<q", serialized, _HEADER.size)
+    start = _HEADER.size + 8
+    return dict(json.loads(serialized[start : start + size]))
 
 
 def _sort_key(target: Target) -> tuple[str, str]:
     return target[1], target[0].name
 
 
-def _kernel(target: Target, compiled: Compiled, offset: int) -> bytes:
-    launch, cubin = compiled.emitted.launch, compiled.cubin
+def _kernel(row: Row, offset: int) -> bytes:
+    name, launch, cubin = row
     return _join(
-        *(target[0].name, launch.symbol, offset, len(cubin), zlib.crc32(cubin)),
+        *(name, launch.symbol, offset, len(cubin), zlib.crc32(cubin)),
         *(launch.threads, launch.shared_bytes, *launch.grid, *launch.cluster),
         _table(map(_argument, launch.arguments)),
     )

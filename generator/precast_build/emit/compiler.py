@@ -11,10 +11,11 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 from precast_build.emit import toolchain
 from precast_build.emit.launch import Launch
@@ -33,6 +34,7 @@ _TEMPLATE_FILES = (
 _PROGRESS_SECONDS = 5
 
 Target = tuple[Kernel, str]  # a kernel and an architecture's name
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Emitted:
 
     @property
     def source_hash(self) -> str:
-        return _digest(self.source, json.dumps(asdict(self.launch)))[:16]
+        return digest(self.source, json.dumps(asdict(self.launch)))[:16]
 
 
 @dataclass(frozen=True)
@@ -57,26 +59,27 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "precast-build")
 
 
-def _digest(*parts: str) -> str:
+def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
 @functools.cache
 def _templates_digest() -> str:
     files = sorted(path for pattern in _TEMPLATE_FILES for path in _PACKAGE.glob(pattern))
-    return _digest(importlib.metadata.version("apache-tvm"), *(path.read_text() for path in files))
+    return digest(importlib.metadata.version("apache-tvm"), *(path.read_text() for path in files))
 
 
 def _source_path(kernel: Kernel) -> Path:
-    return cache_folder() / "sources" / f"{_digest(_templates_digest(), kernel.name)}.json"
+    return cache_folder() / "sources" / f"{digest(_templates_digest(), kernel.name)}.json"
 
 
-def _cubin_path(source: str, architecture: str) -> Path:
-    key = _digest(source, architecture, toolchain.compiler_version(), *toolchain.flags_for(source))
+def cubin_path(source: str, architecture: str, flags: tuple[str, ...] = ()) -> Path:
+    flags = toolchain.flags_for(source) + flags
+    key = digest(source, architecture, toolchain.compiler_version(), *flags)
     return cache_folder() / "cubins" / f"{key}.cubin"
 
 
-def _read_entry(path: Path) -> bytes | None:
+def read_entry(path: Path) -> bytes | None:
     """An entry ends with its own digest; a damaged one is built again."""
     if not path.is_file():
         return None
@@ -84,12 +87,12 @@ def _read_entry(path: Path) -> bytes | None:
     return stored[:-32] if hashlib.sha256(stored[:-32]).digest() == stored[-32:] else None
 
 
-def _write_entry(path: Path, content: bytes) -> None:
+def write_entry(path: Path, content: bytes) -> None:
     write_atomically(path, content + hashlib.sha256(content).digest())
 
 
 def _cached_source(kernel: Kernel) -> Emitted | None:
-    if (entry := _read_entry(_source_path(kernel))) is None:
+    if (entry := read_entry(_source_path(kernel))) is None:
         return None
     fields = json.loads(entry)
     return Emitted(fields["source"], Launch.from_json(fields["launch"]))
@@ -97,7 +100,7 @@ def _cached_source(kernel: Kernel) -> Emitted | None:
 
 def _cached(kernel: Kernel, architecture: str) -> Compiled | None:
     emitted = _cached_source(kernel)
-    cubin = emitted and _read_entry(_cubin_path(emitted.source, architecture))
+    cubin = emitted and read_entry(cubin_path(emitted.source, architecture))
     return Compiled(emitted, cubin) if emitted and cubin else None
 
 
@@ -107,7 +110,7 @@ def emit(kernel: Kernel) -> Emitted:
     from precast_build.emit.lowering import lower  # importing TVM takes seconds
 
     emitted = Emitted(*lower(kernel))
-    _write_entry(_source_path(kernel), json.dumps(asdict(emitted)).encode())
+    write_entry(_source_path(kernel), json.dumps(asdict(emitted)).encode())
     return emitted
 
 
@@ -116,8 +119,8 @@ def _build(
 ) -> dict[Target, Compiled]:
     emitted, built = emit(kernel), {}
     for architecture in architectures:
-        path = _cubin_path(emitted.source, architecture)
-        if (cubin := _read_entry(path)) is None:
+        path = cubin_path(emitted.source, architecture)
+        if (cubin := read_entry(path)) is None:
             instruction = kernel.matrix_instruction(architecture)
             try:
                 cubin = toolchain.compile_cubin(
@@ -126,9 +129,9 @@ def _build(
             except SlowCodeError as error:
                 if not optional:
                     raise
-                _report(f"left out a specialist: {str(error).splitlines()[0].partition(':')[0]}")
+                report(f"left out a specialist: {error.cause}")
                 continue
-            _write_entry(path, cubin)
+            write_entry(path, cubin)
         built[kernel, architecture] = Compiled(emitted, cubin)
     return built
 
@@ -145,23 +148,32 @@ def compile_all(
             done[kernel, architecture] = compiled
         else:
             missing[kernel].append(architecture)
-    _report(f"{len(wanted)} kernels, {len(done)} of them cached")
-    if not missing:
-        return done
-    start = reported = time.monotonic()
-    workers = min(len(missing), len(os.sched_getaffinity(0)))
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
-    try:
-        jobs = [pool.submit(_build, *item, item[0] in optional) for item in missing.items()]
-        for future in as_completed(jobs):
-            done |= future.result()
-            if len(done) == len(wanted) or time.monotonic() > reported + _PROGRESS_SECONDS:
-                reported = time.monotonic()
-                _report(f"[{len(done)}/{len(wanted)}] compiled after {reported - start:.0f} s")
-    finally:
-        pool.shutdown(cancel_futures=True)
+    report(f"{len(wanted)} kernels, {len(done)} of them cached")
+    jobs = [(*item, item[0] in optional) for item in missing.items()]
+    for _, built in on_every_core(_build, jobs, "compiled"):
+        done |= built
     return done
 
 
-def _report(message: str) -> None:
+def on_every_core(
+    work: Callable[..., _Result], jobs: Sequence[tuple[Any, ...]], verb: str
+) -> Iterator[tuple[tuple[Any, ...], _Result]]:
+    """Each job's arguments with its result, in the order that they finish."""
+    if not jobs:
+        return
+    start = reported = time.monotonic()
+    workers = min(len(jobs), len(os.sched_getaffinity(0)))
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    try:
+        futures = {pool.submit(work, *job): job for job in jobs}
+        for count, future in enumerate(as_completed(futures), 1):
+            yield futures[future], future.result()
+            if count == len(jobs) or time.monotonic() > reported + _PROGRESS_SECONDS:
+                reported = time.monotonic()
+                report(f"[{count}/{len(jobs)}] {verb} after {reported - start:.0f} s")
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def report(message: str) -> None:
     print(f"precast-build: {message}", file=sys.stderr, flush=True)

@@ -11,6 +11,7 @@ import shutil
 import struct
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from precast_build.errors import BuildError, SlowCodeError
@@ -59,20 +60,41 @@ def flags_for(source: str) -> tuple[str, ...]:
     return NVCC_FLAGS + lean
 
 
-def compile_cubin(name: str, source: str, architecture: str, instruction: str | None) -> bytes:
+def tvm_file(path: str) -> Path:
+    """A file or folder that TVM's package carries. Importing TVM would take seconds."""
+    package = importlib.util.find_spec("tvm")
+    for folder in (package and package.submodule_search_locations) or ():
+        if (found := Path(folder, path)).exists():
+            return found
+    raise BuildError(f"the apache-tvm package lacks {path}: run `pip install ./generator`")
+
+
+def compile_cubin(
+    name: str,
+    source: str,
+    architecture: str,
+    instruction: str | None,
+    flags: Sequence[str] = (),
+    allows_stack: bool = False,
+) -> bytes:
+    """A stack frame without a spill may be allowed, since CUDA's sinf keeps one for rare inputs."""
+    flags = [*flags_for(source), *flags]
+    if "#include <cutlass/" in source:
+        flags += ["-I", str(tvm_file("3rdparty/cutlass/include"))]
     with tempfile.TemporaryDirectory(prefix="precast-") as folder:
         Path(folder, "kernel.cu").write_text(source)
         target = f"-gencode=arch={architecture.replace('sm_', 'compute_')},code={architecture}"
         what = f"{name} for {architecture}"
-        report = _run(
-            what, folder, "nvcc", *flags_for(source), target, "kernel.cu", "-o", "kernel.cubin"
-        )
-        if any(int(size) for size in re.findall(r"(\d+) bytes (?:stack frame|spill)", report)):
+        report = _run(what, folder, "nvcc", *flags, target, "kernel.cu", "-o", "kernel.cubin")
+        slow = "spill" if allows_stack else "stack frame|spill"
+        if any(int(size) for size in re.findall(rf"(\d+) bytes (?:{slow})", report)):
             raise SlowCodeError(
-                f"{what} spills registers: give its schedule smaller tiles\n{report}"
+                f"{what} spills registers", f"give its schedule smaller tiles\n{report}"
             )
         if "Performance Loss" in report:
-            raise SlowCodeError(f"ptxas made {what} slower than it was written\n{report}")
+            raise SlowCodeError(
+                f"ptxas made {what} slower than it was written", f"see its report\n{report}"
+            )
         cubin = Path(folder, "kernel.cubin").read_bytes()
     if instruction and not count_instructions(cubin, instruction):
         raise BuildError(f"{what} lacks the matrix instruction {instruction}: fix its template")

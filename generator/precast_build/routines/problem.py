@@ -91,3 +91,8 @@ class Routine:
     identity: Identity
     cases: tuple[Case, ...]
     options: Options = Options()
+
+
+def result_size(size: Any, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Any:
+    """Along one axis of a convolution, from ints or `Expression`s."""
+    return (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from precast_build.architectures import Architecture
 from precast_build.emit.launch import Launch
+from precast_build.expression import Expression, combine
 from precast_build.routines.problem import Case, Routine
 from precast_build.tune.space import Candidate
 
@@ -25,6 +26,7 @@ class Module:
     scratch: str = "0"  # bytes; a variant's programs share the largest
     flags: tuple[str, ...] = ()  # for nvcc
     instruction: str | None = None  # a matrix instruction that the cubin must contain
+    waits: bool = False  # for the previous kernel, before any access: so it may start early
 
 
 class Program(Protocol):
@@ -50,6 +52,7 @@ class Variant:
     programs: tuple[Program, ...] = ()  # launched in order
     constants: tuple[tuple[str, int], ...] = ()  # further names in the programs' expressions
     matmul: Candidate | None = None  # instead of programs: a plan of the dense family
+    group: str = ""  # shared by variants that differ only in how they split K
 
 
 class Source(Protocol):
@@ -58,7 +61,13 @@ class Source(Protocol):
     def candidates(
         self, routine: Routine, case: Case, architecture: Architecture
     ) -> Sequence[Variant]:
-        """What is worth measuring. The planner drops the unfit, and ranks by cost."""
+        """What may serve the case. The planner drops the unfit, and ranks by cost."""
 
     def general(self, routine: Routine, architecture: Architecture) -> Sequence[Variant]:
         """The few that ship whatever wins, so that sizes outside the cases work."""
+
+
+def cluster_processors(architecture: Architecture, blocks: int) -> Any:
+    """For a cost: the SMs that clusters of this many blocks can fill."""
+    share = Expression("processors") * architecture.usable_processors(blocks)
+    return combine("max", share // architecture.processors, 1)

@@ -100,20 +100,33 @@ def schedules(format: Format, architecture: Architecture, search: str) -> tuple[
     """A minimal or basic search's all ship. On Hopper a full search adds specialists."""
     format = matmul_format(format, architecture)
 
-    def fitted(names: str, limits: Architecture = architecture) -> list[Schedule]:
-        return [s for name in names.split() if (s := _fit(format, Schedule.parse(name), limits))]
+    def fitted(wanted: list[Schedule], limits: Architecture = architecture) -> list[Schedule]:
+        return [fit for schedule in wanted if (fit := _fit(format, schedule, limits))]
 
     if "wgmma" not in architecture.templates:
         # The same code must also run on the later cards with the least shared memory.
         smallest = replace(architecture, shared_memory=SMALLEST_SHARED_MEMORY)
-        names = _PORTABLE_MINIMAL if search == "minimal" else _PORTABLE
-        if Layout(format).promotes:  # two sets of sums leave room for only one tile of 64 tokens
-            names = names.replace("m64_n32x4", "m64_n16x8").replace("m64_n32x8", "m32_n32x4")
-        return tuple(fitted(names, smallest))
+        portable = _parse(_PORTABLE_MINIMAL if search == "minimal" else _PORTABLE)
+        if Layout(format).promotes:
+            portable = [_with_half_the_sums(schedule) for schedule in portable]
+        return tuple(fitted(portable, smallest))
     if search == "minimal":
-        return tuple(fitted(_HOPPER_MINIMAL))
-    found = fitted(_HOPPER_BASIC) + fitted(_HOPPER_LARGEST)[:1]
-    return tuple(dict.fromkeys(found + fitted(_HOPPER_FULL * (search == "full"))))
+        return tuple(fitted(_parse(_HOPPER_MINIMAL)))
+    found = fitted(_parse(_HOPPER_BASIC)) + fitted(_parse(_HOPPER_LARGEST))[:1]
+    return tuple(dict.fromkeys(found + fitted(_parse(_HOPPER_FULL * (search == "full")))))
+
+
+def _parse(names: str) -> list[Schedule]:
+    return [Schedule.parse(name) for name in names.split()]
+
+
+def _with_half_the_sums(schedule: Schedule) -> Schedule:
+    """A warp that keeps two sets of sums has no room for 64 tokens by 32 rows."""
+    if schedule.tokens < 64:
+        return schedule
+    if schedule.row_warps < 8:
+        return replace(schedule, warp_tiles=1, row_warps=8)
+    return replace(schedule, tokens=32, row_warps=4)
 
 
 def is_specialist(format: Format, schedule: Schedule, architecture: Architecture) -> bool:

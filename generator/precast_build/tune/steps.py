@@ -30,7 +30,7 @@ def write_candidates(catalog: Catalog, architecture: Architecture, top: int, pat
         for problem, search in searches(catalog).items()
         if not is_refused(problem.format, architecture)
     }
-    write_atomically(path, build_candidates(architecture, candidates))
+    write_atomically(path, build_candidates(architecture, candidates, catalog.routines, top))
 
 
 def merge(results: Sequence[Path], database: Path) -> None:

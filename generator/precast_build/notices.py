@@ -1,0 +1,21 @@
+"""The licences that must travel with a pack's kernels."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from precast_build.emit import toolchain
+from precast_build.files import write_atomically
+from precast_build.pack import read_description
+
+_CUTLASS = "LICENSE.cutlass.txt"
+
+
+def write_notices(pack: bytes, folder: Path) -> None:
+    """Also removes the notice of an earlier pack, since a build folder may be used again."""
+    routines = read_description(pack)["routines"]
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(item["source"] == "cutlass" for routine in routines for item in routine["variants"]):
+        write_atomically(folder / _CUTLASS, toolchain.tvm_file(f"licenses/{_CUTLASS}").read_bytes())
+    else:
+        (folder / _CUTLASS).unlink(missing_ok=True)

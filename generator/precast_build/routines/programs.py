@@ -1,0 +1,167 @@
+"""Emits and compiles the variants of routines, and plans around those that cannot be built."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from precast_build.emit import compiler, toolchain
+from precast_build.emit.launch import Launch
+from precast_build.errors import BuildError
+from precast_build.routines import templates
+from precast_build.routines.plan import Plan
+from precast_build.routines.variant import Module, Program, Variant
+from precast_build.toml_values import unique
+from precast_build.tune.database import RoutineRecord
+
+Target = tuple[Program, str]  # with an architecture's name
+
+
+class Compiled(NamedTuple):
+    module: Module
+    cubin: bytes
+
+
+@dataclass
+class Built:
+    plans: list[Plan]
+    programs: dict[Target, Compiled | BuildError] = field(default_factory=dict)
+    matmuls: dict[compiler.Target, compiler.Compiled] = field(default_factory=dict)
+
+    def compiled(self, plan: Plan, variant: Variant) -> list[Compiled]:
+        """Raises the error of a program that could not be built."""
+        found = []
+        for program in variant.programs:
+            if isinstance(result := self.programs[program, plan.architecture.name], BuildError):
+                raise result
+            found.append(result)
+        return found
+
+    def hash(self, plan: Plan, variant: Variant) -> str:
+        """Of all that decides its speed, except the compiler."""
+        if variant.matmul:
+            source = self.matmuls[_matmul_target(plan, variant)].emitted.source_hash
+            return compiler.digest(source, str(variant.matmul.split))[:16]
+        modules = [asdict(item.module) for item in self.compiled(plan, variant)]
+        return compiler.digest(json.dumps([modules, variant.constants]))[:16]
+
+    def is_current(self, plan: Plan, record: RoutineRecord) -> bool:
+        (variant,) = (item for item in plan.variants() if item.name == record.variant)
+        ours = self.hash(plan, variant), toolchain.compiler_version()
+        return (record.source, record.compiler) == ours
+
+
+def build_plans(plans: Sequence[Plan]) -> Built:
+    """The next best takes the place of a variant that fails, until a case has none left."""
+    built = Built(list(plans))
+    while True:
+        wanted = [(plan, variant) for plan in built.plans for variant in plan.variants()]
+        targets = [(p, plan.architecture.name) for plan, v in wanted for p in v.programs]
+        built.programs |= compile_programs(t for t in targets if t not in built.programs)
+        if matmuls := [_matmul_target(plan, v) for plan, v in wanted if v.matmul]:
+            built.matmuls |= compiler.compile_all(matmuls, {kernel for kernel, _ in matmuls})
+        failures = [_failures(built, plan) for plan in built.plans]
+        if not any(failures):
+            return built
+        built.plans = [
+            replace(plan, failures={**plan.failures, **new}) if new else plan
+            for plan, new in zip(built.plans, failures, strict=True)
+        ]
+
+
+def _matmul_target(plan: Plan, variant: Variant) -> compiler.Target:
+    assert variant.matmul
+    return templates.target(plan.routine.identity.dtype, variant.matmul, plan.architecture)
+
+
+def _failures(built: Built, plan: Plan) -> dict[str, str]:
+    failures = {}
+    for variant in plan.variants():
+        if variant.matmul and _matmul_target(plan, variant) not in built.matmuls:
+            failures[variant.name] = f"{variant.name} compiles to slow code"
+        try:
+            built.compiled(plan, variant)
+        except BuildError as error:
+            failures[variant.name] = str(error)
+    return failures
+
+
+def compile_programs(targets: Iterable[Target]) -> dict[Target, Compiled | BuildError]:
+    """A program that fails is reported, and has its error in place of a cubin."""
+    wanted = unique(targets)
+    if not wanted:
+        return {}
+    modules = _emit_all(unique(program for program, _ in wanted))
+    # Programs that differ only in their launches have one cubin.
+    paths, jobs = {}, {}
+    for program, architecture in wanted:
+        if isinstance(module := modules[program], Module):
+            path = compiler.cubin_path(module.source, architecture, module.flags)
+            paths[program, architecture] = path
+            jobs.setdefault(path, (path, program.name, module, architecture))
+    cubins: dict[Path, bytes | BuildError] = {
+        path: cubin for path in jobs if (cubin := compiler.read_entry(path))
+    }
+    compiler.report(f"{len(jobs)} programs for routines, {len(cubins)} of them cached")
+    missing = [job for path, job in jobs.items() if path not in cubins]
+    cubins |= {job[0]: out for job, out in compiler.on_every_core(_compile, missing, "compiled")}
+
+    def result(target: Target) -> Compiled | BuildError:
+        if isinstance(module := modules[target[0]], BuildError):
+            return module
+        cubin = cubins[paths[target]]
+        return cubin if isinstance(cubin, BuildError) else Compiled(module, cubin)
+
+    return {target: result(target) for target in wanted}
+
+
+def emit(program: Program) -> Module:
+    if (module := _cached_module(program)) is None:
+        module = program.emit()
+        compiler.write_entry(_module_path(program), json.dumps(asdict(module)).encode())
+    return module
+
+
+def _emit_all(programs: Sequence[Program]) -> dict[Program, Module | BuildError]:
+    modules: dict[Program, Module | BuildError] = {
+        program: module for program in programs if (module := _cached_module(program))
+    }
+    missing = [(program,) for program in programs if program not in modules]
+    return modules | {job[0]: out for job, out in compiler.on_every_core(_emit, missing, "emitted")}
+
+
+def _module_path(program: Program) -> Path:
+    key = compiler.digest(importlib.metadata.version("apache-tvm"), program.name, program.recipe())
+    return compiler.cache_folder() / "sources" / f"{key}.json"
+
+
+def _cached_module(program: Program) -> Module | None:
+    if (entry := compiler.read_entry(_module_path(program))) is None:
+        return None
+    module = Module(**(fields := json.loads(entry)))
+    launches = [Launch.from_json(launch) for launch in fields["launches"]]
+    return replace(module, launches=launches, flags=tuple(module.flags))
+
+
+def _emit(program: Program) -> Module | BuildError:
+    try:
+        return emit(program)
+    except BuildError as error:
+        compiler.report(f"left out {program.name}: {error}")
+        return error
+
+
+def _compile(path: Path, name: str, module: Module, architecture: str) -> bytes | BuildError:
+    try:
+        cubin = toolchain.compile_cubin(
+            name, module.source, architecture, module.instruction, module.flags, allows_stack=True
+        )
+    except BuildError as error:
+        compiler.report(f"left out {name}: {error}")
+        return error
+    compiler.write_entry(path, cubin)
+    return cubin
