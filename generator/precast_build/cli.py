@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from precast_build import expression, formats_page
+from precast_build import exported, expression, formats_page
 from precast_build.architectures import ARCHITECTURES
 from precast_build.build import build_pack, plan_families, plan_routines, with_templates
 from precast_build.catalog import DEFAULT_CATALOG, Catalog, load_catalog, render_catalog
@@ -30,6 +30,15 @@ DEFAULT_TOP = 6
 
 
 def _catalog(arguments: argparse.Namespace) -> None:
+    if arguments.model.lower().endswith(exported.SUFFIX):
+        if arguments.format or arguments.activation or arguments.tp != [1]:
+            raise BuildError("--format, --activation and --tp are for a config: leave them out")
+        text, account = exported.catalog_for_program(Path(arguments.model), arguments.sizes)
+        write_atomically(arguments.output, text.encode())
+        print(account)
+        return
+    if arguments.sizes:
+        raise BuildError(f"--sizes is for a {exported.SUFFIX} program: leave it out")
     formats, activations = (
         [name.strip() for names in option for name in names.split(",")]
         for option in (arguments.format, arguments.activation)
@@ -164,7 +173,14 @@ def _parser() -> argparse.ArgumentParser:
     default_database = Path(os.environ.get("PRECAST_DATABASE") or DEFAULT_DATABASE)
 
     catalog = command(_catalog, "write a catalog for a model")
-    catalog.add_argument("model", help="a Hugging Face folder, id or config.json")
+    catalog.add_argument("model", help="a Hugging Face folder, id or config.json, or a .pt2")
+    catalog.add_argument(
+        "--sizes",
+        type=exported.parse_sizes,
+        action="append",
+        default=[],
+        help="of a program's dynamic axis, such as input_ids.0=1,8,32",
+    )
     catalog.add_argument("--format", action="append", default=[], help="such as int4_g128")
     catalog.add_argument("--activation", action="append", default=[], help="such as int8")
     catalog.add_argument("--tp", type=_positives, default=[1], help="such as 1,2,4,8")

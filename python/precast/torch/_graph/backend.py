@@ -1,0 +1,48 @@
+"""What `torch.compile(backend="precast")` calls for each graph. It compiles nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from precast._errors import InputError
+from precast.torch._graph.analysis import Analysis
+from precast.torch._graph.rewriting import rewrite
+from precast.torch._graph.tally import Leftovers, tally_of_caller
+from precast.torch._graph.values import example, expression
+
+
+def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    if settings:
+        raise InputError(
+            f"the precast backend takes no {' or '.join(settings)}: leave that out. "
+            "For CUDA graphs, capture the compiled model with torch.cuda.graph"
+        )
+    placeholders = module.graph.find_nodes(op="placeholder")
+    pairs = zip(placeholders, inputs, strict=True)
+    rewritten = rewrite(Analysis(module.graph, [n for n, given in pairs if _is_weight(n, given)]))
+    forward = GraphModule(module, rewritten.graph).forward
+    symbols = {
+        index: expression(example(node))
+        for index, node in enumerate(placeholders)
+        if isinstance(example(node), torch.SymInt)
+    }
+    leftovers = Leftovers(rewritten.left, tuple(symbols.values()))
+
+    def run(*arguments: Any) -> Any:
+        outcomes: list[Any] = []
+        results = forward(outcomes, *arguments)
+        sizes = tuple([arguments[index] for index in symbols])
+        tally_of_caller().add(outcomes, leftovers, sizes)
+        return results
+
+    return run
+
+
+def _is_weight(node: Node, given: Any) -> bool:
+    """Dynamo names an input after the path to it, and marks those of modules as static."""
+    is_static = "_dynamo_static_input_type" in node.meta.get("tensor_dict", {})
+    return isinstance(given, torch.nn.Parameter) or (is_static and "_buffers_" in node.name)

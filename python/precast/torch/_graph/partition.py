@@ -1,0 +1,103 @@
+"""Runs one match of a compiled graph: on a kernel if a pack has one, and otherwise in PyTorch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.fx import Graph, GraphModule
+
+from precast.torch._graph.analysis import Analysis
+from precast.torch._graph.tasks import Kernel, Match, Problem, Unfit
+from precast.torch._graph.values import Values, example, is_tensor, shape_of
+
+_MOST_NUMBERS = 16  # sets of them that one partition tries, since each makes another routine
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """What became of some operators, at one set of sizes."""
+
+    operators: str
+    problem: Problem | None
+    flops: int
+    kernel: Kernel | None = None
+    reason: str = ""
+
+
+class Partition:
+    __name__ = "partition"  # in the graph's code
+
+    def __init__(self, match: Match, analysis: Analysis) -> None:
+        self.match = match
+        names = (analysis.operators[node].name for node in match.nodes)
+        self.operators = " ".join(name for name in names if name != "identity")
+        self._inputs = inputs = match.inputs
+        self._numbers = [index for index, node in enumerate(inputs) if not is_tensor(node)]
+        # Dynamo's guards hold the strides of a graph's inputs, and their sizes unless symbolic.
+        self._varying = [
+            index
+            for index, node in enumerate(inputs)
+            if is_tensor(node) and not (node.op == "placeholder" and _is_static(node))
+        ]
+        self._outcomes: dict[Any, Outcome] = {}
+        self._numbers_seen: set[tuple[Any, ...]] = set()
+
+    def __call__(self, log: list[Outcome], *arguments: Any) -> Tensor:
+        values = dict(zip(self._inputs, arguments, strict=True))
+        key = (
+            tuple([(arguments[i].shape, arguments[i].stride()) for i in self._varying]),
+            self._numbers_key(arguments) if self._numbers else (),
+        )
+        if (outcome := self._outcomes.get(key)) is None:
+            outcome = self._outcomes[key] = self._decide(values, is_steady=key[1] is not None)
+        log.append(outcome)
+        if outcome.kernel is None:
+            return self._original(*arguments)
+        return outcome.kernel.run(values)
+
+    def _numbers_key(self, arguments: tuple[Any, ...]) -> tuple[str, ...] | None:
+        numbers = tuple([repr(arguments[index]) for index in self._numbers])  # 0.0 is not -0.0
+        if len(self._numbers_seen) < _MOST_NUMBERS:
+            self._numbers_seen.add(numbers)
+        return numbers if numbers in self._numbers_seen else None
+
+    def _decide(self, values: Values, *, is_steady: bool) -> Outcome:
+        problem, flops = None, self.match.flops(values)
+        try:
+            if not is_steady:
+                raise Unfit("one of its numbers keeps changing: pass it as a tensor")
+            _check_plain(values)
+            task = self.match.task(values)
+            problem = task.problem
+            return Outcome(self.operators, problem, flops, task.bind(values))
+        except Unfit as reason:
+            return Outcome(self.operators, problem, flops, reason=str(reason))
+
+    @functools.cached_property
+    def _original(self) -> Callable[..., Tensor]:
+        graph = Graph()
+        copies = {node: graph.placeholder(node.name) for node in self._inputs}
+        for node in self.match.nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(copies[self.match.nodes[-1]])
+        return GraphModule(nn.Module(), graph).forward  # type: ignore[no-any-return]
+
+
+def _is_static(node: Any) -> bool:
+    strides = example(node).stride()
+    return all(isinstance(size, int) for size in (*shape_of(node), *strides))
+
+
+def _check_plain(values: Values) -> None:
+    """Tracing shows neither of these, though Dynamo compiles again when they change."""
+    tensors = (value for value in values.values() if isinstance(value, Tensor))
+    if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
+        raise Unfit("it works on a subclass of Tensor")
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        raise Unfit("it runs under forward-mode differentiation or a torch.func transform")

@@ -1,0 +1,109 @@
+"""A match is a piece of a graph. A task is what it comes to for one set of sizes and strides."""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from precast.torch import _routines
+from precast.torch._graph.layouts import Order, dense_strides
+from precast.torch._graph.values import Values
+
+_MOST_ELEMENTS = 2**31 - 1
+
+
+class Unfit(Exception):
+    """Says why some nodes stay in PyTorch."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a catalog would list."""
+
+    identity: dict[str, Any]
+    case: dict[str, Any]
+    dynamic: tuple[str, ...] = ()  # a chain's sizes that vary between calls
+
+
+@dataclass(frozen=True)
+class Kernel:
+    run: Callable[[Values], Tensor]
+    variant: str
+    source: str
+    origin: str
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    problem: Problem
+    shape: tuple[int, ...]  # the result's, as are the order and the type
+    order: Order
+    dtype: torch.dtype
+
+    @abstractmethod
+    def bind(self, values: Values) -> Kernel:
+        """Raises Unfit if no pack covers it."""
+
+    def allocator(self, device: torch.device) -> Callable[[], Tensor]:
+        strides = dense_strides(self.shape, self.order)
+        return functools.partial(
+            torch.empty_strided, self.shape, strides, dtype=self.dtype, device=device
+        )
+
+
+@dataclass(frozen=True)
+class Match(ABC):
+    nodes: tuple[Node, ...]  # in the graph's order; only the last is read from outside
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Node, ...]:
+        read = (item for node in self.nodes for item in node.all_input_nodes)
+        return tuple(dict.fromkeys(item for item in read if item not in self.nodes))
+
+    @abstractmethod
+    def task(self, values: Values) -> Task:
+        """Reads only the sizes, strides and types of tensors. Raises Unfit."""
+
+    def flops(self, values: Values) -> int:
+        return 0
+
+
+def check_counts(*shapes: tuple[int, ...]) -> None:
+    counts = [math.prod(shape) for shape in shapes]
+    if min(counts) == 0:
+        raise Unfit("a tensor is empty")
+    if max(counts) > _MOST_ELEMENTS:
+        raise Unfit("a tensor has 2**31 elements or more")
+
+
+def call_for(problem: Problem, device: torch.device) -> Any:
+    routine = _routines.find(problem.identity, device)
+    if routine is None and device.type == "cpu":
+        return _Reference(problem)
+    if routine is None:
+        raise Unfit("no installed pack has this routine for the device: build its catalog")
+    if (call := routine.bind(problem.case)) is None:
+        raise Unfit("no kernel of the installed routine fits these sizes: build its catalog")
+    return call
+
+
+class _Reference:
+    """A `Call` for the CPU."""
+
+    variant, source, origin, layout = "torch", "cpu", "reference", None
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+
+    def __call__(self, y: Tensor, **operands: Tensor | None) -> None:
+        result = _routines.reference(self._problem.identity, self._problem.case, **operands)
+        y.copy_(result.view(y.shape))
