@@ -69,6 +69,7 @@ class Registers:
         if layout.promotes:
             return (tiles + 1) * tile_sums + (4 * tiles if layout.is_raw else 20) + 24 + extra
         extra += 4 * (tile_sums >= 64)  # for the longer epilogue
+        extra += 8 * (tile_sums > 64 and not schedule.reduces)  # and its loops
         return tiles * (tile_sums + (8 if layout.is_raw else 40)) + 24 + extra
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from precast_build.kernels.templates.position import Position, at_token
 
 BLOCKS_PER_WARP_OF_TOKENS = WARP // TOKEN_BLOCK
 TILES_PER_WARP_OF_ROWS = WARP // TILE_ROWS
+RUN_BLOCKS = 8
 
 
 class RowTerms(NamedTuple):
@@ -29,9 +31,16 @@ def _pairs(sums: list[Value]) -> list[list[Value]]:
     return [sums[first + odd : first + 4 : 2] for first in range(0, len(sums), 4) for odd in (0, 1)]
 
 
-def _move_up(registers: list[Value], places: int) -> None:
-    for target, source in zip(registers, registers[places:], strict=False):
-        ir.assign(target, source)
+@contextmanager
+def _in_turn(name: str, registers: list[Value], size: int) -> Iterator[Value]:
+    """A loop that brings each `size` registers to the front, since they cannot be indexed."""
+    if len(registers) <= size:
+        yield 0
+        return
+    with ir.repeat(name, ceil_div(len(registers), size)) as turn:
+        yield turn
+        for target, source in zip(registers, registers[size:], strict=False):
+            ir.assign(target, source)
 
 
 class Output:
@@ -165,16 +174,17 @@ class Output:
         return ir.all_of(ir.equal(self._misalignment(), 0), usual_type, no_epilogue)
 
     def _write_in_a_loop(self, corner: Position, sums: Sums) -> None:
-        """Writes the first few token blocks of the first tile, and then moves the others up."""
-        blocks = len(sums[0]) // 4
-        at_once = BLOCKS_PER_WARP_OF_TOKENS if blocks > 8 else 1
-        with ir.repeat("tile", len(sums)) as tile:
+        """In runs of token blocks, so that few registers move for each batch."""
+        front = sums[0]
+        at_once = 2 if len(front) > 4 * RUN_BLOCKS else 1  # more would spill
+        with _in_turn("tile", list(chain.from_iterable(sums)), len(front)) as tile:
             terms = self._terms_of(tile)
-            with ir.repeat("batch", ceil_div(blocks, at_once)) as batch:
-                at = self._moved(corner, tile, batch * at_once, plain=False)
-                self._write_any(at, terms, sums[0][: 4 * at_once])
-                _move_up(sums[0], 4 * at_once)
-            _move_up([total for tile_sums in sums for total in tile_sums], len(sums[0]))
+            with (
+                _in_turn("run", front, 4 * RUN_BLOCKS) as run,
+                _in_turn("batch", front[: 4 * RUN_BLOCKS], 4 * at_once) as batch,
+            ):
+                at = self._moved(corner, tile, run * RUN_BLOCKS + batch * at_once, plain=False)
+                self._write_any(at, terms, front[: 4 * at_once])
 
     def _finished_pairs(
         self, at: Position, terms: list[RowTerms], sums: list[Value], plain: bool
