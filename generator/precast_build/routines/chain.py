@@ -92,7 +92,7 @@ def parse(inputs: Sequence[str], steps: Sequence[str], dtype: str) -> Chain:
     for position, text in enumerate(steps):
         try:
             parsed.append(_parse_step(text, len(shapes)))
-            shapes.append(_result_shape(parsed[-1], shapes))
+            shapes.append(result_shape(parsed[-1], shapes))
         except BuildError as error:
             raise BuildError(f"steps[{position}]: {text!r} {error}") from None
     used = {number for step in parsed for number in step.values}
@@ -148,7 +148,7 @@ def _parse_argument(word: str, kind: str) -> Value | float | None:
     return None
 
 
-def _result_shape(step: Step, shapes: Sequence[Shape]) -> Shape:
+def result_shape(step: Step, shapes: Sequence[Shape]) -> Shape:
     first, *others = (shapes[number] for number in step.values)
     if step.operation in REDUCTIONS:
         return (*first[:-1], 1)
