@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,10 +24,10 @@ class Vectors(dlight.ScheduleRule):  # type: ignore[misc]
 
     def apply(self, function: Any, target: Any, tunable: bool) -> Any:
         schedule = s_tir.Schedule(function)
-        *loads, result = _inline(schedule, keep_loads=True, keep_scalars=False)
+        *loads, result = _inline(schedule, lambda stage: _is_load(schedule.get(stage)))
         store = schedule.cache_write(result, 0, "local")
         rows, columns = schedule.get_loops(store)
-        vectors, lanes = schedule.split(columns, [None, self.vector])
+        vectors, _ = schedule.split(columns, [None, self.vector])
         block, thread = schedule.split(schedule.fuse(rows, vectors), [None, self.threads])
         for stage in (result, *loads):
             schedule.compute_at(stage, thread, preserve_unit_loops=True, index=0)
@@ -49,7 +50,7 @@ class Rows(dlight.ScheduleRule):  # type: ignore[misc]
 
     def apply(self, function: Any, target: Any, tunable: bool) -> Any:
         schedule = s_tir.Schedule(function)
-        stages = _inline(schedule, keep_loads=self.resident, keep_scalars=True)
+        stages = _inline(schedule, lambda stage: self._keeps(schedule, stage))
         loads = [stage for stage in stages if _is_load(schedule.get(stage))]
         if self.resident:
             stages.append(schedule.cache_write(stages[-1], 0, "local"))
@@ -69,6 +70,11 @@ class Rows(dlight.ScheduleRule):  # type: ignore[misc]
         for stage in dict.fromkeys([*wide, store]):
             self._share(schedule, stage, is_copy=self.resident and stage in (*loads, store))
         return schedule
+
+    def _keeps(self, schedule: Any, stage: Any) -> bool:
+        block = schedule.get(stage)
+        is_reused = _is_load(block) or len(schedule.get_consumers(stage)) > 1
+        return _is_scalar(block) or _is_reduction(block) or (self.resident and is_reused)
 
     def _share(self, schedule: Any, stage: Any, is_copy: bool) -> None:
         columns = schedule.get_loops(stage)[-1]
@@ -98,19 +104,13 @@ def _is_scalar(block: Any) -> bool:
     return is_one(block.iter_vars[-1].dom.extent)
 
 
-def _inline(schedule: Any, keep_loads: bool, keep_scalars: bool) -> list[Any]:
+def _inline(schedule: Any, keep: Callable[[Any], bool]) -> list[Any]:
     """Returns the stages that remain. All but the last write to registers."""
     *stages, last = schedule.get_child_blocks(schedule.get_sblock("root"))
-    kept = []
+    kept = list(filter(keep, stages))
     for stage in stages:
-        block = schedule.get(stage)
-        if (
-            _is_reduction(block)
-            or (keep_loads and _is_load(block))
-            or (keep_scalars and _is_scalar(block))
-        ):
+        if stage in kept:
             schedule.set_scope(stage, 0, "local")
-            kept.append(stage)
         else:
             schedule.compute_inline(stage)
     return [*kept, last]
