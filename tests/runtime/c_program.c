@@ -49,11 +49,18 @@ int main(int argc, char** argv) {
   const precast_tensor y = {AT(5), y_shape, NULL, 2, PRECAST_BFLOAT16};
   precast_matmul_args args = {.struct_size = sizeof args, .x = &x};
   if (MISTAKE("version 1")) shrink(&args, 64);
+  if (MISTAKE("version 2")) shrink(&args, 72);
+  const precast_tensor operand = {AT(8), y_shape, NULL, 2, PRECAST_BFLOAT16};
+  if (MISTAKE("gated")) args.epilogue = PRECAST_SILU;
+  if (MISTAKE("function")) args.epilogue = PRECAST_HARDSWISH + 1;
+  if (MISTAKE("gated") || MISTAKE("two operands")) args.gate = &operand;
+  if (MISTAKE("two operands") || MISTAKE("residual as workspace")) args.residual = &operand;
   check(precast_workspace_bytes(plan, &args, &args.workspace_bytes));
   printf("%zu %zu\n", precast_prepared_bytes(plan), args.workspace_bytes);
   x.data = AT(4); /* the query needs no memory yet */
   args.workspace_bytes -= MISTAKE("small workspace");
   args.workspace = MISTAKE("shared workspace") ? AT(4) : AT(6);
+  if (MISTAKE("residual as workspace")) args.workspace = operand.data;
   args.prepared = prepare.prepared;
   args.y = &y;
   args.stream = (void*)7;

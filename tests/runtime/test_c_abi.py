@@ -11,7 +11,7 @@ from precast_build.kernels.layout import Layout
 from support.machine import HOPPER
 from support.tuning import FORMAT
 
-CODES, SCALES, PREPARED, X, Y, WORKSPACE = (index << 40 for index in range(1, 7))
+CODES, SCALES, PREPARED, X, Y, WORKSPACE, ZEROS, OPERAND = (index << 40 for index in range(1, 9))
 INPUT_ERROR, UNSUPPORTED_ERROR, DRIVER_ERROR, PACK_ERROR, INTERNAL_ERROR = 1, 2, 3, 4, 5
 
 
@@ -51,10 +51,17 @@ def test_it_prepares_and_multiplies(machine, program, n, k, m):
     )
 
 
-def test_a_program_that_was_built_with_the_first_header(machine, program):
+def test_an_epilogue_reaches_the_kernel(machine, program):
+    assert machine.run(program, 100, 256, 3, "gated").returncode == 0
+    values = machine.launches()[-1].values("epilogue", "operand_kind", "operand", "operand_stride")
+    assert values == (4, 2, OPERAND, 200)
+
+
+@pytest.mark.parametrize("version", ["version 1", "version 2"])
+def test_a_program_that_was_built_with_an_older_header(machine, program, version):
     """Its structs end sooner, and whatever follows them must not be read."""
     new = machine.run(program, 100, 250, 3), machine.launches()
-    old = machine.run(program, 100, 250, 3, "version 1"), machine.launches()
+    old = machine.run(program, 100, 250, 3, version), machine.launches()
     assert (old[0].returncode, old[0].stdout, old[1]) == (0, new[0].stdout, new[1])
     assert [launch.role for launch in old[1][-2:]] == ["gather", "matmul"]
 
@@ -82,6 +89,9 @@ def test_it_is_told_what_workspace_to_bring(machine, program):
         ((100, 250, 3, "alignment"), INPUT_ERROR, "prepared is null or unaligned"),
         ((100, 250, 3, "small workspace"), INPUT_ERROR, "has 1535 bytes: pass the 1536"),
         ((100, 250, 3, "shared workspace"), INPUT_ERROR, "workspace overlaps an argument"),
+        ((100, 250, 3, "residual as workspace"), INPUT_ERROR, "workspace overlaps an argument"),
+        ((100, 250, 3, "function"), INPUT_ERROR, "epilogue is 7: pass a precast_epilogue"),
+        ((100, 250, 3, "two operands"), INPUT_ERROR, "residual and gate are both given"),
     ],
 )
 def test_a_mistake_gives_a_status_and_a_message(machine, program, arguments, status, message):

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from precast._bench.trial import REPEATS
 from precast_build.build import plan_families, searches
 from precast_build.catalog import load_catalog
 from precast_build.emit import toolchain
@@ -70,6 +71,9 @@ def test_check_runs_every_kernel_for_the_card(machine, gpu, architecture):
     launches = machine.launches()
     assert {launch.name for launch in launches} == shipped
     assert {launch.device for launch in launches} == {1}
+    products = [item for item in launches if item.role == "matmul"]
+    fused = [item for item in products if all(item.values("epilogue", "operand"))]
+    assert len(fused) == REPEATS * len(lines)
 
 
 @pytest.mark.parametrize(

@@ -163,6 +163,57 @@ def test_opcheck(case, device):
         torch.library.opcheck(OPERATOR, arguments, options, test_utils=checks)
 
 
+@pytest.mark.parametrize("role", ["residual", "gate"])
+def test_an_operand_may_have_any_strides(device, role):
+    prepared = precast.torch.prepare(PLAIN.weight(), device)
+    ready, x = precast.prepare(PLAIN.weight(), device), floats(2, 3, K, device=device)
+    wide = floats(2, 3, 2 * N, device=device)
+    for operand in (
+        *(wide[..., N:], wide[..., ::2], wide[0, 0, :N].expand(2, 3, N), x[..., :N]),
+        *(floats(3, 2, N, device=device).transpose(0, 1), torch._neg_view(wide[..., :N])),
+    ):
+        epilogue = {"epilogue": "silu", role: operand}
+        expected = precast.matmul(x, ready, epilogue="silu", **{role: operand.contiguous() * 1})
+        assert_same(precast.torch.matmul(x, *prepared, **epilogue), expected)
+        assert_same(OPERATOR(x, *prepared, **epilogue), expected)
+    torch.library.opcheck(OPERATOR, (x, *prepared), {"epilogue": "gelu", role: wide[..., N:]})
+
+
+def test_a_gated_block_compiles_once_for_every_batch(device, backend):
+    prepared = precast.torch.prepare(PLAIN.weight(), device)
+
+    def block(x):
+        up = precast.torch.matmul(x, *prepared, residual=x[:, :N])
+        return precast.torch.matmul(x, *prepared, epilogue="silu", gate=up)
+
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=backend)
+    compiled(floats(2, K, device=device))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(compiled(x := floats(19, K, device=device)), block(x))
+
+
+def test_tracing_refuses_the_epilogues_that_a_call_would(device):
+    for place in (device, "meta"):
+        arguments = floats(3, K, device=place), *precast.torch.prepare(PLAIN.weight(), place)
+        operand = floats(3, N, device=place)
+        for epilogue, message in [
+            ({"epilogue": "tanh"}, "epilogue is 'tanh'"),
+            ({"residual": operand, "gate": operand}, "both given"),
+            ({"residual": operand[0]}, r"residual has shape \[48\]"),
+            ({"gate": operand.half()}, "gate is float16, but the result is bfloat16"),
+        ]:
+            with pytest.raises(precast.InputError, match=message):
+                precast.torch.matmul(*arguments, **epilogue)
+
+
+@pytest.mark.parametrize("role", ["residual", "gate"])
+def test_a_trainable_operand_is_refused_its_gradient(device, role):
+    arguments = floats(3, K, device=device), *precast.torch.prepare(PLAIN.weight(), device)
+    y = precast.torch.matmul(*arguments, **{role: floats(3, N, device=device).requires_grad_()})
+    with pytest.raises(precast.UnsupportedError, match="for inference only"):
+        y.sum().backward()
+
+
 def test_integer_and_float32_results(device, supported):
     codes = torch.randint(-128, 128, (N + 3, K), dtype=torch.int8)
     weight = QuantizedWeight.from_codes(codes[:N], dtype="int8")
