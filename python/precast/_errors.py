@@ -1,5 +1,8 @@
 """Precast's errors. Every message names the cause and the fix."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
 
 class PrecastError(Exception):
     """The base of every error that Precast raises."""
@@ -19,3 +22,17 @@ class DriverError(PrecastError):
 
 class PackError(PrecastError):
     """A kernel pack is damaged, or was written by a newer release."""
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    """Starts an error's message with where it arose, unless it starts so already."""
+    try:
+        yield
+    except PrecastError as error:
+        blame = f"{place}: "
+        raise type(error)(blame + str(error).removeprefix(blame)) from error.__cause__
+
+
+def blaming_layer(name: str) -> AbstractContextManager[None]:
+    return blaming(f"layer {name!r}")

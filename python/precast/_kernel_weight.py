@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from precast import _native
 from precast._errors import UnsupportedError
 from precast._formats import NF4_VALUES
 from precast._parts import GROUP_ARRAYS, Parts
-from precast._plans import Pack, WeightKind
+from precast._plans import DTYPE_CODES, Pack, WeightKind
 
 Arrays = dict[str, NDArray[Any]]  # under the names of precast_prepare_args
 
@@ -70,6 +71,16 @@ def arrays_of(parts: Parts) -> Arrays:
         "global_scale": parts.global_scale,
     }
     return {name: array for name, array in arrays.items() if array is not None}
+
+
+def lay_out(
+    plan: _native.Plan, arrays: Arrays, addresses: dict[str, int], target: int, stream: int
+) -> None:
+    """Queues the kernels that write the prepared weight at `target`.
+
+    `addresses` has each array's copy on the GPU, which must outlive those kernels.
+    """
+    plan.prepare(addresses, DTYPE_CODES[arrays["scales"].dtype.name], target, stream)
 
 
 def order_columns(

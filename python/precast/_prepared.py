@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 from precast import _driver
 from precast._activations import activation_name, check_pair, has_integer_sums
 from precast._errors import InputError, UnsupportedError
-from precast._kernel_weight import Arrays, for_kernels
-from precast._plans import DTYPE_CODES, Pack, Site, WeightKind, built_in_pack, shared_site
+from precast._kernel_weight import Arrays, for_kernels, lay_out
+from precast._plans import Pack, Site, WeightKind, built_in_pack, shared_site
 from precast._weights import QuantizedWeight
 
 _ALIGNMENT = 256
@@ -82,7 +82,7 @@ def prepare(
     kind = requested_kind(
         weight, activation, activation_group_size, batch_invariant, dependent_launch
     )
-    ordinal = _parse_device(device)
+    ordinal = parse_device(device)
     prepared = object.__new__(PreparedWeight)
     prepared._dtype = weight.dtype
     if ordinal is None:
@@ -91,7 +91,7 @@ def prepare(
     kind, arrays = for_kernels(weight._parts, kind, pack_in_use(), ordinal)
     prepared._kind, prepared._portable = kind, None
     prepared._site = shared_site(pack_in_use(), kind, ordinal)
-    prepared._buffer = _lay_out(arrays, prepared._site)
+    prepared._buffer = _in_new_buffer(arrays, prepared._site)
     prepared._address = prepared._buffer.address
     return prepared
 
@@ -133,7 +133,7 @@ def requested_kind(
     )
 
 
-def _lay_out(arrays: Arrays, site: Site) -> _driver.Buffer:
+def _in_new_buffer(arrays: Arrays, site: Site) -> _driver.Buffer:
     device = _driver.device(site.ordinal)
     stream = _driver.stream_of(device)
     sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values()]
@@ -144,23 +144,22 @@ def _lay_out(arrays: Arrays, site: Site) -> _driver.Buffer:
         addresses = dict(zip(arrays, starts, strict=True))
         for name, array in arrays.items():
             stream.upload(addresses[name], array)
-        scale_dtype = DTYPE_CODES[arrays["scales"].dtype.name]
-        site.plan.prepare(addresses, scale_dtype, buffer.address, stream.handle)
+        lay_out(site.plan, arrays, addresses, buffer.address, stream.handle)
         stream.synchronize()
     return buffer
 
 
-def _parse_device(device: Any) -> int | None:
+def parse_device(device: Any) -> int | None:
     """The GPU's ordinal, or None for the CPU."""
     text = str(device).lower()
     if text == "cpu":
         return None
     if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", text):
-        return int(match[1]) if match[1] else current_gpu()
+        return int(match[1]) if match[1] else _current_gpu()
     raise InputError(f"device {device!r} is not understood: pass 'cuda:0', 'cuda:1', ... or 'cpu'")
 
 
-def current_gpu() -> int:
+def _current_gpu() -> int:
     """torch may put off telling the driver which GPU it has made current."""
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():

@@ -21,7 +21,7 @@ from precast._bench import tolerance
 from precast._bench.operands import random_weight, random_x
 from precast._epilogues import FUNCTION_CODES, apply_function
 from precast._formats import group_count
-from precast._kernel_weight import arrays_of
+from precast._kernel_weight import arrays_of, lay_out
 from precast._parts import GROUP_ARRAYS, Parts
 from precast._plans import DTYPE_CODES, Pack, WeightKind
 
@@ -76,13 +76,13 @@ class Trial:
         self._weights = _driver.Buffer(self._device, copies * self._weight_bytes)
         rows = dict.fromkeys(GROUP_ARRAYS, group_count(self._kind.n, self._kind.block_rows))
         rows["codes"] = self._kind.n
+        arrays = arrays_of(period)
         sources = {
             name: self._repeated(np.atleast_2d(array), rows.get(name, 1))
-            for name, array in arrays_of(period).items()
+            for name, array in arrays.items()
         }
         addresses = {name: buffer.address for name, buffer in sources.items()}
-        scale_dtype = DTYPE_CODES[period.scales.dtype.name]
-        self.plan.prepare(addresses, scale_dtype, self._weights.address, self._stream.handle)
+        lay_out(self.plan, arrays, addresses, self._weights.address, self._stream.handle)
         self._stream.repeat(self._weights.address, self._weight_bytes, self._weights.size)
         self._stream.synchronize()
 

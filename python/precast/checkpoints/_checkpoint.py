@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from precast._errors import InputError, UnsupportedError
+from precast._errors import InputError, UnsupportedError, blaming, blaming_layer
 from precast._safetensors import as_path
 from precast._weights import QuantizedWeight
 from precast.checkpoints._activation import Activation
@@ -95,7 +95,7 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
             if f"{name}.weight" in self._tensors:
                 raise KeyError(f"{name} is not quantised in {self._path}")
             raise KeyError(name)
-        with blaming(f"layer {name!r}"):
+        with blaming_layer(name):
             yield Layer(name, self._tensors)
 
     def __contains__(self, name: object) -> bool:
@@ -113,11 +113,3 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
     def __repr__(self) -> str:
         method = self._reader.settings.method
         return f"<{method} checkpoint of {len(self)} layers at {str(self._path)!r}>"
-
-
-@contextmanager
-def blaming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, UnsupportedError) as error:
-        raise type(error)(f"{place}: {error}") from error.__cause__

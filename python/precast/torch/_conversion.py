@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
-from precast._errors import InputError, PrecastError
+from precast._errors import InputError, blaming_layer
 from precast.torch._blank import USUAL
 from precast.torch._linear import Linear
 
@@ -36,7 +35,7 @@ def quantize_model(
         return Linear.from_linear(model, dtype, group_size, device=device, **options)
     # Only names are held, so that each float layer is freed as it is replaced.
     for names in _convertible(model, patterns_of(skip)):
-        with blaming(names[0]):
+        with blaming_layer(names[0]):
             layer = Linear.from_linear(
                 model.get_submodule(names[0]), dtype, group_size, device=device, **options
             )
@@ -57,15 +56,6 @@ def is_skipped(name: str, patterns: tuple[str, ...]) -> bool:
 def replace_module(model: nn.Module, name: str, module: nn.Module) -> None:
     parent, _, child = name.rpartition(".")
     setattr(model.get_submodule(parent), child, module)
-
-
-@contextmanager
-def blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except PrecastError as error:
-        blame = f"layer {name!r}: "
-        raise type(error)(blame + str(error).removeprefix(blame)) from error.__cause__
 
 
 def _convertible(model: nn.Module, skip: tuple[str, ...]) -> list[list[str]]:

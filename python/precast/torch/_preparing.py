@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +13,8 @@ from numpy.typing import NDArray
 
 from precast import _prepared
 from precast._errors import InputError, UnsupportedError
-from precast._kernel_weight import Arrays, for_kernels
-from precast._plans import DTYPE_CODES, Site, WeightKind, shared_site
+from precast._kernel_weight import Arrays, for_kernels, lay_out
+from precast._plans import Site, WeightKind, shared_site
 from precast._weights import QuantizedWeight
 from precast.torch._binding import parts_of, site_of
 from precast.torch._layout import Form, Layout, kernels_for, parse_layout
@@ -47,7 +48,7 @@ def prepare(
     layout, arrays = _for_gpu(weight, request, device.index)
     site = shared_site(_prepared.pack_in_use(), layout.kind, device.index)
     tensor = torch.empty(site.plan.prepared_bytes(), dtype=torch.uint8, device=device)
-    _lay_out(arrays, site, tensor)
+    _fill(arrays, site, tensor)
     return tensor, str(layout)
 
 
@@ -67,7 +68,7 @@ def reload(tensor: torch.Tensor, layout: str, weight: QuantizedWeight) -> None:
         site = site_of(tensor, layout)
         new, arrays = _for_gpu(weight, request, site.ordinal)
         _check_same(old, new)
-        _lay_out(arrays, site, tensor)
+        _fill(arrays, site, tensor)
         return
     form = Form.of(weight._parts)
     _check_same(old, Layout(request, form=form))
@@ -77,18 +78,17 @@ def reload(tensor: torch.Tensor, layout: str, weight: QuantizedWeight) -> None:
 
 
 def resolve_device(device: Any) -> torch.device:
-    """With a GPU's index filled in."""
-    try:
+    """What `precast.prepare` takes, and torch's other names for devices. A GPU has its index."""
+    with suppress(RuntimeError, TypeError):  # `parse_device` says what is wrong
         device = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise InputError(
-            f"device {device!r} is not understood: pass 'cuda:0', 'cuda:1', ... or 'cpu'"
-        ) from error
-    if device.type in ("cpu", "meta"):
+    if isinstance(device, torch.device) and device.type != "cuda":
+        if device.type not in ("cpu", "meta"):
+            raise UnsupportedError(
+                f"there are no kernels for {device}: use an NVIDIA GPU, or 'cpu'"
+            )
         return torch.device(device.type)
-    if device.type != "cuda":
-        raise UnsupportedError(f"there are no kernels for {device}: use an NVIDIA GPU, or 'cpu'")
-    return torch.device("cuda", _prepared.current_gpu()) if device.index is None else device
+    ordinal = _prepared.parse_device(device)
+    return torch.device("cpu") if ordinal is None else torch.device("cuda", ordinal)
 
 
 def _for_gpu(weight: QuantizedWeight, request: WeightKind, ordinal: int) -> tuple[Layout, Arrays]:
@@ -96,7 +96,7 @@ def _for_gpu(weight: QuantizedWeight, request: WeightKind, ordinal: int) -> tupl
     return Layout(kind, kernels=kernels_for(kind, ordinal)), arrays
 
 
-def _lay_out(arrays: Arrays, site: Site, tensor: torch.Tensor) -> None:
+def _fill(arrays: Arrays, site: Site, tensor: torch.Tensor) -> None:
     """On the current stream, and so after whatever there still reads the old values."""
     with torch.cuda.device(tensor.device):
         if torch.cuda.is_current_stream_capturing():
@@ -106,8 +106,7 @@ def _lay_out(arrays: Arrays, site: Site, tensor: torch.Tensor) -> None:
         stream = torch.cuda.current_stream()
         staged = {name: _upload(array, tensor.device) for name, array in arrays.items()}
         addresses = {name: part.data_ptr() for name, part in staged.items()}
-        scale_dtype = DTYPE_CODES[arrays["scales"].dtype.name]
-        site.plan.prepare(addresses, scale_dtype, tensor.data_ptr(), stream.cuda_stream)
+        lay_out(site.plan, arrays, addresses, tensor.data_ptr(), stream.cuda_stream)
         stream.synchronize()
 
 

@@ -10,12 +10,13 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from precast._errors import InputError, UnsupportedError
+from precast._errors import InputError, UnsupportedError, blaming_layer
+from precast.integrations._fallback import declared_or_wide
 from precast.integrations.transformers._experts import Experts, projection_names
 from precast.integrations.transformers._plan import Piece, Plan
 from precast.integrations.transformers._sources import FloatSource, Source
 from precast.torch import Linear
-from precast.torch._conversion import blaming, replace_module
+from precast.torch._conversion import replace_module
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Filler:
             self._set(key, self.model.get_parameter(origin))
         for name in dict.fromkeys(plan.rearranged):
             assert isinstance(self.source, FloatSource)
-            with blaming(name):
+            with blaming_layer(name):
                 loaded, format = self.model.get_submodule(name), self.source.format
                 linear = Linear.from_linear(loaded, *format, device=self.device, **self.options)
             replace_module(self.model, name, linear)
@@ -67,7 +68,7 @@ class Filler:
     ) -> list[Linear]:
         """One for a matrix, or one for each expert of a stack."""
         source, options = self.source, dict(self.options)
-        with blaming(layer):
+        with blaming_layer(layer):
             weights, bias = source.weights(layer, transposed), source.bias(layer)
             if needs_bias and bias is None:
                 raise InputError("its bias is missing: check that the config fits the files")
@@ -92,18 +93,15 @@ class Filler:
                 if declared.scale is not None
                 else no_scales
             )
-            try:
-                return layers(
-                    scales, activation=declared.dtype, activation_group_size=declared.group_size
-                )
-            except UnsupportedError as error:  # such as FP8 before sm_89
-                try:
-                    unquantised = layers(no_scales)
-                except UnsupportedError:
-                    raise error from None
+
+            def warn(error: UnsupportedError) -> None:
                 if not isinstance(source, FloatSource):
                     source.keep_wide_activations(f"{layer}: {error}")
-                return unquantised
+
+            narrow = {"activation": declared.dtype, "activation_group_size": declared.group_size}
+            return declared_or_wide(
+                lambda: layers(scales, **narrow), lambda: layers(no_scales), warn
+            )
 
     def _dequantized(self, key: str, layer: str) -> nn.Parameter:
         name, _, parameter = key.rpartition(".")

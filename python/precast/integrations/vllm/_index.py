@@ -8,11 +8,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from precast._errors import InputError, UnsupportedError
+from precast._errors import InputError, UnsupportedError, blaming_layer
 from precast._parts import Parts
 from precast._safetensors import DTYPES, Entry
 from precast.checkpoints._activation import Activation
-from precast.checkpoints._checkpoint import READERS, blaming
+from precast.checkpoints._checkpoint import READERS
 from precast.checkpoints._settings import Settings
 from precast.checkpoints._tensors import Layer, TensorSource
 
@@ -102,7 +102,7 @@ class Index:
             for name, array in arrays.items()
         }
         arrived = Layer(layer, _Tensors(entries, arrays))
-        with blaming(f"layer {layer!r}"):
+        with blaming_layer(layer):
             parts = self._reader.read(arrived)
             parts.check_values()
             return parts, self._reader.activation(arrived)

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from precast._errors import InputError, UnsupportedError
+from precast._errors import InputError, blaming_layer
 from precast._host import to_numpy
 from precast._slicing import take_columns, take_rows
 from precast._weights import QuantizedWeight
-from precast.checkpoints._checkpoint import blaming
+from precast.integrations._fallback import declared_or_wide
 from precast.integrations.vllm._fusing import Shard, fuse
 from precast.integrations.vllm._index import Index
 from precast.torch import matmul, prepare, reload
@@ -86,7 +86,7 @@ class RankLinear:
             self._cut(source, self._arrived.pop(shards), shards)
         if len(self._shards) == len(self._rows):
             fused = fuse([self._shards.pop(shard) for shard in range(len(self._rows))])
-            with blaming(f"layer {source!r}"):
+            with blaming_layer(source):
                 if self.pieces:
                     self._overwrite(fused)
                 else:
@@ -148,18 +148,14 @@ class RankLinear:
 
         if declared is None:
             return piece(self._dtype)
-        try:
-            return piece(declared.dtype, declared.group_size, declared.scale)
-        except UnsupportedError as error:  # such as FP8 before sm_89
-            try:
-                unquantised = piece(self._dtype)
-            except UnsupportedError:
-                raise error from None
-            self._warn(
+        return declared_or_wide(
+            lambda: piece(declared.dtype, declared.group_size, declared.scale),
+            lambda: piece(self._dtype),
+            lambda error: self._warn(
                 f"Precast keeps activations in {self._dtype}, not the checkpoint's "
                 f"{declared.dtype}, since {error}"
-            )
-            return unquantised
+            ),
+        )
 
     def _overwrite(self, fused: Sequence[Shard]) -> None:
         if [shard.parts.shape[0] for shard in fused] != [piece.rows for piece in self.pieces]:
