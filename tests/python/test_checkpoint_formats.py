@@ -1,54 +1,34 @@
-"""`load_checkpoint`, on its makers' own files and on awkward ones that are written here."""
+"""Each format's reader, on its makers' own files and on awkward ones that are written here."""
 
 import json
-import subprocess
-import sys
-import tracemalloc
 
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2, float8_e8m0fnu
 from numpy.testing import assert_allclose, assert_array_equal
 
-from precast import InputError, UnsupportedError, load_checkpoint, matmul, prepare
-from precast._safetensors import SafetensorsFile, write_safetensors
+from precast import InputError, UnsupportedError, load_checkpoint
+from precast._safetensors import SafetensorsFile
 from support import GOLDEN
+from support.checkpoints import (
+    LAYER,
+    ct_config,
+    ct_packed,
+    golden_folders,
+    gptq,
+    integer_layer,
+    rng,
+    words,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-LAYER = "model.layers.0.mlp.down_proj"
 E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-DECLARED = {  # the activation type, its group size, and whether its scale is static
-    **dict.fromkeys(("bitnet", "bitnet_auto", "ct_w8a8_int"), ("int8", None, False)),
-    **dict.fromkeys(("ct_fp8_block", "fp8_block"), ("fp8_e4m3", 128, False)),
-    **dict.fromkeys(("ct_fp8_channel", "fp8_tensor"), ("fp8_e4m3", None, False)),
-    "ct_fp8_tensor": ("fp8_e4m3", None, True),
-}
 GPTQMODEL = {"meta": {"quantizer": ["gptqmodel:7.7.0"]}}
-
-
-def rng():
-    return np.random.default_rng(0)
 
 
 def assert_close(weight, values):
     assert weight.shape == values.shape
     assert_allclose(weight.dequantize(), values, rtol=1e-6)
-
-
-def named(tensors, layer=LAYER):
-    return {layer + suffix: np.asarray(array, order="C") for suffix, array in tensors.items()}
-
-
-@pytest.fixture
-def write(tmp_path):
-    """Writes one layer and its config, and returns the folder."""
-
-    def write(config, tensors, layer=LAYER):
-        write_safetensors(tmp_path / "model.safetensors", named(tensors, layer), {})
-        (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
-        return tmp_path
-
-    return write
 
 
 @pytest.fixture
@@ -74,75 +54,9 @@ def refuses(write):
     return refuses
 
 
-def words(fields, bits, padded=False):
-    """Each row as a bit stream of int32, or with no field crossing a word if `padded`."""
-    per_word = 32 // bits
-    starts = [
-        i // per_word * 32 + i % per_word * bits if padded else i * bits
-        for i in range(fields.shape[1])
-    ]
-    size = -(-(starts[-1] + bits) // 32) * 4
-    rows = [sum(int(f) << s for f, s in zip(row, starts, strict=True)) for row in fields]
-    return np.array([np.frombuffer(row.to_bytes(size, "little"), "<i4") for row in rows])
-
-
-def integer_layer(n, k, bits, size, sym=False, shuffle=False):
-    """Codes, scales, zeros, the columns' groups, and the values."""
-    random = rng()
-    group = np.arange(k) // (k if size == -1 else size)
-    shape = (n, group.max() + 1)
-    group = random.permutation(group) if shuffle else group
-    codes, zeros = random.integers(0, 2**bits, (n, k)), random.integers(0, 2**bits, shape)
-    zeros[:3, 0] = 0, 2**bits - 1, 0
-    zeros = np.full(shape, 2 ** (bits - 1)) if sym else zeros
-    scales = random.uniform(0.1, 1, shape).astype(bfloat16)
-    values = (codes - zeros[:, group]) * scales.astype(np.float32)[:, group]
-    return codes, scales, zeros, group.astype(np.int32), values
-
-
-def gptq(bits=4, size=32, k=96, writer="v2", sym=False, shuffle=False):
-    codes, scales, zeros, group, values = integer_layer(32, k, bits, size, sym, shuffle)
-    qzeros = words(zeros.T, bits)
-    if writer == "gptqmodel" and bits != 3:
-        qzeros = (qzeros.view(np.uint32) - np.uint32(0xFFFFFFFF // (2**bits - 1))).view(np.int32)
-    elif writer != "v2":
-        qzeros = words((zeros.T - 1) % 2**bits, bits)
-    if writer == "autogptq":
-        for row, i in zip(*np.nonzero(zeros.T == 0), strict=True):
-            qzeros.view(np.uint32)[row, i * bits // 32] |= 0xFFFFFFFF << i * bits % 32 & 0xFFFFFFFF
-    config = {"quant_method": "gptq", "bits": bits, "group_size": size, "sym": sym}
-    config |= {"checkpoint_format": "gptq_v2"} if writer == "v2" else {}
-    tensors = {".qweight": words(codes, bits).T, ".qzeros": qzeros, ".scales": scales.T}
-    return config | {"desc_act": shuffle}, tensors | {".g_idx": group}, values
-
-
-def ct_config(layout, version="0.21.0", **weights):
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-    config = {"quant_method": "compressed-tensors", "format": layout, "version": version}
-    return config | {"config_groups": groups}
-
-
-def ct_packed(bits=4, k=70, old=False, sym=False, shuffle=False):
-    codes, scales, zeros, group, values = integer_layer(13, k, bits, 32, sym, shuffle)
-    scheme = {"num_bits": bits, "strategy": "group", "group_size": 32, "symmetric": sym}
-    scheme["actorder"] = "group" if shuffle else None
-    tensors = {".weight_packed": words(codes, bits, old), ".weight_scale": scales}
-    tensors[".weight_shape"] = np.array([13, k])
-    tensors |= {} if sym else {".weight_zero_point": words(zeros.T, bits, old).T}
-    tensors |= {".weight_g_idx": group} if shuffle else {}
-    return ct_config("pack-quantized", "0.14.0" if old else "0.21.0", **scheme), tensors, values
-
-
 def fp4(*shape):
     codes = rng().integers(0, 16, shape, np.uint8)
     return codes[..., ::2] | codes[..., 1::2] << 4, E2M1[codes]
-
-
-def golden_folders():
-    if not GOLDEN.is_dir():
-        reason = f"the makers' checkpoints are not in the repository, and {GOLDEN} is absent"
-        return [pytest.param(None, marks=pytest.mark.skip(reason=reason))]
-    return sorted(path.name for path in GOLDEN.iterdir() if path.is_dir())
 
 
 @pytest.mark.parametrize("name", golden_folders())
@@ -159,28 +73,6 @@ def test_a_makers_checkpoint_has_its_makers_values(name):
         assert (weight.dtype, weight.group_size) == ("uint4" if name == "awq" else "int4", 128)
     if name.startswith("bnb_nf4"):
         assert weight.dtype == "nf4"
-
-
-@pytest.mark.parametrize("name", golden_folders())
-def test_a_makers_layer_runs_with_its_makers_activations(name):
-    checkpoint = load_checkpoint(GOLDEN / name)
-    ((layer, weight),) = checkpoint.items()
-    if name == "nvfp4_modelopt":
-        with pytest.raises(UnsupportedError, match=f"{layer}.*NVFP4 activations.*bfloat16"):
-            checkpoint.activation(layer)
-    elif name not in DECLARED:
-        assert checkpoint.activation(layer) is None
-    else:
-        declared = checkpoint.activation(layer)
-        assert (declared.dtype, declared.group_size, declared.scale is not None) == DECLARED[name]
-        # A dynamic scale makes the largest value a code exactly. A static one rounds it.
-        step = 1 if declared.scale is None else 2.0 ** np.frexp(declared.scale)[1]
-        x = (np.eye(weight.shape[1]) * step).astype(np.float16)
-        ready = prepare(weight, "cpu", declared.dtype, activation_group_size=declared.group_size)
-        y = matmul(x, ready, x_scale=declared.scale, out_dtype="float32")
-        assert_allclose(
-            y, weight.dequantize().T * step, rtol=1e-6 if declared.scale is None else 2**-4
-        )
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
@@ -345,68 +237,6 @@ def test_fp8_codes_must_be_finite(refuses, dtype, pattern):
     refuses({"quant_method": "fp8"}, tensors, InputError, r"\[2, 5\] is NaN or infinity")
 
 
-@pytest.fixture
-def declared(write):
-    """What `activation` gives for an FP8 layer, as plain values."""
-
-    def declared(config, tensors=()):
-        layer = {".weight": np.ones((4, 8), float8_e4m3fn), ".weight_scale": np.float32(1)}
-        found = load_checkpoint(write(config, layer | dict(tensors))).activation(LAYER)
-        assert found is None or found.scale is None or found.scale.dtype == np.float32
-        return found and (found.dtype, found.group_size, np.asarray(found.scale).tolist())
-
-    return declared
-
-
-def ct_inputs(**scheme):
-    config = ct_config("float-quantized", num_bits=8, type="float")
-    config["config_groups"]["group_0"]["input_activations"] = {"num_bits": 8} | scheme
-    return config
-
-
-def test_declared_activations(declared):
-    fp8, scale = {"quant_method": "fp8"}, {".input_scale": np.float16([0.5])}
-    static, blocks = fp8 | {"activation_scheme": "static"}, {"weight_block_size": [128, 128]}
-    assert declared(fp8) == ("fp8_e4m3", None, None)
-    assert declared(fp8 | {"activation_scheme": "dynamic"}, scale) == ("fp8_e4m3", None, None)
-    assert declared(fp8, scale) == declared(static, scale) == ("fp8_e4m3", None, 0.5)
-    assert declared(static | blocks, {".activation_scale": np.float32(2)}) == ("fp8_e4m3", 128, 2)
-    modelopt = {"quant_method": "modelopt", "quant_algo": "FP8"}
-    assert (declared(modelopt), declared(modelopt, scale)) == (None, ("fp8_e4m3", None, 0.5))
-    assert declared(ct_inputs(strategy="tensor"), scale) == ("int8", None, 0.5)
-    assert declared(ct_inputs(num_bits=4, dynamic=True, strategy="token")) == ("int4", None, None)
-    assert declared(ct_inputs(dynamic=True, group_size=128)) == ("int8", 128, None)
-    assert declared(ct_inputs(num_bits=16, type="float")) is None
-
-
-def test_each_stacked_expert_has_its_own_input_scale(write):
-    tensors = {"": np.ones((2, 4, 8), float8_e4m3fn), "_scale_inv": np.ones((2, 1, 1), "f")}
-    tensors["_activation_scale"] = np.float32([2, 3])
-    checkpoint = load_checkpoint(write({"quant_method": "fp8"}, tensors))
-    assert_array_equal(checkpoint.activation(LAYER).scale, np.float32([2, 3]), strict=True)
-
-
-def test_activations_that_cannot_be_run_as_declared(declared):
-    fp8 = {"quant_method": "fp8"}
-    twins = ct_inputs(dynamic=True)
-    twins["config_groups"]["other"] = ct_inputs()["config_groups"]["group_0"]
-    for config, tensors, kind, cause in [
-        (fp8 | {"activation_scheme": "static"}, {}, InputError, "input_scale is missing"),
-        (fp8, {".input_scale": np.float32(0)}, InputError, "input_scale is 0.0, but must be pos"),
-        (fp8, {".input_scale": np.ones(3, "f")}, InputError, r"input_scale has shape \[3\]"),
-        (twins, {}, InputError, "they differ"),
-        (fp8 | {"activation_scheme": "other"}, {}, UnsupportedError, "'other'"),
-        (fp8 | {"weight_block_size": [64, 64]}, {}, UnsupportedError, "groups of 64"),
-        (fp8, {".weight": np.ones((4, 8), np.uint8)}, UnsupportedError, "FP4 weights"),
-        (ct_inputs(symmetric=False), {}, UnsupportedError, "zero points.*bfloat16"),
-        (ct_inputs(num_bits=4, type="float", dynamic="local"), {}, UnsupportedError, "4-bit float"),
-        (ct_inputs(strategy="channel"), {}, UnsupportedError, "static int8 activations by channel"),
-        (ct_inputs(num_bits=4, dynamic=True, group_size=128), {}, UnsupportedError, "by group"),
-    ]:
-        with pytest.raises(kind, match=f"layer '{LAYER}'.*{cause}"):
-            declared(config, tensors)
-
-
 def test_fp8_model_with_fp4_experts(check):
     packed, levels = fp4(4, 64)
     config = {"quant_method": "fp8", "expert_dtype": "fp4", "weight_block_size": [128, 128]}
@@ -487,107 +317,3 @@ def test_bitnet_online(write):
     checkpoint = load_checkpoint(write(config, tensors | {"model.norm.weight": w[0]}, ""))
     assert list(checkpoint) == [LAYER]
     assert_allclose(checkpoint[LAYER].dequantize(), [[0, -1.5, 1.5, 0]], rtol=1e-6)
-
-
-@pytest.mark.parametrize("place", ["text_config", "compression_config", "side_file"])
-def test_where_settings_are_found(write, place):
-    config, tensors, values = ct_packed() if place == "compression_config" else gptq()
-    folder = write(None, tensors)
-    if place == "side_file":
-        del config["quant_method"]
-        text = json.dumps(config | {"model_file_base_name": "gptq_model-4bit"})
-        (folder / "quantize_config.json").write_text(text, "utf-8-sig")
-        (folder / "model.safetensors").rename(folder / "gptq_model-4bit.safetensors")
-        (folder / "model.safetensors").write_text("the model before it was quantised")
-    else:
-        inner = {"quantization_config": config} if place == "text_config" else config
-        (folder / "config.json").write_text(json.dumps({place: inner}))
-    assert_array_equal(load_checkpoint(str(folder))[LAYER].dequantize(), values)
-
-
-def test_gptq_config_files_must_agree_on_the_version(write):
-    config, tensors, _ = gptq()
-    folder = write(config, tensors)
-    (folder / "quantize_config.json").write_text(json.dumps(config | {"checkpoint_format": "gptq"}))
-    with pytest.raises(InputError, match="in one config file"):
-        load_checkpoint(folder)
-
-
-def test_shards_split_a_layer_and_fail_alone(write):
-    config, tensors, values = gptq()
-    folder = write(config, {})
-    (folder / "model.safetensors").unlink()
-    bias, weight_map = np.arange(32).astype(bfloat16), {}
-    everything = named(tensors | {".bias": bias}, "a") | named(tensors, "b")
-    for name, array in (everything | {"lm_head.weight": np.ones((2, 2), "f")}).items():
-        weight_map[name] = f"{name}.safetensors"
-        write_safetensors(folder / weight_map[name], {name: array}, {})
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    shard = folder / "b.scales.safetensors"
-    whole = shard.read_bytes()
-    for content, cause in [
-        (whole[:-1], "truncated"),
-        (whole[:20], "truncated"),
-        (b"", "truncated"),
-        (b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
-        (None, "cannot be read"),
-    ]:
-        shard.unlink() if content is None else shard.write_bytes(content)
-        checkpoint = load_checkpoint(folder)
-        assert list(checkpoint) == ["a", "b"] and "b" in checkpoint
-        assert_array_equal(checkpoint["a"].dequantize(), values)
-        with pytest.raises(InputError, match=f"layer 'b'.*{cause}"):
-            checkpoint["b"]
-    assert_array_equal(checkpoint.bias("a"), bias, strict=True)
-    assert_array_equal(load_checkpoint(folder / "a.qweight.safetensors").bias("a"), bias)
-    assert checkpoint.bias("b") is None and checkpoint.get("c") is None
-    with pytest.raises(KeyError, match="not quantised"):
-        checkpoint["lm_head"]
-
-
-def test_what_is_no_quantised_checkpoint(write, tmp_path):
-    dense = {".weight": np.ones((2, 2), "f")}
-    for config, kind, cause in [
-        (None, InputError, "no quantisation settings"),
-        (gptq()[0], InputError, "no layer has"),
-        ({"quant_method": "hqq"}, UnsupportedError, "'hqq'"),
-        ({"load_in_8bit": True}, UnsupportedError, "load_in_8bit"),
-        ("gptq", InputError, "JSON object"),
-    ]:
-        with pytest.raises(kind, match=cause):
-            load_checkpoint(write(config, dense))
-    for path, cause in [(tmp_path / "absent", "does not exist"), (None, "pass a str")]:
-        with pytest.raises(InputError, match=cause):
-            load_checkpoint(path)
-
-
-def test_a_named_file_is_not_swapped_for_another(write):
-    folder = write(*gptq()[:2])
-    (folder / "pytorch_model.bin").touch()
-    with pytest.raises(UnsupportedError, match=r"pytorch_model\.bin is not a safetensors file"):
-        load_checkpoint(folder / "pytorch_model.bin")
-    assert list(load_checkpoint(folder / "config.json")) == [LAYER]
-
-
-def test_memory_is_about_one_layers(write):
-    layer = {".qweight": np.ones((256, 2048), np.int32), ".scales": np.ones((16, 2048), "e")}
-    layer[".qzeros"] = np.ones((16, 256), np.int32)
-    tensors = {f"{i}{suffix}": array for i in range(10) for suffix, array in layer.items()}
-    folder = write(gptq(size=128)[0], tensors, "layers.")
-    load_checkpoint(folder)  # so that imports do not count
-    tracemalloc.start()
-    try:
-        checkpoint = load_checkpoint(folder)
-        assert tracemalloc.get_traced_memory()[1] < 2**17
-        sizes = [checkpoint[name].nbytes for name in checkpoint]
-        assert tracemalloc.get_traced_memory()[1] < 2.5 * sizes[0]
-    finally:
-        tracemalloc.stop()
-
-
-def test_readers_are_imported_late_and_torch_never(write):
-    program = (
-        "import sys, precast; assert 'precast.checkpoints._checkpoint' not in sys.modules;"
-        "dict(precast.load_checkpoint(sys.argv[1])); assert 'torch' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", program, write(*gptq()[:2])], check=True)

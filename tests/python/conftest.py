@@ -1,0 +1,5 @@
+"""Fixtures that several of these modules use."""
+
+from support.checkpoints import write
+
+__all__ = ["write"]
