@@ -47,6 +47,7 @@ add_library(precast SHARED
   csrc/runtime/preparation.cc
   csrc/runtime/resolution.cc
   csrc/runtime/selection.cc
+  csrc/runtime/sequence.cc
   csrc/runtime/staging.cc
   csrc/runtime/tensor.cc)
 set_source_files_properties(csrc/runtime/built_in_pack.S PROPERTIES
@@ -58,7 +59,8 @@ target_link_libraries(precast PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 target_link_options(precast PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/csrc/runtime/exports.map")
 
-pybind11_add_module(_native NO_EXTRAS csrc/bindings/array.cc csrc/bindings/module.cc)
+pybind11_add_module(_native NO_EXTRAS
+  csrc/bindings/array.cc csrc/bindings/module.cc csrc/bindings/routines.cc)
 target_compile_definitions(_native PRIVATE "PRECAST_VERSION=\"${PROJECT_VERSION}\"")
 target_include_directories(_native PRIVATE csrc/runtime)
 target_include_directories(_native SYSTEM PRIVATE "${dlpack_folder}/include")

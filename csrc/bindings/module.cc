@@ -11,6 +11,7 @@
 #include "dtype.h"
 #include "errors.h"
 #include "private_api.h"
+#include "routines.h"
 
 namespace py = pybind11;
 using namespace pybind11::literals;
@@ -69,6 +70,11 @@ class Pack {
     precast_private_resolution found;
     check(precast_private_resolve(handle.get(), &desc, &found));
     return py::make_tuple(found.architecture, found.group_size, found.block_rows);
+  }
+
+  Sequence sequence(int device, size_t address_count,
+                    const std::vector<Sequence::Launch>& launches) const {
+    return {handle.get(), device, address_count, launches};
   }
 
   std::unique_ptr<precast_pack, void (*)(precast_pack*)> handle{nullptr, precast_pack_close};
@@ -179,6 +185,11 @@ class Plan {
     check(precast_matmul(handle_.get(), &args));
   }
 
+  Product product(std::array<int64_t, 3> sizes, int32_t dtype, int64_t epilogue, int operand_kind,
+                  int64_t bias_offset) const {
+    return {handle_.get(), sizes, dtype, epilogue, operand_kind, bias_offset};
+  }
+
   py::dict explain(int64_t m) const {
     precast_private_choice choice;
     check(precast_private_explain(handle_.get(), m, &choice));
@@ -285,6 +296,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("raise_driver_failure", [](int result, const char* doing) {
     check(precast_private_driver_failure(result, doing));
   });
+  define_routines(module);
   py::class_<Matrix>(module, "Matrix")
       .def(py::init<uintptr_t, int32_t, std::array<int64_t, 2>, std::array<int64_t, 2>>());
   py::class_<Pack>(module, "Pack")
@@ -293,12 +305,14 @@ PYBIND11_MODULE(_native, module) {
            [](const Pack& pack) { return precast_private_description(pack.handle.get()); })
       .def("checksum", [](const Pack& pack) { return precast_private_checksum(pack.handle.get()); })
       .def("verify", [](const Pack& pack) { check(precast_private_verify(pack.handle.get())); })
+      .def("sequence", &Pack::sequence)
       .def("resolve", &Pack::resolve);
   py::class_<Plan> plan(module, "Plan");
   plan.def(py::init<const Pack&, const py::dict&, bool, const char*, int64_t>())
       .def("prepared_bytes", &Plan::prepared_bytes)
       .def("prepare", &Plan::prepare)
       .def("matmul_matrices", &Plan::matmul_matrices)
+      .def("product", &Plan::product, py::keep_alive<0, 1>())
       .def("explain", &Plan::explain)
       .def("compare", &Plan::compare);
   plan.attr("matmul") = py::reinterpret_steal<py::object>(

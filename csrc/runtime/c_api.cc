@@ -5,6 +5,7 @@
 
 #include "error.h"
 #include "plan.h"
+#include "sequence.h"
 
 struct precast_pack {
   std::shared_ptr<const precast::Pack> pack;
@@ -12,6 +13,10 @@ struct precast_pack {
 
 struct precast_plan : precast::Plan {
   using Plan::Plan;
+};
+
+struct precast_private_sequence : precast::Sequence {
+  using Sequence::Sequence;
 };
 
 namespace {
@@ -174,4 +179,28 @@ precast_status precast_private_plan_pinned(const precast_pack* pack,
 precast_status precast_private_compare(const precast_plan* plan,
                                        const precast_private_comparison* comparison, void* stream) {
   return guarded([&] { plan->compare(*comparison, static_cast<CUstream>(stream)); });
+}
+
+precast_status precast_private_evaluate(const char* postfix, int64_t* value) {
+  return guarded([&] {
+    try {
+      *value = precast::Expression(postfix)({});
+    } catch (const std::invalid_argument& error) {
+      precast::fail(PRECAST_PACK_ERROR, "a routine is damaged (", error.what(), ": ", postfix,
+                    "): build the pack again");
+    }
+  });
+}
+
+precast_status precast_private_sequence_create(const precast_pack* pack,
+                                               const precast_private_sequence_desc* desc,
+                                               precast_private_sequence** sequence) {
+  return guarded([&] { *sequence = new precast_private_sequence(pack->pack, *desc); });
+}
+
+void precast_private_sequence_destroy(precast_private_sequence* sequence) { delete sequence; }
+
+precast_status precast_private_sequence_run(const precast_private_sequence* sequence,
+                                            const int64_t* addresses, size_t count, void* stream) {
+  return guarded([&] { sequence->run(addresses, count, static_cast<CUstream>(stream)); });
 }

@@ -15,7 +15,8 @@ namespace precast {
   F(cuCtxPushCurrent_v2) F(cuCtxPopCurrent_v2) F(cuModuleLoadData) F(cuModuleGetFunction)    \
   F(cuFuncSetAttribute) F(cuOccupancyMaxActiveBlocksPerMultiprocessor)                       \
   F(cuOccupancyMaxActiveClusters) F(cuTensorMapEncodeTiled) F(cuLaunchKernelEx)              \
-  F(cuMemcpyDtoDAsync_v2) F(cuMemsetD8Async)
+  F(cuMemcpyDtoDAsync_v2) F(cuMemsetD8Async) F(cuFuncGetAttribute)                           \
+  F(cuThreadExchangeStreamCaptureMode)
 // clang-format on
 
 struct Driver {

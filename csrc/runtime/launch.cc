@@ -9,17 +9,52 @@
 namespace precast {
 namespace {
 
-CUfunction load(const Pack& pack, const Kernel& kernel, const Device& device) {
-  pack.verify(kernel);
-  const Driver& api = driver();
+// Lets this thread make calls that would otherwise invalidate a graph capture, its own or another's.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+// Kernels may share a cubin. The caller holds the lock on what is loaded.
+CUmodule module_of(const std::shared_ptr<const Pack>& pack, const Kernel& kernel,
+                   const Device& device) {
+  struct Entry {
+    std::shared_ptr<const Pack> pack;  // which keeps the addresses in keys from being reused
+    CUmodule module;
+  };
+  static auto& modules = *new std::map<std::pair<const char*, int>, Entry>;
+  const std::pair key(kernel.cubin.data(), device.ordinal);
+  if (const auto found = modules.find(key); found != modules.end()) return found->second.module;
+  pack->verify(kernel);
   const std::string image(kernel.cubin);  // the driver expects an aligned image
   CUmodule module;
+  if (const CUresult result = driver().cuModuleLoadData(&module, image.data())) {
+    driver().report(result, "loading " + kernel.name);
+  }
+  modules.emplace(key, Entry{pack, module});
+  return module;
+}
+
+CUfunction load(const std::shared_ptr<const Pack>& pack, const Kernel& kernel,
+                const Device& device) {
+  const RelaxedCapture relaxed;
+  const Driver& api = driver();
+  const CUmodule module = module_of(pack, kernel, device);
   CUfunction function;
-  CUresult result = api.cuModuleLoadData(&module, image.data());
-  if (!result) result = api.cuModuleGetFunction(&function, module, kernel.symbol.c_str());
+  int static_bytes = 0;
+  CUresult result = api.cuModuleGetFunction(&function, module, kernel.symbol.c_str());
+  if (!result) {
+    result = api.cuFuncGetAttribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
+  }
   if (!result) {
     result = api.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                    device.shared_bytes);
+                                    device.shared_bytes - static_bytes);
   }
   if (result) api.report(result, "loading " + kernel.name);
   return function;
@@ -94,18 +129,13 @@ struct Configuration : CUlaunchConfig {
 LoadedKernel::LoadedKernel(const std::shared_ptr<const Pack>& pack, const Kernel& kernel,
                            const Device& device)
     : kernel_(&kernel), device_(&device) {
-  struct Entry {
-    std::shared_ptr<const Pack> pack;
-    CUfunction function;
-  };
   static std::mutex mutex;
-  static auto& loaded = *new std::map<std::pair<const Kernel*, int>, Entry>;
+  static auto& loaded = *new std::map<std::pair<const Kernel*, int>, CUfunction>;
   const std::lock_guard lock(mutex);
   const std::pair key(&kernel, device.ordinal);
   auto found = loaded.find(key);
-  if (found == loaded.end())
-    found = loaded.emplace(key, Entry{pack, load(*pack, kernel, device)}).first;
-  function_ = found->second.function;
+  if (found == loaded.end()) found = loaded.emplace(key, load(pack, kernel, device)).first;
+  function_ = found->second;
 }
 
 void LoadedKernel::launch(const Variables& variables, CUstream stream) const {
@@ -143,6 +173,7 @@ int64_t LoadedKernel::usable_processors(int64_t split) const {
   variables.M = variables.N = variables.K = variables.processors = 1;
   variables.split = split;
   const Configuration configuration(*kernel_, variables, nullptr);
+  const RelaxedCapture relaxed;
   const Driver& api = driver();
   int clusters = 0, blocks_per_processor = 0;
   api.check(api.cuOccupancyMaxActiveClusters(&clusters, function_, &configuration),

@@ -65,4 +65,38 @@ struct precast_private_comparison {
 PRECAST_API precast_status precast_private_compare(const precast_plan* plan,
                                                    const precast_private_comparison* comparison,
                                                    void* stream);
+
+// Works out a postfix expression whose variables have been replaced by numbers.
+PRECAST_API precast_status precast_private_evaluate(const char* postfix, int64_t* value);
+
+// `constant`, plus the call's address of that index unless it is negative.
+struct precast_private_value {
+  int64_t address, constant;
+};
+
+struct precast_private_launch {
+  size_t kernel;                        // a row of the pack's table
+  const precast_private_value* values;  // value0, value1, ...
+  size_t value_count;
+};
+
+struct precast_private_sequence_desc {
+  int device;
+  size_t address_count;
+  const precast_private_launch* launches;
+  size_t launch_count;
+};
+
+// The launches of a routine for one case. Making one loads its kernels, even during a capture.
+struct precast_private_sequence;
+
+PRECAST_API precast_status precast_private_sequence_create(
+    const precast_pack* pack, const precast_private_sequence_desc* desc,
+    precast_private_sequence** sequence);
+
+PRECAST_API void precast_private_sequence_destroy(precast_private_sequence* sequence);
+
+PRECAST_API precast_status precast_private_sequence_run(const precast_private_sequence* sequence,
+                                                        const int64_t* addresses, size_t count,
+                                                        void* stream);
 }

@@ -11,6 +11,14 @@ def describe_device(ordinal: int, /) -> tuple[str, int, int, int]:
     """Its name, capability, SMs and bytes of L2."""
 
 def raise_driver_failure(result: int, doing: str, /) -> NoReturn: ...
+def evaluate(postfix: str, /) -> int: ...
+
+class Sequence:
+    def run(self, addresses: list[int], stream: int, /) -> None: ...
+
+class Product:
+    def scratch_bytes(self) -> int: ...
+    def run(self, addresses: list[int], stream: int, /) -> None: ...
 
 class Matrix:
     def __init__(
@@ -22,6 +30,9 @@ class Pack:
     def description(self) -> str: ...
     def checksum(self) -> int: ...
     def verify(self) -> None: ...
+    def sequence(
+        self, device: int, address_count: int, launches: list[tuple[int, list[tuple[int, int]]]], /
+    ) -> Sequence: ...
     def resolve(self, desc: dict[str, Any], /) -> tuple[str, int, int]:
         """The architecture, group size and block rows that would serve the weight."""
 
@@ -66,6 +77,15 @@ class Plan:
         stream: int,
         /,
     ) -> None: ...
+    def product(
+        self,
+        sizes: tuple[int, int, int],
+        dtype: int,
+        epilogue: int,
+        operand_kind: int,
+        bias_offset: int,
+        /,
+    ) -> Product: ...
     def explain(self, m: int, /) -> dict[str, Any]: ...
     def compare(
         self, y: int, m: int, bounds: int, m_period: int, n_period: int, report: int, stream: int, /

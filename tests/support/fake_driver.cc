@@ -1,9 +1,10 @@
 // A stand-in for libcuda.so.1. It runs no kernel: it logs calls as JSON lines, and enforces the
-// real driver's rules on contexts, launch sizes, tensor maps and forks.
+// real driver's rules on contexts, launch sizes, tensor maps, captures and forks.
 //
 //   FAKE_CUDA_LOG       the log file; without one, calls are quick
 //   FAKE_CUDA_VERSION   such as 12080
 //   FAKE_CUDA_GPUS      name:capability:SMs:shared bytes, joined by ';' (default: one H100)
+//   FAKE_CUDA_STATIC    the bytes of static shared memory in every kernel
 //   FAKE_CUDA_FAIL      function:status
 //   FAKE_CUDA_CRASH, _FAULT, _HANG, _WRONG, _UNSTABLE, _FAST
 //                       part of a kernel's name; that kernel behaves so
@@ -26,7 +27,7 @@ struct CUctx_st {
   int ordinal, capability, processors, shared_bytes;
 };
 struct CUmod_st {
-  std::vector<size_t> parameter_sizes;
+  std::map<std::string, std::vector<size_t>> parameter_sizes;  // by kernel
   CUcontext context;
 };
 struct CUfunc_st {
@@ -49,6 +50,7 @@ bool faulted = false;  // as after an illegal address, every later call fails
 std::map<CUdeviceptr, size_t> allocations;
 thread_local std::vector<CUcontext> contexts;
 thread_local CUgraph capture = nullptr;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 thread_local std::string last_matmul;
 thread_local double clock_microseconds = 0;
 
@@ -58,6 +60,7 @@ std::string setting(const char* name, const char* otherwise = "") {
 }
 
 const std::string log_path = setting("LOG");
+const int static_bytes = std::stoi(setting("STATIC", "0"));
 
 bool named_by(const char* name, const std::string& kernel) {
   const char* part = std::getenv(name);
@@ -108,14 +111,17 @@ CUresult enter(const std::string& call, bool needs_context, const std::string& d
 }
 
 // From the cubin's own table, so that a launch with the wrong arguments shows in the log.
-std::vector<size_t> parameter_sizes(const char* image) {
+std::map<std::string, std::vector<size_t>> parameter_sizes(const char* image) {
   constexpr uint32_t kInfoSection = 0x70000000;
   constexpr char kSizedRecord = 4, kParameterInfo = 0x17;
   const auto* header = reinterpret_cast<const Elf64_Ehdr*>(image);
   const auto* sections = reinterpret_cast<const Elf64_Shdr*>(image + header->e_shoff);
-  std::vector<size_t> sizes;
+  const char* names = image + sections[header->e_shstrndx].sh_offset;
+  std::map<std::string, std::vector<size_t>> kernels;
   for (int index = 0; index < header->e_shnum; ++index) {
     if (sections[index].sh_type != kInfoSection) continue;
+    const std::string name = names + sections[index].sh_name;  // .nv.info.KERNEL
+    std::vector<size_t>& sizes = kernels[name.substr(name.rfind('.') + 1)];
     const char* record = image + sections[index].sh_offset;
     for (const char* end = record + sections[index].sh_size; record < end;) {
       const auto* fields = reinterpret_cast<const uint16_t*>(record);
@@ -126,7 +132,7 @@ std::vector<size_t> parameter_sizes(const char* image) {
       record += 4 + (record[0] == kSizedRecord ? fields[1] : 0);
     }
   }
-  return sizes;
+  return kernels;
 }
 
 // The real kernel counts the right outputs, and sums their bits.
@@ -177,13 +183,18 @@ FAKE(cuCtxGetCurrent, (CUcontext * context), false, *context = current())
 FAKE(cuCtxGetDevice, (CUdevice * device), true, *device = current()->ordinal)
 FAKE(cuCtxPushCurrent_v2, (CUcontext context), false, contexts.push_back(context))
 FAKE(cuCtxPopCurrent_v2, (CUcontext * context), true, *context = current(), contexts.pop_back())
-FAKE(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode*), false, )
+FAKE(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode * mode), false,
+     std::swap(*mode, capture_mode))
 FAKE(cuModuleLoadData, (CUmodule * module, const void* image), true,
+     if (capture && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)
+         return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
      *module = new CUmod_st{parameter_sizes(static_cast<const char*>(image)), current()})
 FAKE(cuModuleGetFunction, (CUfunction * function, CUmodule module, const char* name), true,
+     if (!module->parameter_sizes.count(name)) return CUDA_ERROR_NOT_FOUND;
      *function = new CUfunc_st{name, module})
+FAKE(cuFuncGetAttribute, (int* bytes, CUfunction_attribute, CUfunction), true, *bytes = static_bytes)
 FAKE(cuFuncSetAttribute, (CUfunction function, CUfunction_attribute, int bytes), true,
-     if (bytes > current()->shared_bytes) return CUDA_ERROR_INVALID_VALUE;
+     if (bytes + static_bytes > current()->shared_bytes) return CUDA_ERROR_INVALID_VALUE;
      function->shared_limit = bytes)
 FAKE(cuOccupancyMaxActiveBlocksPerMultiprocessor, (int* blocks, CUfunction, int, size_t), true,
      *blocks = 1)
@@ -273,7 +284,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
                           void**) {
   std::vector<int64_t> arguments;
-  for (const size_t size : function->module->parameter_sizes) {
+  for (const size_t size : function->module->parameter_sizes.at(function->name)) {
     const void* value = parameters[arguments.size()];
     arguments.push_back(size == 4 ? *static_cast<const int32_t*>(value)
                                   : *static_cast<const int64_t*>(value));

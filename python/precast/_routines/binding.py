@@ -13,7 +13,7 @@ from precast._driver import Device
 from precast._errors import UnsupportedError
 from precast._plans import DTYPE_CODES, Pack
 from precast._routines.choice import Entry, Evaluator, Variant, ranked
-from precast._routines.operands import OPTIONAL, Case, Operand, operands_of
+from precast._routines.operands import Case, Operand, operands_of
 
 _ALIGNMENT = 256
 _CONSTANT = -1  # in place of the index of an address
@@ -42,7 +42,7 @@ class Bound:
 
     variant: Variant
     operands: dict[str, Operand]
-    native: _native.Launches | _native.Product
+    native: _native.Sequence | _native.Product
     scratch_bytes: int
     layout: WeightLayout | None = None  # if set, the weight's address is that of such a copy
 
@@ -75,11 +75,8 @@ def bind(pack: Pack, entry: Entry, variant: Variant, case: Case, device: Device)
         offsets = launch.get("scratch_offsets", {})
         values = [value(word, offsets.get(str(at))) for at, word in enumerate(launch["values"])]
         launches.append((launch["kernel"], values))
-    scratch_bytes = evaluate(variant["scratch"])
-    may_be_absent = (OPTIONAL,) if scratch_bytes else (OPTIONAL, "scratch")
-    slots = [(name, name in may_be_absent) for name in names]
-    native = _native.Launches(pack.native, device.ordinal, slots, launches)
-    return Bound(variant, operands, native, scratch_bytes)
+    native = pack.native.sequence(device.ordinal, len(names), launches)
+    return Bound(variant, operands, native, evaluate(variant["scratch"]))
 
 
 def _bind_matmul(
@@ -95,8 +92,8 @@ def _bind_matmul(
     bias_offset = -(-plan.prepared_bytes() // _ALIGNMENT) * _ALIGNMENT
     layout = WeightLayout((pack.native.checksum(), kind, device.ordinal), plan, bias_offset, 2 * n)
     codes = DTYPE_CODES[kind.activation], numbers["epilogue"], numbers["operand"]
-    native = _native.Product(plan, (m, n, k), *codes, bias_offset)
-    return Bound(variant, operands, native, native.scratch_bytes, layout)
+    native = plan.product((m, n, k), *codes, bias_offset)
+    return Bound(variant, operands, native, native.scratch_bytes(), layout)
 
 
 _pinned_plan = functools.lru_cache(maxsize=1024)(Pack.plan)

@@ -131,6 +131,7 @@ def _address(tensor: Any, name: str, dtype: torch.dtype, count: int, place: torc
         or tensor.device != place
         or not tensor.is_contiguous()
         or (address := tensor.data_ptr()) % _ALIGNMENT
+        or not address
     ):
         _refuse(tensor, name, dtype, count, place)
     return address  # type: ignore[no-any-return]
@@ -150,4 +151,6 @@ def _refuse(
         raise InputError(f"{name} is on {tensor.device}, but the kernel is on {place}: move it")
     if not tensor.is_contiguous():
         raise InputError(f"{name} has strides {list(tensor.stride())}: pass a contiguous copy")
+    if not tensor.data_ptr():
+        raise InputError(f"{name} has no storage: pass a tensor that holds data")
     raise InputError(f"{name} is not aligned to {_ALIGNMENT} bytes: pass a copy")
