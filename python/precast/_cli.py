@@ -6,6 +6,7 @@ import argparse
 import difflib
 import json
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from precast._bench import health
 from precast._bench.measure import measure
 from precast._errors import DriverError, InputError, PrecastError
 from precast._plans import Pack, built_in_pack
+from precast._routines.choice import key_of
 
 
 def _gpus() -> dict[str, Any]:
@@ -30,6 +32,12 @@ def _gpus() -> dict[str, Any]:
     return {"driver": driver, "driver_error": None, "gpus": gpus}
 
 
+def _routine_counts(description: dict[str, Any]) -> dict[str, int]:
+    """By kind. A routine counts once, however many architectures it was built for."""
+    kinds = {key_of(e["identity"]): e["identity"]["kind"] for e in description.get("routines", ())}
+    return dict(sorted(Counter(kinds.values()).items()))
+
+
 def _info(arguments: argparse.Namespace) -> int:
     if arguments.cmake_dir:
         print(Path(_native.__file__).parent / "lib" / "cmake" / "precast")
@@ -38,6 +46,7 @@ def _info(arguments: argparse.Namespace) -> int:
     facts: dict[str, Any] = {"version": _native.version}
     facts |= {key: description[key] for key in ("cuda", "architectures", "formats", "kernels")}
     facts["formats"] = sorted(description["formats"])
+    facts["routines"] = _routine_counts(description)
     pack = {
         "name": "built-in",
         "kernels": description["kernels"],
@@ -49,6 +58,8 @@ def _info(arguments: argparse.Namespace) -> int:
         return 0
     print(f"precast {info['version']}: {info['kernels']} kernels, built with CUDA {info['cuda']}")
     print(f"formats: {', '.join(info['formats'])}")
+    if routines := [f"{count} {kind}" for kind, count in info["routines"].items()]:
+        print(f"routines: {', '.join(routines)}")
     print("architectures, and where the choices for the catalog's problems came from:")
     for architecture, counts in pack["choices"].items():
         print(f"  {architecture}: {', '.join(f'{n} {origin}' for origin, n in counts.items())}")
@@ -82,6 +93,8 @@ def _check(arguments: argparse.Namespace) -> int:
 
     formats = [_known_format(pack, name) for name in arguments.format or ()]
     health.check(pack, device, formats, arguments.timeout, report)
+    if not formats and (reason := health.check_routines(pack, device, arguments.timeout, report)):
+        print(f"routines were not checked: {reason}")
     print(f"Precast {'gives WRONG results' if failed else 'works'} on {device.name}.")
     return int(bool(failed))
 
@@ -126,7 +139,7 @@ def _parser() -> argparse.ArgumentParser:
     timing.add_argument(
         "-o", "--output", type=Path, required=True, help="results; resumed if present"
     )
-    check.add_argument("--format", nargs="+", help="only these formats")
+    check.add_argument("--format", nargs="+", help="only these formats, and no routines")
     for command in (check, timing):
         command.add_argument(
             "--timeout", type=float, default=20, help="seconds until a kernel counts as hung"

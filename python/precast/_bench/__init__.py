@@ -1,1 +1,1 @@
-"""Checking and timing kernels on a GPU, with nothing but NumPy and the driver."""
+"""Checking and timing kernels on a GPU, with NumPy and the driver. Only routines need torch."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.util
+import json
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +13,8 @@ from precast._bench.supervisor import Work, supervise
 from precast._bench.trial import Trial
 from precast._errors import PrecastError, UnsupportedError
 from precast._plans import Family, Pack, WeightKind
+from precast._routines.choice import entries_for
+from precast._routines.operands import case_text, routine_text
 
 
 class Runnable(NamedTuple):
@@ -72,6 +76,48 @@ def check(
     while pending:
         arguments = [str(pack.path or ""), str(device.ordinal), *pending]
         supervise("precast._bench.check_worker", arguments, timeout, record)
+
+
+def check_routines(
+    pack: Pack,
+    device: _driver.Device,
+    timeout: float,
+    report: Callable[[str, int, list[str]], None],
+) -> str | None:
+    """Reports like `check`, with each variant's first fault. Gives the reason if it cannot run."""
+    entries = list(entries_for(pack, device).values())
+    if entries and not importlib.util.find_spec("torch"):
+        return "torch is not installed"
+    faults: dict[str, dict[str, str]] = {}  # of the routine in hand, by variant and case
+    stoppers: list[str] = []
+    finished, skipped, last_variant = 0, None, ""
+
+    def record(result: Work) -> None:
+        nonlocal finished, skipped, last_variant
+        if "variant" in result:
+            cases = faults.setdefault(last_variant := result["variant"], {})
+            if "error" in result:
+                cases[case_text(result["case"])] = result["error"]
+        elif "skipped" in result:
+            skipped = result["skipped"]
+        else:
+            lines = [_first_fault(variant, cases) for variant, cases in faults.items() if cases]
+            report(routine_text(entries[finished]["identity"]), len(faults), lines)
+            finished += 1
+            faults.clear()
+            stoppers.clear()
+
+    while finished < len(entries) and not skipped:
+        arguments = [str(pack.path or ""), str(device.ordinal), str(finished), json.dumps(stoppers)]
+        if not supervise("precast._bench.routine_check_worker", arguments, timeout, record):
+            stoppers.append(last_variant)
+    return skipped
+
+
+def _first_fault(variant: str, faults: dict[str, str]) -> str:
+    case, fault = next(iter(faults.items()))
+    others = f" (and {len(faults) - 1} more cases)" if len(faults) > 1 else ""
+    return f"{variant}, {case}{others}: {fault}"
 
 
 def bench(

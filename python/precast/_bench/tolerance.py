@@ -49,9 +49,14 @@ def squared_sizes(parts: Parts, values: NDArray[np.float32]) -> NDArray[np.float
     return squares
 
 
+def sum_error(k: int) -> float:
+    """Of a float32 sum of `k` products, as a part of its spread."""
+    return k * _SUM_ERROR_PER_COLUMN + _SUM_ERROR_FLOOR
+
+
 def slack(exact: Any, spread: Any, k: int, activation: str, result: str, roundings: float) -> Any:
     """For NumPy or torch arrays. Each weight is rounded `roundings` times to the activation."""
-    error = (k * _SUM_ERROR_PER_COLUMN + _SUM_ERROR_FLOOR) * spread
+    error = sum_error(k) * spread
     if roundings:
         deviation = AVERAGE_ROUNDING * UNIT_ROUNDOFF[activation] * math.sqrt(roundings)
         error = error + DEVIATIONS * deviation * spread

@@ -11,6 +11,7 @@ from typing import Any
 
 from precast import _native
 from precast._driver import Device
+from precast._epilogues import FUNCTION_CODES, OPERAND_CODES
 from precast._plans import Pack
 from precast._routines.operands import Case, Identity
 
@@ -18,11 +19,7 @@ from precast._routines.operands import Case, Identity
 Entry = dict[str, Any]
 Variant = dict[str, Any]
 
-# A name's position is its code.
-NAMES = {
-    "epilogue": ("none", "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "hardswish"),
-    "operand": ("none", "residual", "gate"),
-}
+_CODES = {"epilogue": FUNCTION_CODES, "operand": OPERAND_CODES}
 BATCH_SIZES = ("m", "batch")
 _FARTHEST_RECORD = 2  # as a ratio of those sizes
 
@@ -57,7 +54,7 @@ class Evaluator:
             if isinstance(value, list | tuple):
                 numbers |= {f"{name}.{index}": size for index, size in enumerate(value)}
             else:
-                numbers[name] = NAMES[name].index(value) if name in NAMES else value
+                numbers[name] = _CODES[name][value] if name in _CODES else value
         self.numbers = numbers
         self._words = {name: str(number) for name, number in numbers.items()}
 

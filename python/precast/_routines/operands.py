@@ -35,6 +35,18 @@ def result_shape(identity: Identity, case: Case) -> Shape:
     return operands_of(identity, case)["y"].shape
 
 
+def routine_text(identity: Identity) -> str:
+    """For messages, such as `chain float16[a,b] (mul mean) -> float16`."""
+    if identity["kind"] == "chain":
+        steps = " ".join(step.split()[0] for step in identity["steps"])
+        return f"chain {' '.join(identity['inputs'])} ({steps}) -> {identity['dtype']}"
+    return "{kind} {dtype}".format(**identity) + " transposed" * identity.get("transposed", False)
+
+
+def case_text(case: Case) -> str:
+    return " ".join(f"{name}={value}".replace(" ", "") for name, value in case.items())
+
+
 def _product_shapes(identity: Identity, case: Case) -> tuple[Shape, Shape, Shape]:
     """Of y, x and the weight."""
     if identity["kind"] == "conv2d":
