@@ -34,10 +34,10 @@ Sequence::Sequence(const precast_pack* pack, int device, size_t address_count,
                    const std::vector<Launch>& launches) {
   std::vector<std::vector<precast_private_value>> values(launches.size());
   std::vector<precast_private_launch> rows;
-  for (const auto& [kernel, pairs] : launches) {
+  for (const auto& [kernel, pairs, dependent] : launches) {
     auto& own = values[rows.size()];
     for (const auto& [address, constant] : pairs) own.push_back({address, constant});
-    rows.push_back({kernel, own.data(), own.size()});
+    rows.push_back({kernel, own.data(), own.size(), dependent});
   }
   const precast_private_sequence_desc desc{device, address_count, rows.data(), rows.size()};
   precast_private_sequence* created;

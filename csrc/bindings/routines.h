@@ -5,6 +5,7 @@
 
 #include <array>
 #include <memory>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -15,8 +16,8 @@ namespace precast::python {
 // Kernels of the routine's own.
 class Sequence {
  public:
-  // A row of the kernel table, and the fields of a precast_private_value for each value.
-  using Launch = std::pair<size_t, std::vector<std::pair<int64_t, int64_t>>>;
+  // A precast_private_launch: the kernel, the values, and whether it is dependent.
+  using Launch = std::tuple<size_t, std::vector<std::pair<int64_t, int64_t>>, bool>;
 
   Sequence(const precast_pack* pack, int device, size_t address_count,
            const std::vector<Launch>& launches);

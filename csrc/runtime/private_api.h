@@ -78,6 +78,7 @@ struct precast_private_launch {
   size_t kernel;                        // a row of the pack's table
   const precast_private_value* values;  // value0, value1, ...
   size_t value_count;
+  bool dependent;  // it waits for the kernel before it ahead of any access, and so may start early
 };
 
 struct precast_private_sequence_desc {

@@ -48,6 +48,7 @@ Sequence::Step Sequence::bind(const std::shared_ptr<const Pack>& pack,
   if (launch.value_count > std::size(kValues)) refuse_launch("has too many values");
   Variables variables;
   variables.processors = device_.processors;
+  variables.dependent = launch.dependent && device_.capability >= 90;
   decltype(Step::addressed) addressed;
   for (size_t index = 0; index < launch.value_count; ++index) {
     const auto [address, constant] = launch.values[index];

@@ -31,7 +31,11 @@ class Pack:
     def checksum(self) -> int: ...
     def verify(self) -> None: ...
     def sequence(
-        self, device: int, address_count: int, launches: list[tuple[int, list[tuple[int, int]]]], /
+        self,
+        device: int,
+        address_count: int,
+        launches: list[tuple[int, list[tuple[int, int]], bool]],
+        /,
     ) -> Sequence: ...
     def resolve(self, desc: dict[str, Any], /) -> tuple[str, int, int]:
         """The architecture, group size and block rows that would serve the weight."""

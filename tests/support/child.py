@@ -4,6 +4,7 @@ Requests and answers are pickles, so an error reaches the test as its own kind.
 """
 
 import ctypes
+import functools
 import multiprocessing
 import pickle
 import sys
@@ -15,6 +16,7 @@ import numpy as np
 import precast
 from precast import _driver, _prepared
 from precast._plans import Pack
+from precast._routines import binding, choice
 from support import fake_cupy, resident_bytes
 
 _weights = {}
@@ -124,6 +126,47 @@ def choices(pack, n, k, batches, format="int4_g128_bfloat16", device=0):
         precast.Choice(**{key: value or None for key, value in plan.explain(m).items()})
         for m in batches
     ]
+
+
+_open_pack = functools.cache(Pack)
+
+
+def _choose(pack, identity, case, device=0):
+    pack, device = _open_pack(pack), _driver.device(device)
+    entry = choice.entries_for(pack, device).get(choice.key_of(identity))
+    return entry and binding.choose(pack, entry, case, device)
+
+
+def routine_choice(*problem, **place):
+    """The variant's name and where the choice came from, or None."""
+    chosen = _choose(*problem, **place)
+    return chosen and (chosen[0].variant["name"], chosen[1])
+
+
+def run_routine(*problem, device=0, stream=0, scratch=0, **addresses):
+    """Gives the bytes of scratch that the variant needs."""
+    bound, _ = _choose(*problem, device)
+    bound.native.run([*(addresses.get(name, 0) for name in bound.operands), scratch], stream)
+    return bound.scratch_bytes
+
+
+def lay_out_for_routine(*problem, weight, target):
+    """Gives the offset of the bias in the copy."""
+    bound, _ = _choose(*problem)
+    bound.layout.prepare(weight, target, 0)
+    return bound.layout.bias_offset
+
+
+def capture_routine(*problem, **addresses):
+    """Gives the microseconds of the graph."""
+    with (device := _driver.device(0)).current():
+        launch = functools.partial(run_routine, *problem, **addresses)
+        return _driver.Graph(_driver.stream_of(device), launch).microseconds()
+
+
+def run_routine_in_threads(*problem, calls):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda call: run_routine(*problem, **call), calls))
 
 
 def first_call(n, k):

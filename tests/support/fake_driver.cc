@@ -143,6 +143,15 @@ void imitate_compare(const std::vector<int64_t>& arguments) {
   report[1] = named_by("FAKE_CUDA_UNSTABLE", last_matmul) ? ++calls : 0;
 }
 
+// The kernels of routine_packs.py whose names start with `twice` double `count` floats.
+void imitate_twice(const std::string& name, const std::vector<int64_t>& arguments) {
+  const int64_t count = arguments[0];
+  const auto* x = reinterpret_cast<const float*>(arguments[1]);
+  auto* y = reinterpret_cast<float*>(arguments[2]);
+  for (int64_t index = 0; index < count; ++index) y[index] = 2 * x[index];
+  y[count - 1] += named_by("FAKE_CUDA_WRONG", name);
+}
+
 }  // namespace
 
 #define ENTER(needs_context, ...)                                                         \
@@ -319,6 +328,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   while (named_by("FAKE_CUDA_HANG", name)) pause();
   if (name.rfind("matmul", 0) == 0) last_matmul = name;
   if (name.rfind("compare", 0) == 0) imitate_compare(arguments);
+  if (name.rfind("twice", 0) == 0) imitate_twice(name, arguments);
   (capture ? capture->microseconds : clock_microseconds) += (named_by("FAKE_CUDA_FAST", name) ? 5 : 10) + cluster[1];
   return CUDA_SUCCESS;
 }

@@ -12,7 +12,7 @@ from precast._bench import supervisor
 from precast._bench.routine_cases import runs
 from precast._bench.routine_trial import Bench, RoutineTrial, bench_on
 from precast._bench.supervisor import Work
-from precast._errors import UnsupportedError
+from precast._errors import PrecastError, UnsupportedError
 from precast._plans import Pack
 from precast._routines.binding import bind
 from precast._routines.choice import Entry, Variant, entries_for
@@ -32,6 +32,8 @@ def outcomes(
             bind(bench.pack, entry, variant, case, bench.device)
         except UnsupportedError:
             return False  # too large for this card, so it is never chosen
+        except PrecastError:
+            pass  # the attempt reports it
         return True
 
     for turn, (case, variants) in enumerate(runs(entry, bench.device)):

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from precast._bench.tolerance import AVERAGE_ROUNDING, DEVIATIONS, sum_error
+from precast._bench.tolerance import AVERAGE_ROUNDING, DEVIATIONS, SLOPES, sum_error
 from precast._routines.choice import Entry
 from precast._routines.operands import Case
 from precast.torch._routines import definitions
@@ -17,7 +17,6 @@ Tensors = dict[str, torch.Tensor]
 _ARITHMETIC, _FUNCTION, _FAST_FUNCTION = 2.0**-21, 2.0**-19, 2.0**-10
 _TF32 = DEVIATIONS * AVERAGE_ROUNDING * math.sqrt(2) * 2.0**-11  # both factors keep 11 bits
 _3XTF32_SUMS = 6  # three instructions for every 8 columns, where 16-bit types have one for 16
-_STEEPEST_EPILOGUE = 1.5  # hardswish, at 3
 _FLUSHED = 2.0**-125  # subnormal numbers may become 0
 
 _EXACT = ("none", "relu", "copy", "neg", "abs", "maximum", "minimum")
@@ -56,7 +55,7 @@ def _product(
         size = size if term is None else size + term.abs()
     slack += _ARITHMETIC * size
     if case["epilogue"] not in _EXACT:
-        slack = _STEEPEST_EPILOGUE * slack + function_error * (1 + size)
+        slack = SLOPES[case["epilogue"]] * slack + function_error * (1 + size)
     if case["operand"] == "gate":
         slack *= wide["operand"].abs()
     return definitions.finish(case, sums, bias, operand), slack

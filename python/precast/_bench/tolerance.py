@@ -26,7 +26,7 @@ _SUM_ERROR_PER_COLUMN, _SUM_ERROR_FLOOR = 2.0**-26, 2.0**-19
 _FP8_SUM_ERROR = DEVIATIONS * 0.4 * 2.0**-13 * math.sqrt(128)
 _FLOAT16_SUBNORMAL = 2.0**-24
 # Each function's steepest slope, where that is not 1.
-_SLOPES = {"gelu": 1.13, "gelu_tanh": 1.13, "silu": 1.1, "sigmoid": 0.25, "hardswish": 1.5}
+SLOPES = {"gelu": 1.13, "gelu_tanh": 1.13, "silu": 1.1, "sigmoid": 0.25, "hardswish": 1.5}
 # Of 1 + |function|. It covers the GPU's approximate exponential and reciprocal, of a few float32
 # roundings each, and the roundings of the residual's sum and the gate's product.
 _FUNCTION_ERROR = 2.0**-20
@@ -67,7 +67,7 @@ def slack(exact: Any, spread: Any, k: int, activation: str, result: str, roundin
 
 def slack_after_epilogue(function: str, values: Any, error: Any, gate: Any, result: str) -> Any:
     """Around `values * gate`. The function gives those at arguments whose slack is `error`."""
-    error = _SLOPES.get(function, 1) * error + _FUNCTION_ERROR * (1 + abs(values))
+    error = SLOPES.get(function, 1) * error + _FUNCTION_ERROR * (1 + abs(values))
     return _after_rounding(values * gate, error * abs(gate), result)
 
 

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from precast import _native
 from precast._driver import Device
@@ -74,7 +74,7 @@ def bind(pack: Pack, entry: Entry, variant: Variant, case: Case, device: Device)
     for launch in variant["launches"]:
         offsets = launch.get("scratch_offsets", {})
         values = [value(word, offsets.get(str(at))) for at, word in enumerate(launch["values"])]
-        launches.append((launch["kernel"], values))
+        launches.append((launch["kernel"], values, launch["dependent"]))
     native = pack.native.sequence(device.ordinal, len(names), launches)
     return Bound(variant, operands, native, evaluate(variant["scratch"]))
 
@@ -87,7 +87,8 @@ def _bind_matmul(
     device: Device,
 ) -> Bound:
     pin, (m, n, k) = variant["matmul"], (numbers[name] for name in "mnk")
-    kind = pack.kind(pin["format"], n, k)
+    # Routines mostly follow each other, which is where a dependent launch gains.
+    kind = replace(pack.kind(pin["format"], n, k), dependent_launch=True)
     plan = _pinned_plan(pack, kind, device.ordinal, pin["schedule"], pin["split"])
     bias_offset = -(-plan.prepared_bytes() // _ALIGNMENT) * _ALIGNMENT
     layout = WeightLayout((pack.native.checksum(), kind, device.ordinal), plan, bias_offset, 2 * n)

@@ -1,0 +1,63 @@
+"""Every routine that the pack holds for this GPU."""
+
+import pytest
+
+from precast import _driver
+from precast._routines.choice import entries_for
+from precast._routines.operands import case_text, routine_text
+from support.gpu import pack_under_test, torch
+
+# isort: split
+# These need torch, and so follow the import that skips without it.
+from precast._bench.routine_check_worker import outcomes
+from precast._bench.routine_trial import RoutineTrial, bench_on
+from precast.torch._routines import find, result_shape
+
+ENTRIES = list(entries_for(pack_under_test(), _driver.device(0)).values())
+if not ENTRIES:
+    pytest.skip("the pack has no routines for this GPU", allow_module_level=True)
+pytestmark = pytest.mark.parametrize("entry", ENTRIES, ids=lambda e: routine_text(e["identity"]))
+
+
+@pytest.fixture
+def bench():
+    with bench_on(pack_under_test(), _driver.device(0)) as bench:
+        yield bench
+
+
+def test_the_chosen_variants_run_in_a_graph_and_out_of_one(bench, entry):
+    """It comes first, so that kernels are loaded during a capture."""
+    identity, faults = entry["identity"], []
+    routine = find(identity, bench.place)
+    for case in entry["cases"]:
+        trial, graph = RoutineTrial(bench, entry, case), torch.cuda.CUDAGraph()
+        given, dtype = dict(trial.inputs), getattr(torch, identity["dtype"])
+        replayed, eager = (
+            torch.full(result_shape(identity, case), torch.nan, dtype=dtype, device=bench.place)
+            for _ in range(2)
+        )
+        # torch.cuda.graph would collect garbage for each case, which takes longer than the rest.
+        graph.capture_begin()
+        try:
+            call = routine.bind(case)
+            if call.layout is not None:
+                given["weight"] = call.lay_out(given["weight"], bias=given["bias"])
+            call(replayed, **given)
+        finally:
+            graph.capture_end()
+        graph.replay()
+        call(eager, **given)
+        if fault := trial.wrong_outputs(eager) or trial.wrong_outputs(replayed):
+            faults.append(f"{call.variant}, {case_text(case)}: {fault}")
+    assert not faults, "\n".join(faults)
+
+
+def test_every_variant_on_ragged_cases_with_every_epilogue(bench, entry):
+    results = list(outcomes(bench, entry))
+    assert results
+    first_faults = {
+        result["variant"]: f"{result['variant']}, {case_text(result['case'])}: {result['error']}"
+        for result in reversed(results)
+        if "error" in result
+    }
+    assert not first_faults, "\n".join(first_faults.values())

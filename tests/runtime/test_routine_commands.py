@@ -1,0 +1,122 @@
+"""`precast measure`, `check` and `info` on routines."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from precast import _cli
+from support.machine import HOPPER, Machine
+from support.routine_packs import LINEAR, TWICE, launch, routine, variant, write_pack
+from support.tuning import read_lines
+
+SIZES = (100, 200, 300)
+LABEL = "chain float32[a] (add) -> float32"
+
+
+def twice(name, kernel, **facts):
+    return variant(name, launch(kernel, "a", "input0", "y"), **facts)
+
+
+VARIANTS = [
+    twice("faulty", "twice_a"),
+    twice("faulty_too", "twice_a"),
+    twice("right", "twice_b"),
+    twice("wrong", "twice_c"),
+    twice("quick", "twice_d", source="dlight"),
+    twice("large", "large"),
+]
+BEHAVIOUR = {"fault": "twice_a", "wrong": "twice_c", "fast": "twice_d"}
+
+
+def candidates(path, variants=VARIANTS):
+    names = [item["name"] for item in variants]
+    problems = [{"routine": 0, "case": {"a": size}, "candidates": names} for size in SIZES]
+    return write_pack(path, routine(TWICE, *variants), problems=[], routine_problems=problems)
+
+
+@pytest.fixture
+def with_torch(fake_driver, tmp_path):
+    """A machine whose workers keep their tensors on the CPU."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nif any('_bench.routine' in word for word in sys.orig_argv):\n"
+        "    import support.cpu_bench\n"
+    )
+    machine = Machine(Path(sys.executable), fake_driver, tmp_path)
+    machine.imports.append(tmp_path)
+    return machine
+
+
+def test_measure_times_the_right_and_restarts_once_for_a_faulty_kernel(with_torch, tmp_path):
+    pack, results = candidates(tmp_path / "candidates.pack"), tmp_path / "results.jsonl"
+    done = with_torch.precast("measure", pack, "-o", results, **BEHAVIOUR)
+    assert done.returncode == 0, done.stderr
+    assert sum(call.get("kernel") == "twice_a" for call in with_torch.calls()) == 1
+
+    lines = read_lines(results)
+    assert {(line["variant"], line["case"]["a"]) for line in lines} == {
+        (item["name"], size) for item in VARIANTS for size in SIZES
+    }
+    timed = [line for line in lines if "microseconds" in line]
+    # The source whose kernel stopped the worker has gone last.
+    assert [(line["variant"], line["microseconds"]) for line in timed] == [
+        *[("quick", 6)] * 3,
+        *[("right", 11)] * 3,
+    ]
+    assert timed[0] == {
+        **{"version": 1, "gpu": HOPPER.name, "architecture": "sm_90a", "compiler": "13.0"},
+        **{"processors": 132, "routine": TWICE, "case": {"a": 100}, "variant": "quick"},
+        **{"source": "0" * 16, "microseconds": 6},
+    }
+    summary = done.stdout.partition("12 candidates failed, by kernel:\n")[2].splitlines()
+    expected = {
+        "faulty": r".*\(700\).*",
+        "faulty_too": r"not run, since faulty stopped the worker at a=100 \(.*\)",
+        "large": r"large needs \d+ bytes of shared memory.*",
+        "wrong": r"1 of 100 outputs are wrong, in \[99:100\]; the worst is off by 1: .*",
+    }
+    for line, (name, message) in zip(summary, expected.items(), strict=True):
+        assert re.fullmatch(rf"  {re.escape(LABEL)} {name}: 3, the first at a=100: {message}", line)
+
+    again = with_torch.precast("measure", pack, "-o", results)
+    assert again.stdout == f"0 candidates to measure on {HOPPER.name}\n"
+    candidates(pack, [twice("right", "twice_b", hash="1" * 16)])
+    assert (
+        "results of other kernel sources"
+        in with_torch.precast("measure", pack, "-o", results).stderr
+    )
+
+
+def test_check_names_each_bad_variant_and_goes_on(with_torch, tmp_path):
+    pack = write_pack(tmp_path / "routines.pack", routine(TWICE, *VARIANTS[1:]))
+    done = with_torch.precast("check", "--pack", pack, **BEHAVIOUR)
+    assert re.fullmatch(
+        rf"{re.escape(LABEL)}: 4 kernels FAILED\n  faulty_too, a=1096: .*\(700\).*\n"
+        r"  wrong, a=1096 \(and 2 more cases\): 1 of 1096 outputs are wrong.*\n"
+        r"Precast gives WRONG results on Fake Hopper.\n",
+        done.stdout,
+    ), done.stdout + done.stderr
+    assert done.returncode == 1
+
+
+def test_without_torch_the_commands_say_so(machine, tmp_path):
+    pack = candidates(tmp_path / "candidates.pack")
+    assert machine.precast("check", "--pack", pack).stdout.splitlines() == [
+        "routines were not checked: torch is not installed",
+        "Precast works on Fake Hopper.",
+    ]
+    done = machine.precast("measure", pack, "-o", tmp_path / "results.jsonl")
+    assert (done.returncode, "torch, which is missing: install it" in done.stderr) == (1, True)
+
+
+def test_info_counts_each_routine_once(monkeypatch, capsys, tmp_path):
+    routines = [routine(LINEAR), routine(LINEAR, capability=80), routine(TWICE)]
+    routines.append(routine(LINEAR | {"dtype": "float32"}))
+    path = write_pack(tmp_path / "routines.pack", *routines, kernels=7, choices={})
+    monkeypatch.setattr(_cli, "built_in_pack", lambda: _cli.Pack(path))
+    _cli.main(["info"])
+    assert "routines: 1 chain, 2 linear" in capsys.readouterr().out.splitlines()
+    _cli.main(["info", "--json"])
+    assert json.loads(capsys.readouterr().out)["routines"] == {"chain": 1, "linear": 2}
