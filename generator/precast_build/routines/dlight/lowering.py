@@ -67,8 +67,7 @@ def _schedule(function: Any, rules: Sequence[Any]) -> Any:
         module = dlight.ApplyDefaultSchedule(*rules)(tvm.IRModule({"main": function}))
     if not module["main"].attrs.get("tirx.is_scheduled", False):
         raise BuildError("no dlight rule matches it: give its operator another source")
-    # With __restrict__, nvcc may move loads ahead of the wait for the previous kernel.
-    return module["main"].without_attr("tirx.noalias")
+    return module["main"]
 
 
 def _target(threads: int) -> Any:
@@ -109,6 +108,8 @@ def _adapt(source: str, kernel: str, block: Sequence[int]) -> str:
     if x * y % _WARP == 0:
         # Every lane reaches TVM's shuffles, but after a branch they need not be active together.
         text = text.replace("__activemask()", "0xffffffffu")
+    # It would let nvcc move loads ahead of the wait, and an epilogue's operand may be y itself.
+    text = text.replace(" __restrict__", "")
     return text.replace("{\n", "{\n  await_previous_kernel();\n", 1)
 
 

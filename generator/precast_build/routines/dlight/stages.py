@@ -84,11 +84,13 @@ def is_one(size: Any) -> bool:
 @functools.cache
 def _register_maximum() -> None:
     """Threads can share only a reduction that TVM knows, and its own maximum drops NaNs."""
-    tvm_ffi.get_global_func("s_tir.schedule.RegisterReducer")(
-        1,
-        lambda left, right: [call("maximum", left[0], right[0])],
-        lambda values: [_literal(-math.inf)],
-    )
+    callbacks = [
+        tvm_ffi.convert(lambda left, right: [call("maximum", left[0], right[0])]),
+        tvm_ffi.convert(lambda values: [_literal(-math.inf)]),
+    ]
+    # Never freed: TVM would release them after Python has shut down, and crash.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(callbacks))
+    tvm_ffi.get_global_func("s_tir.schedule.RegisterReducer")(1, *callbacks)
 
 
 def _literal(number: float) -> Any:
