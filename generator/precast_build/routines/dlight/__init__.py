@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from precast_build.architectures import Architecture
-from precast_build.routines.dlight import chains
+from precast_build.routines.dlight import chains, products
 from precast_build.routines.problem import Case, Routine
 from precast_build.routines.variant import Variant
 
 
 def candidates(routine: Routine, case: Case, architecture: Architecture) -> list[Variant]:
-    if routine.identity.kind == "chain":
-        return chains.candidates(routine, case, architecture)
-    return []
+    source = chains if routine.identity.kind == "chain" else products
+    return source.candidates(routine, case, architecture)
 
 
 def general(routine: Routine, architecture: Architecture) -> list[Variant]:

@@ -13,6 +13,7 @@ from precast_build.expression import Expression, combine
 from precast_build.kernels.layout import ceil_div
 from precast_build.routines.chain import SYMBOLS, Axis, Chain, Shape
 from precast_build.routines.dlight.chain_program import ChainProgram
+from precast_build.routines.dlight.limits import MOST_ELEMENTS, distance
 from precast_build.routines.dlight.primitives import count_reductions, inlined_size
 from precast_build.routines.problem import DTYPE_BYTES, Case, Routine
 from precast_build.routines.variant import Variant
@@ -22,7 +23,6 @@ _WIDEST_BYTES = 16
 _MOST_THREADS = 512  # each may then have 128 registers
 _MOST_ROW_REGISTERS = 96
 _MOST_INLINED_TERMS = 400
-_MOST_ELEMENTS = 2**31 - 2**16  # so that a 32-bit index can run past the end
 
 _LAUNCH_NS = 1800
 _TURN_NS = {"rows": 15, "loops": 60}  # for each element of a thread
@@ -116,9 +116,9 @@ def _elements(shape: Shape) -> Any:
 def _variant(program: ChainProgram, architecture: Architecture) -> Variant:
     chain = program.chain
     leading, symbol = chain.shapes[-1][:-1], Expression(_last_symbol(chain))
-    unfit = _elements((*leading, _widest(chain))) // _MOST_ELEMENTS
+    unfit = _elements((*leading, _widest(chain))) // MOST_ELEMENTS
     if program.width:
-        unfit += combine("max", symbol - program.width, program.width - symbol)
+        unfit += distance(symbol, program.width)
     elif program.vector > 1 and isinstance(_widest(chain), str):
         unfit += combine("%", symbol, program.vector)
     cost = _modelled_nanoseconds(program, architecture)

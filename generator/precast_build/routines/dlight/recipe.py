@@ -10,6 +10,7 @@ _FILES = (
     "routines/dlight/*.py",
     "routines/dlight/*.cuh",
     "routines/chain.py",
+    "routines/cutlass/sizes.py",
     "routines/problem.py",
     "emit/functions.cuh",
     "emit/lowering.py",
