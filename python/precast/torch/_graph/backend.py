@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from precast._errors import InputError
 from precast.torch._graph.analysis import Analysis
+from precast.torch._graph.attention import trim_attention
 from precast.torch._graph.rewriting import rewrite
 from precast.torch._graph.tally import Leftovers, tally_of_caller
 from precast.torch._graph.values import example, expression
@@ -23,7 +24,9 @@ def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Call
         )
     placeholders = module.graph.find_nodes(op="placeholder")
     pairs = zip(placeholders, inputs, strict=True)
-    rewritten = rewrite(Analysis(module.graph, [n for n, given in pairs if _is_weight(n, given)]))
+    analysis = Analysis(module.graph, [node for node, given in pairs if _is_weight(node, given)])
+    rewritten = rewrite(analysis)
+    trim_attention(analysis, rewritten.eager)
     forward = GraphModule(module, rewritten.graph).forward
     symbols = {
         index: expression(example(node))

@@ -195,6 +195,8 @@ def _simplify_slice(name: str, given: dict[str, Any]) -> tuple[str, dict[str, An
         index: Any = (*[_WHOLE] * (given.get("dim", 0) % rank), cut)
     else:
         index = given["index"] if isinstance(given["index"], tuple) else (given["index"],)
+    if any(is_tensor(item) or isinstance(item, list) for item in index):
+        return "index", given
     if not all(item is Ellipsis or isinstance(item, slice) for item in index):
         return "getitem", given
     cuts = [item for item in index if item is not Ellipsis and not _is_whole(item)]

@@ -23,6 +23,7 @@ _ANY_LAYOUT_VIEWS = ("identity", "contiguous", "permute", "transpose", "transpos
 @dataclass(frozen=True)
 class Rewritten:
     graph: Graph  # whose first input is the list in which partitions note their outcomes
+    eager: dict[Node, Node]  # the new node that has an old one's value and strides
     loose: set[Node]
     left: list[Left]
 
@@ -32,7 +33,7 @@ def rewrite(analysis: Analysis) -> Rewritten:
     owner = {node: match for match in matches for node in match.nodes}
     graph = Graph()
     log = graph.placeholder("precast_log")
-    eager: dict[Node, Node] = {}  # the new node that has an old one's value and strides
+    eager: dict[Node, Node] = {}
     loose: dict[Node, Node] = {}
 
     def either(node: Node) -> Node:
@@ -57,7 +58,7 @@ def rewrite(analysis: Analysis) -> Rewritten:
         if node in analysis.written or not all(map(takes_any_layout, node.users)):
             eager[node] = graph.call_function(restore_order, (new, traced_order(example(node))))
             eager[node].meta = node.meta
-    return Rewritten(graph, set(loose.values()), left)
+    return Rewritten(graph, eager, set(loose.values()), left)
 
 
 def _takes_any_layout(node: Node, analysis: Analysis) -> bool:
