@@ -160,6 +160,11 @@ def test_rendering_never_adds_formats():
         render_catalog(replace(EXPECTED, operators=(operator,)))
 
 
+def test_all_formats_are_written_back_as_that(load):
+    text = CLEAN.replace('["int4_g128"]', '"all"').replace('"bfloat16"', '"int4"')
+    assert render_catalog(load(text)) == text
+
+
 def test_default_catalog(load):
     catalog = load_catalog(DEFAULT_CATALOG)
     common, rare, *_ = catalog.operators

@@ -22,7 +22,12 @@
 
 inline uint3 threadIdx, blockIdx, blockDim, gridDim;
 inline char (*block_memory)[];
-using std::min;
+
+// By value, unlike std::min: CUTLASS declares constants that it never defines.
+template <typename Number>
+Number min(Number left, Number right) {
+  return left < right ? left : right;
+}
 
 namespace simulator {
 
@@ -174,6 +179,11 @@ inline unsigned __shfl_sync(unsigned, unsigned value, int lane) {
   return simulator::exchange(value)(lane);
 }
 inline unsigned __umulhi(unsigned left, unsigned right) { return uint64_t{left} * right >> 32; }
+
+// CUTLASS declares this only for nvcc, and names it in templates that are not used here.
+namespace cutlass::arch {
+int LaneId();
+}
 
 // In place of emit/functions.cuh, which is PTX. One function stands for those that are not ReLU.
 namespace precast_functions {

@@ -1,0 +1,214 @@
+"""From routines to their variants, a pack and the database."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from precast_build.architectures import ARCHITECTURES, SMALLEST_SHARED_MEMORY
+from precast_build.build import build_pack, plan_routines, with_templates
+from precast_build.catalog import Catalog, render_catalog
+from precast_build.cli import main
+from precast_build.emit import toolchain
+from precast_build.errors import BuildError
+from precast_build.expression import evaluate
+from precast_build.pack import read_description
+from precast_build.routines import plan as planning
+from precast_build.routines.catalog import read_routine
+from precast_build.routines.cutlass.tiles import FEW_FILTER_TILES, TILES
+from precast_build.routines.plan import Plan
+from precast_build.routines.programs import compile_programs
+from precast_build.tune.database import RoutineRecord, json_text, read_database
+from support import tuning
+from support.toy_source import ToySource
+
+HOPPER = ARCHITECTURES["sm_90a"]
+DEEP = {"m": 49, "n": 512, "k": 2048}
+
+
+def linear(cases=DEEP, **options):
+    table = {"dtype": "float16", "sources": "cutlass", "cases": cases} | options
+    return read_routine("linear", table, "operator")
+
+
+def candidates(routine, architecture=HOPPER, top=1000):
+    (choice,) = Plan(routine, architecture, top=top).choices.values()
+    return choice.variants
+
+
+def winner(routine, variant, **changes):
+    texts = (json_text(item.to_json()) for item in (routine.identity, routine.cases[0]))
+    record = RoutineRecord("A", "sm_90a", toolchain.compiler_version(), *texts, 132, variant, 5, "")
+    return replace(record, **changes)
+
+
+def shipped(routine, records=()):
+    (plan,) = plan_routines(Catalog((HOPPER,), (), (routine,)), records)
+    return plan
+
+
+@pytest.fixture
+def toys(monkeypatch):
+    return lambda *names: monkeypatch.setitem(planning._SOURCES, "cutlass", ToySource(*names))
+
+
+def test_top_bounds_each_source():
+    found = candidates(linear(sources=["template", "cutlass"]), top=3)
+    assert Counter(variant.source for variant in found) == {"template": 3, "cutlass": 3}
+
+
+def test_first_takes_only_the_cheapest():
+    variables = linear().cases[0].variables() | {"processors": HOPPER.processors}
+    cheapest = min(candidates(linear()), key=lambda variant: evaluate(variant.cost, variables))
+    assert candidates(linear(search="first")) == [cheapest]
+
+
+@pytest.mark.parametrize(
+    ("options", "loads"),
+    [({}, {4}), ({"alignments": "all"}, {4, 2, 1}), ({"dtype": "float32"}, {1})],
+)
+def test_alignments(options, loads):
+    found = candidates(linear(DEEP | {"k": 2044}, split_k=2, **options))
+    assert {v.programs[0].alignment for v in found if v.constants == (("split", 2),)} == loads
+
+
+@pytest.mark.parametrize(
+    ("name", "endings"),
+    [("sm_90a", {"cluster2", "split2", "split16"}), ("sm_80", {"split2", "split16"})],
+)
+def test_splits_and_shared_memory_follow_the_architecture(name, endings):
+    found = candidates(linear(split_k=[2, 16, 64], cases=DEEP | {"k": 1024}), ARCHITECTURES[name])
+    assert {v.name.rpartition("_")[2] for v in found} - {"store8", "store1"} == endings
+    largest = max(variant.programs[0].emit().launches[0].shared_bytes for variant in found)
+    assert (largest <= SMALLEST_SHARED_MEMORY) == (name == "sm_80")
+
+
+def test_a_wheel_has_each_gpus_winner_and_fits_any_size():
+    routine = linear()
+    best, old, new, foreign = (variant.name for variant in candidates(routine, top=4))
+    assert [v.name for v in shipped(routine).choices[routine.cases[0]].variants] == [best]
+    records = [
+        winner(routine, old, compiler="1.0"),
+        winner(routine, new),
+        winner(routine, foreign, gpu="B"),
+        winner(routine, "of_another_release", gpu="C"),
+        winner(routine, best, gpu="D", architecture="sm_80"),
+    ]
+    plan = shipped(routine, records)
+    assert plan.choices[routine.cases[0]].records == records[1:3]
+    assert len(plan.variants()) == 4
+    assert sum(not evaluate(v.unfit, {"m": 1, "n": 3, "k": 5}) for v in plan.variants()) == 1
+
+
+def test_a_winning_template_brings_only_its_own_schedule():
+    routine = linear(sources=["template", "cutlass"])
+    *_, template = (variant for variant in candidates(routine) if variant.matmul)
+    (family,) = with_templates([], [shipped(routine, [winner(routine, template.name)])])
+    assert family.format.name == "dense_channel_float16"
+    assert family.schedules == [template.matmul.schedule]
+
+
+def test_a_case_that_no_source_serves():
+    with pytest.raises(BuildError, match=r'sources \["template"\] has a kernel for .*"float32"'):
+        candidates(linear(sources="template", dtype="float32"))
+
+
+def test_a_failing_variant_gives_way_to_the_next(toys, capfd):
+    toys("unemittable", "broken", "sound")
+    pack = build_pack(Catalog((HOPPER,), (), (linear(),)), [])
+    (variant,) = read_description(pack)["routines"][0]["variants"]
+    assert (variant["name"], variant["scratch"]) == ("sound", "m 8 * 3 *")
+    values = {"values": ["y", "scratch", "m 3 *"], "scratch_offsets": {"1": "m 4 *"}}
+    assert variant["launches"] == [{"kernel": 0, "dependent": False} | values]
+    report = capfd.readouterr().err
+    assert "left out unemittable: no rule" in report and "left out broken: nvcc failed" in report
+
+
+def test_the_last_variant_of_a_case_fails_the_build(toys):
+    toys("broken")
+    with pytest.raises(BuildError, match=r'(?s)no kernel for .*"k": 2048.* be built: .*nonsense'):
+        build_pack(Catalog((HOPPER,), (), (linear(),)), [])
+
+
+def test_tuning_by_its_commands(toys, tmp_path):
+    toys("modelled", "fastest", "wrong")
+    routine = linear([DEEP, DEEP | {"m": 1}, DEEP | {"m": 2}])
+    catalog, pack, results = (tmp_path / name for name in ("c.toml", "out.pack", "results.jsonl"))
+    catalog.write_text(render_catalog(replace(tuning.catalog(), routines=(routine,))))
+    assert main(["candidates", str(catalog), "--only=routines", f"--output={pack}"]) == 0
+    description = read_description(pack.read_bytes())
+    assert (description["problems"], description["kernels"]) == ([], 1)
+    (entry,), (first, second, _) = description["routines"], description["routine_problems"]
+    assert first["candidates"] == ["modelled", "fastest", "wrong"]
+    hashes = {variant["name"]: variant["hash"] for variant in entry["variants"]}
+
+    def line(problem, name, **changes):
+        record = winner(routine, name, source=hashes[name])
+        return tuning.line(record, routine=entry["identity"], case=problem["case"], **changes)
+
+    lines = [line(first, "modelled", microseconds=6), line(first, "fastest")]
+    lines += [line(first, "wrong", microseconds=1), line(first, "wrong", error="it hung")]
+    lines += [line(second, "fastest", source="stale"), tuning.line(tuning.record())]
+    results.write_text("".join(lines))
+    database = f"--database={tmp_path}/database"
+    assert main(["merge", str(results), database]) == 0
+    assert (tmp_path / "database" / "a" / "routines.jsonl").read_text() == lines[4] + lines[1]
+    assert len(read_database(tmp_path / "database")) == 3
+
+    assert main(["build", str(catalog), database, f"--output={pack}"]) == 0
+    description = read_description(pack.read_bytes())
+    assert description["choices"] == {"sm_90a": {"measured": 2, "inherited": 1, "modelled": 1}}
+    records = description["routines"][0]["records"]
+    assert [(r["variant"], r["current"]) for r in records] == [("fastest", True), ("fastest", False)]
+
+
+def test_the_licence_is_there_exactly_while_cutlass_is(toys, tmp_path):
+    toys("sound")
+    catalog, notices = tmp_path / "catalog.toml", tmp_path / "notices"
+    for routines, count in (((linear(),), 1), ((), 0)):
+        catalog.write_text(render_catalog(replace(tuning.catalog(), routines=routines)))
+        assert main(["build", str(catalog), f"-o{tmp_path}/pack", f"--notices={notices}"]) == 0
+        assert ["NVIDIA" in path.read_text() for path in notices.iterdir()] == [True] * count
+
+
+def test_emit_shows_a_listed_program(tmp_path, capsys):
+    (catalog := tmp_path / "c.toml").write_text(render_catalog(Catalog((HOPPER,), (), (linear(),))))
+    assert main(["emit", "--list", str(catalog), f"--database={tmp_path}"]) == 0
+    program = shipped(linear()).programs()[0]
+    assert program.name in capsys.readouterr().out.split()
+    assert main(["emit", program.name, f"--catalog={catalog}"]) == 0
+    assert program.emit().source in capsys.readouterr().out
+    assert main(["emit", "cutlass_unknown", f"--catalog={catalog}"]) == 1
+    assert "name its catalog with --catalog" in capsys.readouterr().err
+
+
+def assert_all_compile(routine, architectures):
+    targets = [
+        (program, name)
+        for name in architectures
+        for variant in candidates(routine, ARCHITECTURES[name])
+        for program in variant.programs
+    ]
+    results = compile_programs(targets).values()
+    assert targets and [str(item) for item in results if isinstance(item, BuildError)] == []
+
+
+CONV = {"batch": 1, "height": 7, "width": 7, "channels": 64, "filters": 64, "kernel": 3}
+
+
+def test_a_split_convolution_compiles_without_clusters():
+    table = {"dtype": "bfloat16", "sources": "cutlass", "search": "first", "split_k": 4}
+    routine = read_routine("conv2d", table | {"cases": CONV}, "operator")
+    assert len(candidates(routine, ARCHITECTURES["sm_80"])[0].programs) == 2
+    assert_all_compile(routine, ["sm_80"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arithmetic", TILES)
+def test_every_tile_compiles_without_spilling(arithmetic):
+    is_wide = arithmetic.endswith("16")
+    types = {"dtype": arithmetic} if is_wide else {"dtype": "float32", "float32": arithmetic}
+    routine = read_routine("conv2d", types | {"sources": "cutlass", "cases": CONV}, "operator")
+    tiles = {variant.programs[0].tile for variant in candidates(routine)}
+    assert tiles == {*TILES[arithmetic], *(FEW_FILTER_TILES * is_wide)}
+    assert_all_compile(routine, ["sm_80", "sm_90a", "sm_120"])
