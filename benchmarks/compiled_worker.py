@@ -65,7 +65,7 @@ def capture(batch: int) -> np.ndarray:
 
 
 def covered_share() -> float:
-    return precast.torch.coverage(_state.model).flops_share
+    return precast.torch.coverage(_state.model).share
 
 
 def microseconds(batch: int) -> float:
