@@ -12,13 +12,13 @@ from precast_build.architectures import Architecture
 from precast_build.emit import toolchain
 from precast_build.errors import BuildError
 from precast_build.expression import evaluate
-from precast_build.routines import cutlass, templates
+from precast_build.routines import cutlass, dlight, templates
 from precast_build.routines.problem import Case, Routine
 from precast_build.routines.variant import Program, Source, Variant
 from precast_build.toml_values import as_toml, unique
 from precast_build.tune.database import AnyRecord, RoutineRecord, json_text
 
-_SOURCES: dict[str, Source] = {"template": templates, "cutlass": cutlass}
+_SOURCES: dict[str, Source] = {"template": templates, "cutlass": cutlass, "dlight": dlight}
 # The templates' model is fitted to measurements, so fewer of them need to be compiled and tried.
 _MOST_TEMPLATES = 4
 # Another tile tells the tuner more than another split of one that it already has.
