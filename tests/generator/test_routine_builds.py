@@ -159,7 +159,10 @@ def test_tuning_by_its_commands(toys, tmp_path):
     description = read_description(pack.read_bytes())
     assert description["choices"] == {"sm_90a": {"measured": 2, "inherited": 1, "modelled": 1}}
     records = description["routines"][0]["records"]
-    assert [(r["variant"], r["current"]) for r in records] == [("fastest", True), ("fastest", False)]
+    assert [(r["variant"], r["current"]) for r in records] == [
+        ("fastest", True),
+        ("fastest", False),
+    ]
 
 
 def test_the_licence_is_there_exactly_while_cutlass_is(toys, tmp_path):

@@ -93,7 +93,11 @@ def test_tables_of_one_routine_pool_their_cases(load):
         ('"conv2d"', '"conv"', '[0].kind: unknown kind "conv"; did you mean "conv2d"?'),
         ('dtype = "float32"', "", '[0].dtype: missing; add `dtype = "float16"`'),
         ("[1, 16]", "[1, 65]", "[0].split_k[1]: expected an integer from 1 to 64, not 65"),
-        ('"3xtf32"', '"3tf32"', '[0].float32: unknown float32 arithmetic "3tf32"; did you mean "3x'),
+        (
+            '"3xtf32"',
+            '"3tf32"',
+            '[0].float32: unknown float32 arithmetic "3tf32"; did you mean "3x',
+        ),
         ("true", "1", "[0].fast_math: expected true or false, not 1"),
         ('"first"', '"basic"', '[0].search: unknown search "basic"'),
         ('"dlight"', '"triton"', '[0].sources[1]: unknown source "triton"'),

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from precast import _cli
-from support.machine import HOPPER, Machine
+from support.machine import AMPERE, HOPPER, Machine
 from support.routine_packs import LINEAR, TWICE, launch, routine, variant, write_pack
 from support.tuning import read_lines
 
@@ -109,6 +109,13 @@ def test_without_torch_the_commands_say_so(machine, tmp_path):
     ]
     done = machine.precast("measure", pack, "-o", tmp_path / "results.jsonl")
     assert (done.returncode, "torch, which is missing: install it" in done.stderr) == (1, True)
+
+
+def test_candidates_for_another_gpu_are_refused_and_not_failed(machine, tmp_path):
+    pack, results = candidates(tmp_path / "candidates.pack"), tmp_path / "results.jsonl"
+    done = machine.precast("measure", pack, "-o", results, gpus=[AMPERE])
+    assert "the candidates are for sm_90a, and Fake Ampere is sm_80" in done.stderr
+    assert not results.exists()
 
 
 def test_info_counts_each_routine_once(monkeypatch, capsys, tmp_path):

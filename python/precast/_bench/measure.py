@@ -15,7 +15,7 @@ from precast._bench.results import Candidate
 from precast._bench.supervisor import supervise
 from precast._errors import UnsupportedError
 from precast._plans import Pack
-from precast._routines.choice import Variant
+from precast._routines.choice import Variant, entries_for
 from precast._routines.operands import case_text, routine_text
 
 PROGRESS_SECONDS = 10
@@ -64,6 +64,11 @@ def measure(pack_path: Path, results_path: Path, ordinal: int, timeout: float) -
     finished = results.read_finished(results_path)
     matmuls = sum(map(len, results.pending_problems(pack, device, finished)))
     routines = sum(len(c) for _, c in results.pending_routine_problems(pack, device, finished))
+    if routines and not entries_for(pack, device):
+        raise UnsupportedError(
+            f"the candidates are for {pack.description['architectures'][0]}, and {device.name} is "
+            f"sm_{device.capability}: make them for its architecture, or choose another --device"
+        )
     if routines and not importlib.util.find_spec("torch"):
         raise UnsupportedError("routines are checked against torch, which is missing: install it")
     print(f"{matmuls + routines} candidates to measure on {device.name}", flush=True)

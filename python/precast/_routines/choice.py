@@ -29,16 +29,13 @@ def key_of(value: Identity | Case) -> str:
     return json.dumps(value, sort_keys=True)
 
 
+@functools.cache
 def entries_for(pack: Pack, device: Device) -> dict[str, Entry]:
     """The routines that run on this GPU, by the key of their identity."""
-    return _entries_for(pack, device.capability)
 
-
-@functools.cache
-def _entries_for(pack: Pack, capability: int) -> dict[str, Entry]:
     def runs(entry: Entry) -> bool:
         newest = entry["capability"] if entry["exact"] else entry["capability"] // 10 * 10 + 9
-        return bool(entry["capability"] <= capability <= newest)
+        return bool(entry["capability"] <= device.capability <= newest)
 
     runnable = filter(runs, pack.description.get("routines", ()))
     best_last = sorted(runnable, key=lambda entry: (entry["exact"], entry["capability"]))

@@ -40,7 +40,9 @@ def routine_text(identity: Identity) -> str:
     if identity["kind"] == "chain":
         steps = " ".join(step.split()[0] for step in identity["steps"])
         return f"chain {' '.join(identity['inputs'])} ({steps}) -> {identity['dtype']}"
-    return "{kind} {dtype}".format(**identity) + " transposed" * identity.get("transposed", False)
+    return "{kind} {dtype}".format(**identity) + (
+        " transposed" if identity.get("transposed") else ""
+    )
 
 
 def case_text(case: Case) -> str:

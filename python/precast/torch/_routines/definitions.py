@@ -20,14 +20,11 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "sigmoid": torch.sigmoid,
     "hardswish": functional.hardswish,
 }
-_SAME_IN_TORCH = (
-    *("neg", "abs", "sqrt", "rsqrt", "exp", "log", "tanh", "erf", "sin", "cos"),
-    *("add", "sub", "mul", "div", "maximum", "minimum", "pow"),
-)
+_UNARY = ("neg", "abs", "sqrt", "rsqrt", "exp", "log", "tanh", "erf", "sin", "cos")
 _BINARY = ("add", "sub", "mul", "div", "maximum", "minimum")
 _STEPS: dict[str, Callable[..., torch.Tensor]] = {
     **FUNCTIONS,
-    **{name: getattr(torch, name) for name in _SAME_IN_TORCH},
+    **{name: getattr(torch, name) for name in (*_UNARY, *_BINARY, "pow")},
     "copy": torch.clone,
     "sum": lambda value: value.sum(-1, keepdim=True),
     "mean": lambda value: value.mean(-1, keepdim=True),
@@ -72,7 +69,8 @@ def product(identity: Identity, case: Case, x: torch.Tensor, weight: torch.Tenso
     if identity["kind"] == "conv2d":
         x, weight = x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2)
         window = (tuple(case[name]) for name in ("stride", "padding", "dilation"))
-        return functional.conv2d(x, weight, None, *window).permute(0, 2, 3, 1).float()
+        sums = functional.conv2d(x, weight, None, *window)
+        return sums.permute(0, 2, 3, 1).float().contiguous()
     return (x @ (weight.mT if identity.get("transposed", True) else weight)).float()
 
 
