@@ -18,7 +18,8 @@ _erfc = np.vectorize(math.erfc, otypes=[np.float64])  # NumPy has none
 
 
 def _sigmoid(z: Floats) -> Floats:
-    return 1 / (1 + np.exp(-z))
+    share: Floats = 1 / (1 + np.exp(-z))
+    return share
 
 
 # In the order of precast_epilogue. No form cancels where the function is nearly 0.
