@@ -165,7 +165,8 @@ def test_a_template_reads_the_weight_and_the_bias_from_their_copy(machine, proce
     case, copy = CASE | {"epilogue": "gelu", "operand": "gate"}, 9 << 36
     offset = process.lay_out_for_routine(pack, LINEAR, case, weight=WEIGHT, target=copy)
     assert offset >= 2 * 64 * 256
-    assert machine.launches()[0].values("codes", "weight") == (WEIGHT, copy)
+    (reader,) = (call for call in machine.launches() if WEIGHT in call.arguments)
+    assert reader.values("codes", "weight") == (WEIGHT, copy)
 
     given = {"x": X, "weight": copy, "operand": OPERAND, "y": Y}
     assert process.run_routine(pack, LINEAR, case, **given, bias=BIAS, stream=5) == 0
