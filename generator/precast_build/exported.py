@@ -34,6 +34,7 @@ def catalog_for_program(path: Path, sizes: Sequence[AxisSizes]) -> tuple[str, st
         import torch
 
         from precast import PrecastError
+        from precast.torch._graph.archive import load_program
         from precast.torch._graph.catalog import catalog_text
         from precast.torch._graph.exported import survey
     except ImportError as error:
@@ -42,7 +43,7 @@ def catalog_for_program(path: Path, sizes: Sequence[AxisSizes]) -> tuple[str, st
             f"({error}): install both, or write the catalog with precast.torch.coverage"
         ) from None
     try:
-        program = torch.export.load(path)
+        program = load_program(path)
     except Exception as error:  # torch raises many kinds, and so may the objects that it unpickles
         raise BuildError(
             f"{path}: torch {torch.__version__} cannot load it ({error}): export it with this "

@@ -41,7 +41,8 @@ class _Call:
     def __call__(self, y, **operands):
         for tensor in (y, *operands.values()):
             assert tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % 16 == 0)
-        assert (bias := operands.get("bias")) is None or bias.dtype == torch.float32
+        bias = operands.get("bias")
+        assert bias is None or bias.dtype == torch.float32
         self.kernels.weights.append(operands.get("weight"))
         if self.layout is not None:
             stored = operands["weight"].flip(0)

@@ -90,11 +90,12 @@ LEFT = {
     "more kernels than it saves": lambda x: x[..., ::2].neg() * x[..., 1::2],
     "grouped": lambda x: F.conv2d(x[None], x[:, None, :3, :3], groups=2),
     "one side more": lambda x: F.conv2d(x[None], x[None, :, :2, :3], padding="same"),
+    "unknown": lambda x: torch.add(x, 2, x).neg(),
     "no kernel": lambda x: F.dropout(x, 0.5, True),
 }
 
 
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:This overload of add")
 @pytest.mark.parametrize("reason", LEFT)
 def test_what_is_left_says_why(reason):
     report = check(LEFT[reason], X)
@@ -166,7 +167,7 @@ def update_a_view_of_a_convolution(x, y):
 def reshape_in_place(x, y):
     h = UP(x).relu()
     g = h * 2 + y
-    return h.transpose_(0, 1), g, DOWN(x).unsqueeze_(0)
+    return h.transpose_(0, 1), g, DOWN(x).unsqueeze_(0), UP(x[0]).t_()
 
 
 def write_through_out(x, y):
@@ -317,6 +318,12 @@ def test_a_norm_in_training_mode_updates_its_statistics():
     assert_same(compiled(IMAGE), models[1](IMAGE))
     assert_same(models[0].state_dict(), models[1].state_dict())
     assert taken(coverage(compiled)) == ["conv2d"]
+
+
+def test_rms_norm_has_the_default_epsilon_of_float32():
+    x = (X / 1000).half()
+    norm = nn.RMSNorm(16).half()
+    torch.testing.assert_close(compile_anew(norm)(x), norm(x))
 
 
 def test_autocast_regions():

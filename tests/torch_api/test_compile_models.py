@@ -1,5 +1,6 @@
 """Published models through the backend and through `precast-build catalog`, which must agree."""
 
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -127,6 +128,22 @@ def test_a_catalog_samples_dynamic_sizes_as_the_backend_meets_them(saved, tmp_pa
     exported, ran = (load_catalog(tmp_path / name) for name in ("exported.toml", "ran.toml"))
     assert replace(ran, architectures=exported.architectures) == exported
     assert exported.routines[0].identity.inputs == ("float32[a,b]", "float32[1,b]")
+
+
+def test_a_program_is_read_without_the_library_of_its_results(tmp_path):
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+    model = transformers.BertModel(transformers.BertConfig(**sizes, num_attention_heads=2)).eval()
+    shapes = ({0: Dim.DYNAMIC, 1: 2 * Dim("pairs", max=16)},)
+    program = torch.export.export(
+        model, (torch.ones(2, 8, dtype=torch.int64),), dynamic_shapes=shapes
+    )
+    torch.export.save(program, tmp_path / "bert.pt2")
+    command = [sys.executable, "-m", "precast_build", "catalog", "bert.pt2", "-o", "bert.toml"]
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | paths, text=True)
+    assert "input_ids.0 = 1, 2, 8, 32\ninput_ids.1 = 2, 8, 32\n" in printed
+    assert "linear gelu [linear float32: m=1024 n=32 k=16 epilogue=gelu]" in printed
+    assert load_catalog(tmp_path / "bert.toml").routines
 
 
 def test_sizes_can_be_chosen(saved, tmp_path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection
 
 import torch
@@ -16,7 +15,6 @@ from precast.torch._graph.operators import (
     QUANTIZED,
     REDUCTIONS,
     UNARY,
-    aten_overloads,
     read_operator,
 )
 from precast.torch._graph.values import FLOATS, example, is_tensor, type_name
@@ -59,7 +57,7 @@ class Analysis:
         self._follow_memory()
         self.constants = set(weights) - self.written
         # Dynamo's nodes share one example with such an update, so it shows only the last shape.
-        self._reshaped = {id(example(node)) for node in self.nodes if self._reshapes(node)}
+        self._reshaped = {id(example(node)) for node in self.nodes if self.operators[node].reshapes}
 
     def has_effect(self, node: Node) -> bool:
         found = self.operators[node]
@@ -110,7 +108,7 @@ class Analysis:
             return False
         if found.in_place or found.name == "identity":
             return self._is_private(found.input)
-        return found.name in _NEW_MEMORY and found.name not in ("pad", "interpolate")
+        return found.name in _NEW_MEMORY
 
     def _follow_memory(self) -> None:
         for node in reversed(self.nodes):
@@ -128,12 +126,3 @@ class Analysis:
                 self.written.update(shared)
             if node in self.returned or node.op == "output":
                 self.returned.update(shared)
-
-    def _reshapes(self, node: Node) -> bool:
-        found = self.operators[node]
-        return (found.in_place and _changes_metadata(found.name)) or "out" in node.kwargs
-
-
-@functools.cache
-def _changes_metadata(name: str) -> bool:
-    return any(torch.Tag.inplace_view in item.tags for item in aten_overloads(f"{name}_"))

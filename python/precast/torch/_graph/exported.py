@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 from precast._errors import InputError
 from precast.torch._graph.analysis import Analysis
 from precast.torch._graph.partition import Outcome, Partition
-from precast.torch._graph.report import Coverage, describe
+from precast.torch._graph.report import Coverage, describe, share_of
 from precast.torch._graph.rewriting import Rewritten, rewrite
 from precast.torch._graph.tally import Leftovers
 from precast.torch._graph.tasks import Problem, Unfit
@@ -65,13 +65,14 @@ def survey(program: ExportedProgram, chosen: Mapping[str, Sequence[int]]) -> Sur
     samples = _samples(axes, program.range_constraints, chosen)
     _inline_regions(program.graph_module)
     rewritten = rewrite(Analysis(program.graph, weights, inference=True))
-    leftovers, outcomes = Leftovers(rewritten.left, tuple(samples)), []
+    leftovers = Leftovers(rewritten.left, tuple(samples))
+    outcomes: list[Outcome] = []
     for sizes in itertools.product(*samples.values()):
         outcomes += _outcomes(rewritten, dict(zip(samples, sizes, strict=True)))
         outcomes += leftovers.outcomes(sizes)
     rows = Coverage((outcome, 1) for outcome in outcomes).rows
-    taken, total = [row for row in rows if row.identity], sum(row.flops for row in rows)
-    share = sum(row.flops for row in taken) / total if total else 1.0
+    taken = [row for row in rows if row.identity]
+    share = share_of(taken, rows)
     lines = [
         f"{axis.name} = "
         + ", ".join(str(evaluate(axis.size, {axis.symbol: n})) for n in samples[axis.symbol])

@@ -42,8 +42,8 @@ def divide(analysis: Analysis) -> tuple[list[Match], list[Left]]:
                 if match := matcher(node, analysis, taken):
                     matches.append(match)
                     taken.update(match.nodes)
-            except Unfit as reason:
-                reasons[node] = str(reason)
+            except Unfit as unfit:
+                reasons[node] = str(unfit)
     left = []
     for node, found in analysis.operators.items():
         if node in reasons or (node not in taken and _does_work(node, found)):
@@ -81,18 +81,21 @@ def _is_view(name: str) -> bool:
 def _flops(node: Node, found: Operator) -> Any:
     """Those of a convolution or a matrix product. Attention does not count."""
     tensors = [item for item in (*node.args, *node.kwargs.values()) if is_tensor(item)]
-    name = found.name.removesuffix("()")
+    name, given = found.name, found.arguments
     if not is_tensor(node) or len(tensors) < 2:
         return 0
     outputs = math.prod(shape_of(node))
     if name == QUANTIZED:
-        return 2 * outputs * parse_layout(found.arguments["layout"]).kind.k
-    if name in ("linear", "matmul", "addmm", "baddbmm"):
-        return 2 * outputs * shape_of(tensors[name.endswith(("addmm", "addbmm"))])[-1]
+        return 2 * outputs * parse_layout(given["layout"]).kind.k
+    x, weight = given.get("input", tensors[0]), given.get("weight", tensors[1])
+    if name in ("linear", "matmul"):
+        return 2 * outputs * shape_of(x)[-1]
+    if name in ("addmm", "baddbmm"):
+        return 2 * outputs * shape_of(tensors[1])[-1]
     if name.startswith("conv_transpose") or (name == "convolution" and node.args[6:7] == (True,)):
-        return 2 * math.prod(shape_of(tensors[0])) * math.prod(shape_of(tensors[1])[1:])
+        return 2 * math.prod(shape_of(x)) * math.prod(shape_of(weight)[1:])
     if name in ("conv1d", "conv2d", "conv3d", "convolution"):
-        return 2 * outputs * math.prod(shape_of(tensors[1])[1:])
+        return 2 * outputs * math.prod(shape_of(weight)[1:])
     return 0
 
 

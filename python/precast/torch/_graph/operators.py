@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 from torch.nn import functional
 
-from precast.torch._graph.values import example, is_last_axis, is_tensor
+from precast.torch._graph.values import SYMBOLIC, example, is_last_axis, is_tensor
 
 UNARY = (
     *("neg", "abs", "sqrt", "rsqrt", "exp", "log", "tanh", "erf", "sin", "cos"),
@@ -65,7 +65,10 @@ _ARGUMENT_SYNONYMS = {
 }
 _PYTHON_IN_PLACE = {
     f"i{name.rstrip('_')}": name
-    for name in "add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift".split()  # noqa: SIM905
+    for name in (
+        *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
+        *("and_", "or_", "xor", "lshift", "rshift"),
+    )
 }
 _PURE_OUTSIDE_ATEN = {"getattr", "_log_api_usage_once", "cpu", "cuda", "long", "int", "bool"}
 _WRITE_UNANNOUNCED = ("batch_norm", "instance_norm", "embedding_bag", "backward", "record_stream")
@@ -78,6 +81,7 @@ class Operator:
     arguments: dict[str, Any]
     in_place: bool = False  # whether it writes to `input`
     has_other_effects: bool = False  # or may have: it writes elsewhere, or changes a mode
+    reshapes: bool = False  # whether it changes the sizes or strides of the tensor that it writes
 
     @property
     def input(self) -> Any:
@@ -87,15 +91,20 @@ class Operator:
 def read_operator(node: Node) -> Operator:
     if node.op not in ("call_function", "call_method"):
         return Operator(node.op, {}, has_other_effects=node.op == "call_module")
-    name, parameters, in_place, is_known = _describe(node.target)
+    if isinstance(example(node), SYMBOLIC) and not any(map(is_tensor, node.all_input_nodes)):
+        return Operator("arithmetic", {})
+    described = _describe(node.target)
+    name, parameters, in_place = described.name, described.parameters, described.in_place
     given = {"input": node.args[0]} if node.args and not parameters else {}
     given |= dict(zip(parameters, node.args, strict=False))
     given |= {_ARGUMENT_SYNONYMS.get(key, key): value for key, value in node.kwargs.items()}
     in_place = (bool(given.get("inplace")) or in_place) and is_tensor(given.get("input"))
-    if not is_known or given.get("out") is not None or _writes_unannounced(name, given):
-        return Operator(name, given, in_place, has_other_effects=True)
+    has_out = given.get("out") is not None
+    is_deprecated = name in _PARAMETERS and len(node.args) > len(parameters)  # as add(x, 2, y) is
+    if not described.is_known or has_out or is_deprecated or _writes_unannounced(name, given):
+        return Operator(name, given, in_place, has_other_effects=True, reshapes=has_out)
     name, given = _simplify(node, name, given)
-    return Operator(name, given, in_place and name != "identity")
+    return Operator(name, given, in_place and name != "identity", reshapes=described.reshapes)
 
 
 def aten_overloads(name: str) -> list[Any]:
@@ -105,9 +114,19 @@ def aten_overloads(name: str) -> list[Any]:
     return [getattr(packet, overload) for overload in packet.overloads()]
 
 
+@dataclass(frozen=True)
+class _Target:
+    name: str
+    is_known: bool  # whether it has no effects but those that are named here
+    parameters: tuple[str, ...] = ()
+    in_place: bool = False
+    reshapes: bool = False
+
+
 @functools.lru_cache(maxsize=1024)
-def _describe(target: Any) -> tuple[str, tuple[str, ...], bool, bool]:
-    """Its name, its parameters, whether it works in place, and whether its effects are known."""
+def _describe(target: Any) -> _Target:
+    if isinstance(target, torch._ops.OpOverloadPacket) and target.overloads() == ["default"]:
+        target = target.default
     spelling = target if isinstance(target, str) else getattr(target, "__name__", str(target))
     parameters = None
     if isinstance(target, torch._ops.OpOverload):
@@ -130,11 +149,13 @@ def _describe(target: Any) -> tuple[str, tuple[str, ...], bool, bool]:
             found = inspect.signature(target).parameters.values()
             parameters = [p.name for p in found if p.kind is p.POSITIONAL_OR_KEYWORD]
     if not is_known:  # under a name that no pattern has
-        return spelling if "::" in spelling else f"{spelling}()", (), False, False
+        return _Target(spelling if "::" in spelling else f"{spelling}()", is_known=False)
+    reshapes = in_place and any(torch.Tag.inplace_view in o.tags for o in aten_overloads(spelling))
     spelling = spelling.removesuffix("_") if in_place else spelling
     name = _SYNONYMS.get(spelling, spelling)
     parameters = parameters or _PARAMETERS.get(name, "").split()
-    return name, tuple(_ARGUMENT_SYNONYMS.get(p, p) for p in parameters), in_place, True
+    names = tuple(_ARGUMENT_SYNONYMS.get(parameter, parameter) for parameter in parameters)
+    return _Target(name, True, names, in_place, reshapes)
 
 
 def _is_torch_math(target: Any, spelling: str) -> bool:
@@ -183,7 +204,7 @@ def _simplify(node: Node, name: str, given: dict[str, Any]) -> tuple[str, dict[s
         return "identity", given
     if name in ("getitem", "slice"):
         return _simplify_slice(name, given)
-    if _swaps_last_axes(name, given):
+    if _swaps_last_axes(node, name, given):
         return "transposed", given
     return name, given
 
@@ -212,11 +233,11 @@ def _is_whole(cut: slice) -> bool:
     return cut.start in (None, 0) and cut.stop in (None, 2**63 - 1) and cut.step in (None, 1)
 
 
-def _swaps_last_axes(name: str, given: dict[str, Any]) -> bool:
+def _swaps_last_axes(node: Node, name: str, given: dict[str, Any]) -> bool:
     rank = example(given["input"]).ndim
     if name == "getattr":
         return bool(given["name"] == "mT" or (given["name"] == "T" and rank == 2))
     if name == "transpose" and rank == 2:
         axes = (given["dim0"], given["dim1"])
         return sum(is_last_axis(axis, given["input"]) for axis in axes) == 1
-    return name == "permute" and given.get("dims") == [1, 0]
+    return name == "permute" and node.args[1:] in ((1, 0), ((1, 0),), ([1, 0],))

@@ -195,7 +195,8 @@ class _ProductTask(Task):
         is_kept = product.weight in product.constants and form.shape is None
         if norm or call.layout is not None or form.channels or (needs_copy and is_kept):
             nodes = (product.weight, product.bias, *(norm.tensors if norm else ()))
-            recipe = weights.Folding(form, norm and resolve(norm.eps, values), call.layout, call)
+            eps = None if norm is None else resolve(norm.eps, values)
+            recipe = weights.Folding(form, eps, call.layout, call)
             is_kept = product.constants.issuperset(filter(None, nodes))
             is_kept = is_kept and not any(values[node].is_inference() for node in nodes if node)
             derive = weights.derived if is_kept else weights.derived_now

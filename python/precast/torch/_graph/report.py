@@ -49,8 +49,7 @@ class Coverage:
     @property
     def share(self) -> float:
         """Of the FLOPs of convolutions and matrix products, those that Precast ran: 0 to 1."""
-        ours = sum(row.flops for row in self.rows if row.variant is not None)
-        return ours / total if (total := sum(row.flops for row in self.rows)) else 1.0
+        return share_of([row for row in self.rows if row.variant is not None], self.rows)
 
     def write_catalog(
         self,
@@ -93,6 +92,11 @@ def coverage(compiled: Any) -> Coverage:
     return Coverage(count for tally in tallies for count in tally.counts())
 
 
+def share_of(some: Sequence[Row], rows: Sequence[Row]) -> float:
+    total = sum(row.flops for row in rows)
+    return sum(row.flops for row in some) / total if total else 1.0
+
+
 def describe(title: str, rows: Sequence[Row]) -> list[str]:
     lines = [f"{title}:"] if rows else []
     for row in rows:
@@ -100,7 +104,7 @@ def describe(title: str, rows: Sequence[Row]) -> list[str]:
         if row.identity and row.case is not None:
             kind = " ".join(value for value in row.identity.values() if isinstance(value, str))
             sizes = " ".join(f"{k}={json.dumps(v)}" for k, v in without_defaults(row.case).items())
-            line += f" [{kind}: {sizes}]".replace('"', "")
+            line += f" [{': '.join(filter(None, (kind, sizes)))}]".replace('"', "")
         kernel = f"{row.variant} ({row.source}, {row.origin})" if row.variant else ""
         fate = "; ".join(filter(None, (kernel, row.reason)))
         lines.append(f"{line}: {fate}" if fate else line)
