@@ -391,8 +391,8 @@ def test_quantised_layers_take_their_epilogues():
     assert cases == [("none", "none"), ("silu", "gate"), ("none", "residual")]
 
 
-@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "MATH"])
-def test_attention_shares_its_mask_and_its_heads(backend):
+@pytest.mark.parametrize("backends", ["FLASH_ATTENTION MATH", "FLASH_ATTENTION", "MATH"])
+def test_attention_shares_its_mask_and_its_heads(backends):
     def repeat(x):
         return x[:, :, None].expand(2, 2, 3, 5, 16).reshape(2, 6, 5, 16)
 
@@ -404,12 +404,12 @@ def test_attention_shares_its_mask_and_its_heads(backend):
     mask = torch.rand(2, 1, 5, 5) > 0.5
     mask[0, 0, 0] = False
     inputs = (*(torch.randn(2, 5, heads, 16).transpose(1, 2) for heads in (6, 2, 2)), mask)
-    with nn.attention.sdpa_kernel(getattr(nn.attention.SDPBackend, backend)):
+    with nn.attention.sdpa_kernel([getattr(nn.attention.SDPBackend, n) for n in backends.split()]):
         compiled = compile_anew(function)
         check_call(compiled, function, *inputs)
         calls = calls_of(compiled, *inputs)
     assert calls["aten::masked_fill_"] == 1
-    assert backend == "MATH" or not {"aten::where", "aten::clone"} & set(calls)
+    assert ("aten::clone" not in calls) == (backends == "FLASH_ATTENTION MATH")
 
 
 def test_modes_are_refused():

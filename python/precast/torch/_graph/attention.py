@@ -81,7 +81,11 @@ def _attend_in_groups(
 ) -> Tensor:
     """Heads are repeated only if no fused kernel can share them."""
     options["enable_gqa"] = True
-    if torch._fused_sdp_choice(query, key, value, **options) == SDPBackend.MATH.value:
+    if (
+        query.device.type not in ("cuda", "cpu")
+        or not torch.backends.cuda.math_sdp_enabled()  # the question would raise for want of one
+        or torch._fused_sdp_choice(query, key, value, **options) == SDPBackend.MATH.value
+    ):
         options["enable_gqa"] = False
         key, value = (
             item.unsqueeze(2).expand(-1, -1, query.shape[1] // item.shape[1], -1, -1).flatten(1, 2)
