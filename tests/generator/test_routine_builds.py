@@ -122,6 +122,7 @@ def test_a_failing_variant_gives_way_to_the_next(toys, capfd):
     assert variant["launches"] == [{"kernel": 0, "dependent": False} | values]
     report = capfd.readouterr().err
     assert "left out unemittable: no rule" in report and "left out broken: nvcc failed" in report
+    assert all(line.startswith("precast-build: ") for line in report.splitlines())
 
 
 def test_the_last_variant_of_a_case_fails_the_build(toys):
@@ -199,10 +200,11 @@ def assert_all_compile(routine, architectures):
 CONV = {"batch": 1, "height": 7, "width": 7, "channels": 64, "filters": 64, "kernel": 3}
 
 
-def test_a_split_convolution_compiles_without_clusters():
+def test_an_unaligned_split_convolution_compiles_without_clusters():
     table = {"dtype": "bfloat16", "sources": "cutlass", "search": "first", "split_k": 4}
-    routine = read_routine("conv2d", table | {"cases": CONV}, "operator")
-    assert len(candidates(routine, ARCHITECTURES["sm_80"])[0].programs) == 2
+    routine = read_routine("conv2d", table | {"cases": CONV | {"channels": 63}}, "operator")
+    multiply, _ = candidates(routine, ARCHITECTURES["sm_80"])[0].programs
+    assert multiply.alignment == 1
     assert_all_compile(routine, ["sm_80"])
 
 

@@ -56,7 +56,7 @@ class Plan:
         return [variant for case in self.routine.cases for variant in self._offered(case)]
 
     def _sources(self) -> list[Source]:
-        return [_SOURCES[name] for name in _SOURCES if name in self.routine.options.sources]
+        return [_SOURCES[name] for name in self.routine.options.sources]
 
     def _general(self) -> list[Variant]:
         return [v for s in self._sources() for v in s.general(self.routine, self.architecture)]

@@ -147,12 +147,19 @@ def _cached_module(program: Program) -> Module | None:
     return replace(module, launches=launches, flags=tuple(module.flags))
 
 
+def _left_out(name: str, error: BuildError) -> BuildError:
+    """Reports one line. The whole text is shown only if the failure ends the build."""
+    first, *rest = str(error).splitlines()
+    cause = next((line for line in rest if "error" in line or "spill" in line), "")
+    compiler.report(f"left out {name}: {first} {cause.strip()}".rstrip())
+    return error
+
+
 def _emit(program: Program) -> Module | BuildError:
     try:
         return emit(program)
     except BuildError as error:
-        compiler.report(f"left out {program.name}: {error}")
-        return error
+        return _left_out(program.name, error)
 
 
 def _compile(path: Path, name: str, module: Module, architecture: str) -> bytes | BuildError:
@@ -161,7 +168,6 @@ def _compile(path: Path, name: str, module: Module, architecture: str) -> bytes 
             name, module.source, architecture, module.instruction, module.flags, allows_stack=True
         )
     except BuildError as error:
-        compiler.report(f"left out {name}: {error}")
-        return error
+        return _left_out(name, error)
     compiler.write_entry(path, cubin)
     return cubin

@@ -42,8 +42,8 @@ def modelled_nanoseconds(program: Multiply, split: int, architecture: Architectu
     busy = waves * (steps * step + store)
     # Blocks that share an SM wait for memory at the same time.
     waiting = steps * max(0, MEMORY_LATENCY_NS // (tile.stages - 1) - step) + FILL_AND_DRAIN_NS
-    hidden = combine("min", waves, tile.resident)
-    total = LAUNCH_NS + busy + ceil_div(waves, tile.resident) * waiting // hidden
+    hidden = combine("min", waves, program.resident)
+    total = LAUNCH_NS + busy + ceil_div(waves, program.resident) * waiting // hidden
     if program.keeps_partial_sums:
         traffic = batch * m * n * (split * 4 * 2) // architecture.memory_bytes_per_ns
         return total + SECOND_KERNEL_NS + traffic
@@ -55,7 +55,7 @@ def _step_nanoseconds(program: Multiply, architecture: Architecture) -> int:
     rows, columns, depth = tile.shape
     rate = architecture.processor_flops_per_ns * SHARE_OF_PEAK[program.arithmetic]
     loaded = tile.stage_bytes(element_bytes)
-    copies = loaded / (element_bytes * program.alignment)
+    copies = loaded / program.load_bytes
     read = tile.warps * (tile.warp[0] + tile.warp[1]) * tile.warp[2] * element_bytes
     parts = (
         2 * rows * columns * depth / rate,

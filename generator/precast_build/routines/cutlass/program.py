@@ -65,6 +65,15 @@ class Multiply:
     def name(self) -> str:
         return f"{self.kernel_name}_{self.kind}" + "_partial" * self.keeps_partial_sums
 
+    @property
+    def load_bytes(self) -> int:
+        return self.alignment * DTYPE_BYTES[self.dtype]
+
+    @property
+    def resident(self) -> int:
+        """Many small loads need more registers."""
+        return min(self.tile.resident, 2) if self.load_bytes < 8 else self.tile.resident
+
     def recipe(self) -> str:
         return repr(self.emit())
 
@@ -97,8 +106,9 @@ class Multiply:
             shared_bytes=self.tile.shared_bytes(DTYPE_BYTES[self.dtype]),
         )
         body = f"precast::Tile<Config>({_braced(problem)}, {_braced(output)})\n      .{call};"
-        source = _preamble(launch, self.dtype, ("common", "iterators", "multiply"))
-        source += self._config(launch) + _kernel(launch, self.tile.resident, parameters, body)
+        headers = ["common", "iterators", *["unaligned"] * (self.load_bytes == 2), "multiply"]
+        source = _preamble(launch, self.dtype, headers)
+        source += self._config(launch) + _kernel(launch, self.resident, parameters, body)
         return Module(
             source,
             [launch],

@@ -69,7 +69,7 @@ TILES = {
     "tf32": _TENSOR_FLOAT,
     "3xtf32": _TENSOR_FLOAT[:2],  # two sets of sums leave no room for more
     "ieee": (
-        Tile((64, 64, 8), (32, 32, 8), stages=5, resident=3),
+        Tile((64, 64, 8), (32, 32, 8), stages=5, resident=2),
         Tile((128, 128, 8), (32, 64, 8), stages=4, resident=1),
     ),
 }
