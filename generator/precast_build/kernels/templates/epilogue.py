@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -19,6 +20,7 @@ from precast_build.kernels.templates.position import Position, at_token
 BLOCKS_PER_WARP_OF_TOKENS = WARP // TOKEN_BLOCK
 TILES_PER_WARP_OF_ROWS = WARP // TILE_ROWS
 RUN_BLOCKS = 8
+IN_PLACE_BATCH = 16  # sums
 
 
 class RowTerms(NamedTuple):
@@ -39,8 +41,7 @@ def _in_turn(name: str, registers: list[Value], size: int) -> Iterator[Value]:
         return
     with ir.repeat(name, ceil_div(len(registers), size)) as turn:
         yield turn
-        for target, source in zip(registers, registers[size:], strict=False):
-            ir.assign(target, source)
+        ir.assign_all(registers[:-size], registers[size:])
 
 
 class Output:
@@ -49,8 +50,9 @@ class Output:
     Make it before the main loop, which then hides the latency of its loads. Each lane fetches what
     belongs to one row and to one token, and lends that to the others.
 
-    A *plain* output has 16-bit floats in aligned pairs, and no epilogue. It gets straight code;
-    every other kind shares a compact loop.
+    A *plain* output has 16-bit floats in aligned pairs. It gets straight code; every other kind
+    shares a compact loop. So does an epilogue, unless the kernel applies it *in place*, to all the
+    sums ahead of the straight code. That is faster, but too much code for every kernel to have.
     """
 
     def __init__(self, context: Context, work: Work) -> None:
@@ -67,12 +69,17 @@ class Output:
         firsts = range(0, self._share.tokens * by_token, WARP)
         self._token_scales = [self._fetch_token_scale(first) for first in firsts]
         self._fusion = Fusion(context.arguments)
-        self._prefetch_operand()
+        self._fuses_in_place = context.schedule.persistent and format.has_wide_activations
+        if context.schedule.tokens > 2 * TOKEN_BLOCK:  # with fewer, even skipping it costs time
+            self._prefetch_operand()
 
     def write(self, sums: Sums) -> None:
         corner = self._corner()
 
         def write_plainly() -> None:
+            if self._fuses_in_place:
+                with ir.when(self._fusion.is_asked_for()):
+                    self._fuse_in_place(corner, sums)
             for tile, tile_sums in enumerate(sums):
                 self._write_plain(
                     self._moved(corner, tile, 0, True), self._terms_of(tile), tile_sums
@@ -121,7 +128,7 @@ class Output:
         return scale
 
     def _prefetch_operand(self) -> None:
-        """Into L1, since the compact loop waits for each of its loads."""
+        """Nothing else would hide the latency of its loads."""
         share, lane = self._share, self._context.thread.lane
         with (
             ir.when(self._arguments.operand_kind > 0),
@@ -170,8 +177,34 @@ class Output:
             usual_type = ir.equal(arguments.y_dtype, numbers.DTYPE_CODES[format.activation])
         else:
             usual_type = arguments.y_dtype <= numbers.BFLOAT16
-        no_epilogue = ir.equal(arguments.epilogue | arguments.operand_kind, 0)
-        return ir.all_of(ir.equal(self._misalignment(), 0), usual_type, no_epilogue)
+        if self._fuses_in_place:
+            epilogue_fits = self._fusion.has_aligned_pairs()
+        else:
+            epilogue_fits = ir.equal(arguments.epilogue | arguments.operand_kind, 0)
+        return ir.all_of(ir.equal(self._misalignment(), 0), usual_type, epilogue_fits)
+
+    def _fuse_in_place(self, corner: Position, sums: Sums) -> None:
+        """Leaves nothing but the rounding to do."""
+        batches = len(sums[0]) // math.gcd(len(sums[0]), IN_PLACE_BATCH)  # in a tile
+        blocks = len(sums[0]) // batches // 4  # in a batch
+
+        def locate(batch: Value) -> tuple[Position, Value]:
+            tile, within = ir.divide(batch, batches)
+            at = self._moved(corner, tile, within * blocks, plain=True)
+            return at, self._lane_token(at.token_block)
+
+        values = []
+        for tile, tile_sums in enumerate(sums):
+            finished = self._finished_pairs(corner, self._terms_of(tile), tile_sums, plain=True)
+            in_order = list(chain.from_iterable(_pairs(tile_sums)))
+            ir.assign_all(in_order, chain.from_iterable(finished))
+            values += in_order
+        self._fusion.apply_in_place(values, 4 * blocks, locate, self._context.format.activation)
+        for terms in self._row_terms:
+            ir.assign_all(terms, [ir.f32(1), ir.u32(0)])
+
+    def _lane_token(self, token_block: Value) -> Value:
+        return self._first_token + self._context.thread.lane % 4 * 2 + token_block * TOKEN_BLOCK
 
     def _write_in_a_loop(self, corner: Position, sums: Sums) -> None:
         """In runs of token blocks, so that few registers move for each batch."""
@@ -208,10 +241,8 @@ class Output:
         arguments = self._arguments
         values = ir.registers("values", len(sums), "float32")
         finished = chain.from_iterable(self._finished_pairs(at, terms, sums, plain=False))
-        for register, value in zip(values, finished, strict=True):
-            ir.assign(register, value)
-        token = self._first_token + self._context.thread.lane % 4 * 2 + at.token_block * TOKEN_BLOCK
-        self._fusion.apply(values, at, token)
+        ir.assign_all(values, finished)
+        self._fusion.apply(values, at, self._lane_token(at.token_block))
         pairs = [values[first : first + 2] for first in range(0, len(values), 2)]
         words = [self._narrow(pair, plain=False) for pair in pairs]
 

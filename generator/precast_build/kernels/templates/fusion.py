@@ -21,6 +21,12 @@ class Fusion:
         self._arguments = arguments
         self._is_narrow = arguments.y_dtype <= numbers.BFLOAT16
 
+    def is_asked_for(self) -> Value:
+        return (self._arguments.epilogue | self._arguments.operand_kind) > 0
+
+    def has_aligned_pairs(self) -> Value:
+        return ir.equal((self._arguments.operand | self._arguments.operand_stride) & 3, 0)
+
     def prefetch(self, token: Value, row: Value) -> None:
         ir.ptx("prefetch.global.L1", ir.pointer(self._address(token, row)))
 
@@ -34,14 +40,60 @@ class Fusion:
                 ir.ptx(instruction, value, value, numbers.as_float(bits))
 
         with ir.when(kind > 0):
-            address = self._address(token, self._arguments.n - at.rows_left)
-            self._load(operand, at._replace(address=ir.variable("source", address, "int64")))
+            self._load(operand, self._in_operand(at, token))
             with ir.when(ir.equal(kind, RESIDUAL)):
                 combine("add.rn.f32")
-        source = _FUNCTIONS.read_text()
-        ir.call("apply_function", source, self._arguments.epilogue, values[0], len(values))
+        self._apply_function(values)
         with ir.when(ir.equal(kind, GATE)):
             combine("mul.rn.f32")
+
+    def apply_in_place(
+        self,
+        values: list[Value],
+        count: int,
+        locate: Callable[[Value], tuple[Position, Value]],
+        dtype: str,
+    ) -> None:
+        """To `count` values at a time, whose place and first token `locate` gives.
+
+        The operand must lie in aligned pairs of `dtype`. It is loaded one batch ahead.
+        """
+        kind, batches = self._arguments.operand_kind, len(values) // count
+        ahead = [ir.variable("ahead", ir.u32(0), "uint32") for _ in range(count // 2)]
+
+        def load_ahead(batch: Value) -> None:
+            with ir.when(ir.all_of(kind > 0, batch < batches)):
+                at = self._in_operand(*locate(batch))
+                for index, word in enumerate(ahead):
+                    with at_token(at, self._arguments.operand_stride, index):
+                        ir.ptx("ld.global.b32", word, ir.pointer(at.address))
+
+        def combine(instruction: str, front: list[Value], words: list[Value]) -> None:
+            for index, value in enumerate(front):
+                ir.ptx(
+                    instruction, value, value, numbers.widen(dtype, words[index // 2], index % 2)
+                )
+
+        load_ahead(ir.i32(0))
+        with ir.repeat("batch", batches) as batch:
+            front = ir.registers("front", count, "float32")
+            ir.assign_all(front, values[:count])
+            words = [ir.variable("operand", word, "uint32") for word in ahead]
+            load_ahead(batch + 1)
+            with ir.when(ir.equal(kind, RESIDUAL)):
+                combine("add.rn.f32", front, words)
+            self._apply_function(front)
+            with ir.when(ir.equal(kind, GATE)):
+                combine("mul.rn.f32", front, words)
+            ir.assign_all(values, values[count:] + front)
+
+    def _apply_function(self, array: list[Value]) -> None:
+        source = _FUNCTIONS.read_text()
+        ir.call("apply_function", source, self._arguments.epilogue, array[0], len(array))
+
+    def _in_operand(self, at: Position, token: Value) -> Position:
+        address = self._address(token, self._arguments.n - at.rows_left)
+        return at._replace(address=ir.variable("source", address, "int64"))
 
     def _address(self, token: Value, row: Value) -> Value:
         arguments = self._arguments

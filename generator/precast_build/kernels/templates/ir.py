@@ -6,7 +6,7 @@ are plain integers: int64 in global memory and int32 in shared memory.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,6 +70,11 @@ def registers(name: str, count: int, dtype: str = "uint32") -> list[Value]:
 
 def assign(register: Value, value: Value) -> None:
     T.buffer_store(register.source, value, list(register.indices))
+
+
+def assign_all(targets: Iterable[Value], values: Iterable[Value]) -> None:
+    for target, value in zip(targets, values, strict=True):
+        assign(target, value)
 
 
 def variable(name: str, value: Value, dtype: str = "int32") -> Value:
