@@ -18,6 +18,23 @@ _HEADERS = [
 ]
 
 
+def compile_for_cpu(source, folder, *flags):
+    (folder / "kernels.cc").write_text(source)
+    cuda = Path(*importlib.util.find_spec("nvidia.cu13").submodule_search_locations, "include")
+    includes = (_HERE, toolchain.tvm_file("3rdparty/cutlass/include"), cuda, cuda / "cccl")
+    command = [
+        os.environ.get("CXX", "c++"),
+        "-std=c++17",
+        "-w",
+        "-fpermissive",
+        "-shared",
+        "-fPIC",
+    ]
+    command += [f"-I{path}" for path in includes]
+    subprocess.run([*command, *flags, "kernels.cc", "-o", "kernels.so"], cwd=folder, check=True)
+    return ctypes.CDLL(str(folder / "kernels.so"))
+
+
 class Simulator:
     def __init__(self, variants, folder):
         programs = {p.kernel_name: p for variant in variants for p in variant.programs}
@@ -30,20 +47,7 @@ class Simulator:
                 f'extern "C" int launch_{name}(int64_t* facts, uintptr_t* bounds, int count) {{',
                 f"  return simulator::launch({name}, facts, bounds, count);\n}}}}",
             ]
-        (folder / "kernels.cc").write_text("\n".join(parts))
-        cuda = Path(*importlib.util.find_spec("nvidia.cu13").submodule_search_locations, "include")
-        includes = (_HERE, toolchain.tvm_file("3rdparty/cutlass/include"), cuda, cuda / "cccl")
-        command = [
-            os.environ.get("CXX", "c++"),
-            "-std=c++17",
-            "-w",
-            "-fpermissive",
-            "-shared",
-            "-fPIC",
-        ]
-        command += [f"-I{path}" for path in includes]
-        subprocess.run([*command, "kernels.cc", "-o", "kernels.so"], cwd=folder, check=True)
-        self._library = ctypes.CDLL(str(folder / "kernels.so"))
+        self._library = compile_for_cpu("\n".join(parts), folder)
 
     def run(self, variant, case, arrays):
         """`arrays` are the operands by name. Returns the number of faults."""

@@ -31,7 +31,7 @@ Number min(Number left, Number right) {
 
 namespace simulator {
 
-constexpr int kLanes = 32, kStackBytes = 1 << 15;
+constexpr int kLanes = 32, kMostWarps = 32, kStackBytes = 1 << 15;
 
 struct Barrier {
   int arrived = 0, phase = 0;
@@ -77,6 +77,8 @@ inline void wait(const Barrier& barrier, int phase) {
   if (barrier.phase == phase) swapcontext(&thread->context, &scheduler);
 }
 
+inline int lanes_in_warp() { return min<int>(kLanes, blockDim.x - threadIdx.x / kLanes * kLanes); }
+
 // Gives each lane what all the lanes offer.
 template <typename Offer>
 auto exchange(const Offer& offer) {
@@ -84,7 +86,7 @@ auto exchange(const Offer& offer) {
   auto* offers = warp.offers[warp.barrier.phase % 2];
   static_assert(sizeof offer <= sizeof *offers);
   std::memcpy(offers[threadIdx.x % kLanes], &offer, sizeof offer);
-  wait(warp.barrier, warp.barrier.arrive(kLanes));
+  wait(warp.barrier, warp.barrier.arrive(lanes_in_warp()));
   return [offers](int lane) -> const Offer& { return *reinterpret_cast<Offer*>(offers[lane]); };
 }
 
@@ -99,7 +101,7 @@ inline bool may_read(const void* pointer, int bytes) {
 inline void run_cluster(unsigned first_z, int size, int shared_bytes) {
   static Thread threads[8][1024];
   const uint4 nan{~0u, ~0u, ~0u, ~0u};
-  blocks.assign(size, {{}, std::vector<Warp>(blockDim.x / kLanes), std::vector(shared_bytes / 16, nan)});
+  blocks.assign(size, {{}, std::vector<Warp>(kMostWarps), std::vector(shared_bytes / 16, nan)});
   for (int rank = 0; rank < size; ++rank) {
     for (unsigned number = 0; number < blockDim.x; ++number) {
       Thread& fresh = threads[rank][number];
@@ -114,7 +116,7 @@ inline void run_cluster(unsigned first_z, int size, int shared_bytes) {
   size_t unfinished = size * blockDim.x;
   const auto step_warp = [&](int rank, unsigned first) {
     bool moved = false;
-    for (threadIdx.x = first; threadIdx.x < first + kLanes; ++threadIdx.x) {
+    for (threadIdx.x = first; threadIdx.x < min(first + kLanes, blockDim.x); ++threadIdx.x) {
       thread = &threads[rank][threadIdx.x];
       if (thread->done || (thread->awaited && thread->awaited->phase == thread->phase)) continue;
       swapcontext(&scheduler, &thread->context);
@@ -185,12 +187,21 @@ namespace cutlass::arch {
 int LaneId();
 }
 
-// In place of emit/functions.cuh, which is PTX. One function stands for those that are not ReLU.
+// In place of emit/functions.cuh, which is PTX.
 namespace precast_functions {
 enum Code { kNone, kRelu };
 }
 inline void apply_function(int code, float& first, int count) {
+  const auto logistic = [](double z) { return 1 / (1 + std::exp(-z)); };
   for (float* value = &first; value < &first + count; ++value) {
-    *value = code == precast_functions::kRelu ? std::max(*value, 0.f) : *value / (1 + std::exp(-*value));
+    const double z = *value;
+    const double results[] = {z,
+                              z < 0 ? 0 : z,
+                              z * std::erfc(-z / std::sqrt(2.0)) / 2,
+                              z * logistic(std::sqrt(8 / M_PI) * (z + 0.044715 * z * z * z)),
+                              z * logistic(z),
+                              logistic(z),
+                              z * std::clamp(z / 6 + 0.5, 0.0, 1.0)};
+    *value = results[code];
   }
 }

@@ -9,8 +9,8 @@ from precast_build.routines.variant import Variant
 
 
 def candidates(routine: Routine, case: Case, architecture: Architecture) -> list[Variant]:
-    source = chains if routine.identity.kind == "chain" else products
-    return source.candidates(routine, case, architecture)
+    offer = chains.candidates if routine.identity.kind == "chain" else products.candidates
+    return offer(routine, case, architecture)
 
 
 def general(routine: Routine, architecture: Architecture) -> list[Variant]:

@@ -76,7 +76,7 @@ def _emit(builder: Any, step: Step, values: Sequence[Any]) -> Any:
     define = stages.reduce if step.operation in REDUCTIONS else stages.elementwise
     result = builder.emit_te(define, step.operation, *arguments)
     if step.operation == "mean":
-        return builder.emit_te(stages.divide, result, arguments[0].ty.shape[-1])
+        return builder.emit_te(stages.divide, result, values[step.values[0]].ty.shape[-1])
     return result
 
 

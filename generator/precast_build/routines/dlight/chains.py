@@ -69,7 +69,7 @@ def _resident(program: ChainProgram) -> Iterator[ChainProgram]:
     """From one vector for each thread down to one warp for each row, while registers last."""
     chain = program.chain
     width = _widest(chain)
-    if isinstance(width, str) or not count_reductions(chain):
+    if isinstance(width, str):
         return
     vector = _vector(chain, {})
     vectors = width // vector

@@ -1,86 +1,74 @@
-"""Runs emitted CUDA on the CPU, by its launch facts, in a child process.
+"""Runs the modules that dlight emits on the CPU, by their launch facts, in a child process.
 
 Each array ends at a page that may not be touched, so an access beyond it ends that process.
 """
 
 import ctypes
-import importlib.util
 import mmap
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import numpy as np
 
 from precast_build.emit import toolchain
 from precast_build.expression import evaluate
+from support.simulator import compile_for_cpu
 
 _PTX_FUNCTIONS = Path(toolchain.__file__).with_name("functions.cuh")
+_CHECKS = ("-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error")
 
 
-class Emulator:
+class Simulator:
     def __init__(self, modules, folder):
         """Compiles them together, since CUDA's headers take longer than the kernels."""
-        self._modules = modules
-        source = "".join(_for_the_host(module, n) for n, module in enumerate(modules))
-        (folder / "kernels.cc").write_text(f'#include "emulator.h"\n{source}')
-        cuda = Path(*importlib.util.find_spec("nvidia.cu13").submodule_search_locations)
-        command = [os.environ.get("CXX", "c++"), "-std=c++17", "-w", "-shared", "-fPIC"]
-        command += [
-            "-fno-gnu-unique",
-            "-fsanitize=alignment,bounds",
-            "-fsanitize-undefined-trap-on-error",
-        ]
-        command += ["-I", cuda / "include", "-I", Path(__file__).parent]
-        subprocess.run([*command, "kernels.cc", "-o", "kernels.so"], cwd=folder, check=True)
-        self._library = ctypes.CDLL(folder / "kernels.so")
+        source = "".join(_for_the_cpu(module, n) for n, module in enumerate(modules))
+        self._library = compile_for_cpu(f'#include "dlight.h"\n{source}', folder, *_CHECKS)
 
     def run(self, module, variables, operands, shape, dtype):
         """Returns y. An operand that is None has the address 0."""
-        scratch = -(-evaluate(module.scratch, variables) // 16) * 16
         arrays = {name: _guarded(array) for name, array in operands.items() if array is not None}
         arrays["y"] = _guarded(np.full(shape, np.nan, dtype))
-        arrays["scratch"] = _guarded(np.full(scratch, 0xFF, np.uint8))
+        arrays["scratch"] = _guarded(np.full(evaluate(module.scratch, variables), 0xFF, np.uint8))
         variables = variables | dict.fromkeys(operands, 0)
         variables |= {name: array.ctypes.data for name, array in arrays.items()}
         if (child := os.fork()) == 0:
             try:
-                for launch in module.launches:
-                    self._launch(self._modules.index(module), launch, variables)
-                os._exit(0)
+                os._exit(any(self._launch(launch, variables) for launch in module.launches))
             finally:
                 os._exit(2)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert status == 0, f"{module.launches[0].symbol} ended with status {status}"
         return arrays["y"].copy()
 
-    def _launch(self, number, launch, variables):
-        postfix = [*launch.grid, *(argument.value for argument in launch.arguments)]
-        values = (ctypes.c_int64 * len(postfix))(*(evaluate(p, variables) for p in postfix))
-        getattr(self._library, f"launch_{number}_{launch.symbol}")(values)
+    def _launch(self, launch, variables):
+        """Returns the number of faults."""
+        x, y, z = launch.grid
+        facts = [y, x, z, 1, launch.threads, launch.shared_bytes]
+        facts += [argument.value for argument in launch.arguments]
+        values = np.array([evaluate(str(fact), variables) for fact in facts])
+        return getattr(self._library, f"launch_{launch.symbol}")(values.ctypes)
 
 
-def _for_the_host(module, number):
+def _for_the_cpu(module, number):
     source = module.source.replace(_PTX_FUNCTIONS.read_text(), "").replace('extern "C" ', "")
     source = re.sub(r"#include <.*>", "", source)
-    source = re.sub(
-        r"extern __shared__ .* (\w+)\[\];", r"unsigned char* \1 = emulator::dynamic_shared;", source
-    )
+    source = re.sub(r"extern __shared__ .* (\w+)\[\];", r"char* \1 = shared_memory;", source)
     source = re.sub(r"__shared__ (alignas\(\d+\))?", r"\1 static", source)
     for launch in module.launches:
         signature = re.search(rf"{launch.symbol}\((.*)\) {{", source)[1].split(", ")
         types = ["int32" if part.startswith("int ") else "int64" for part in signature]
         assert types == [argument.type for argument in launch.arguments]
-        values = ", ".join(f"emulator::Argument{{v[{3 + n}]}}" for n in range(len(types)))
-        source += f"""extern "C" void launch_{number}_{launch.symbol}(const long long* v) {{
-            emulator::launch([=] {{ {launch.symbol}({values}); }}, dim3(v[0], v[1], v[2]),
-                             {launch.threads}, {launch.shared_bytes}); }}\n"""
+        source += f"""extern "C" int launch_{launch.symbol}(const int64_t* facts) {{
+            int faults = 0;
+            for (blockIdx.y = 0; blockIdx.y < facts[0]; ++blockIdx.y)
+                faults += simulator::launch({launch.symbol}, facts + 1, nullptr, 0);
+            return faults; }}\n"""
     return f"namespace module{number} {{\nusing std::max, std::min;\n{source}}}\n"
 
 
 def _guarded(array):
-    """A copy that a child process shares, aligned to 16 bytes and no more."""
+    """A copy that a child process shares, at an address that is a multiple of 16."""
     size = -(-array.nbytes // 16) * 16
     end = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
