@@ -20,7 +20,6 @@ from precast_build.kernels.templates.position import Position, at_token
 BLOCKS_PER_WARP_OF_TOKENS = WARP // TOKEN_BLOCK
 TILES_PER_WARP_OF_ROWS = WARP // TILE_ROWS
 RUN_BLOCKS = 8
-IN_PLACE_BATCH = 16  # sums
 
 
 class RowTerms(NamedTuple):
@@ -185,8 +184,10 @@ class Output:
 
     def _fuse_in_place(self, corner: Position, sums: Sums) -> None:
         """Leaves nothing but the rounding to do."""
-        batches = len(sums[0]) // math.gcd(len(sums[0]), IN_PLACE_BATCH)  # in a tile
-        blocks = len(sums[0]) // batches // 4  # in a batch
+        tile_blocks = len(sums[0]) // 4
+        # Tiles of few tokens come with many warps, which have few registers each.
+        blocks = math.gcd(tile_blocks, 4 if tile_blocks > RUN_BLOCKS else 2)  # in a batch
+        batches = tile_blocks // blocks  # in a tile
 
         def locate(batch: Value) -> tuple[Position, Value]:
             tile, within = ir.divide(batch, batches)
