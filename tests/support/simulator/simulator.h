@@ -92,7 +92,9 @@ auto exchange(const Offer& offer) {
 
 inline bool may_read(const void* pointer, int bytes) {
   const auto address = reinterpret_cast<uintptr_t>(pointer);
-  const auto holds = [&](auto array) { return array.first <= address && address + bytes <= array.second; };
+  const auto holds = [&](auto array) {
+    return array.first <= address && address + bytes <= array.second;
+  };
   const bool allowed = address % bytes == 0 && std::any_of(arrays.begin(), arrays.end(), holds);
   faults += !allowed;
   return allowed;
@@ -145,7 +147,8 @@ inline void run_cluster(unsigned first_z, int size, int shared_bytes) {
 // `facts` holds grid.x, grid.z, cluster.z, threads, shared bytes, and then the arguments.
 // Returns the number of forbidden reads and of threads that hang.
 template <typename... Parameters>
-int launch(void (*kernel)(Parameters...), const int64_t* facts, const uintptr_t* bounds, int count) {
+int launch(void (*kernel)(Parameters...), const int64_t* facts, const uintptr_t* bounds,
+           int count) {
   arrays.clear();
   for (int i = 0; i < count; ++i) arrays.emplace_back(bounds[2 * i], bounds[2 * i + 1]);
   gridDim = {unsigned(facts[0]), 1, unsigned(facts[1])};
@@ -167,7 +170,8 @@ inline void __syncthreads() {
   simulator::wait(simulator::block->barrier, simulator::block->barrier.arrive(blockDim.x));
 }
 inline void __cluster_barrier_arrive() {
-  simulator::thread->cluster_phase = simulator::cluster.arrive(simulator::blocks.size() * blockDim.x);
+  simulator::thread->cluster_phase =
+      simulator::cluster.arrive(simulator::blocks.size() * blockDim.x);
 }
 inline void __cluster_barrier_arrive_relaxed() { __cluster_barrier_arrive(); }
 inline void __cluster_barrier_wait() {

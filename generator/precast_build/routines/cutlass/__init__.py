@@ -82,6 +82,8 @@ def _loaded_lengths(program: Multiply) -> list[Expression]:
 
 def _tiles(program: Multiply, widest: Multiply, n: int) -> tuple[Tile, ...]:
     tiles = TILES[program.arithmetic]
+    if not program.transposed:  # CUTLASS compiles narrower warps for this layout, but misreads it
+        tiles = tuple(tile for tile in tiles if tile.warp[1] >= 32)
     if program.alignment * 2 < widest.alignment:  # many small copies need many registers
         return tiles[:1]
     if program != widest:

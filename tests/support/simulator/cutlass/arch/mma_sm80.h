@@ -27,14 +27,17 @@ struct SimulatedMma {
     struct Registers {
       float a[4][kPerRegister], b[2][kPerRegister];
     } own;
-    for (int i = 0; i < 4 * kPerRegister; ++i) own.a[i / kPerRegister][i % kPerRegister] = a.data()[i];
-    for (int i = 0; i < 2 * kPerRegister; ++i) own.b[i / kPerRegister][i % kPerRegister] = b.data()[i];
+    for (int i = 0; i < 4 * kPerRegister; ++i)
+      own.a[i / kPerRegister][i % kPerRegister] = a.data()[i];
+    for (int i = 0; i < 2 * kPerRegister; ++i)
+      own.b[i / kPerRegister][i % kPerRegister] = b.data()[i];
     const auto lanes = simulator::exchange(own);
     const int row = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
     for (int i = 0; i < 4; ++i) {
       float sum = c[i];
       for (int k = 0; k < Shape::kK; ++k) {
-        const int place = k % kPerRegister, lane = k / kPerRegister % 4, half = k / kPerRegister / 4;
+        const int place = k % kPerRegister, lane = k / kPerRegister % 4,
+                  half = k / kPerRegister / 4;
         sum += lanes(4 * row + lane).a[i / 2 + 2 * half][place] *
                lanes(4 * (pair + i % 2) + lane).b[half][place];
       }
@@ -43,10 +46,10 @@ struct SimulatedMma {
   }
 };
 
-#define SIMULATE(Element, kDepth)                                                     \
-  template <>                                                                         \
-  struct Mma<gemm::GemmShape<16, 8, kDepth>, 32, Element, layout::RowMajor, Element,  \
-             layout::ColumnMajor, float, layout::RowMajor, OpMultiplyAdd>             \
+#define SIMULATE(Element, kDepth)                                                    \
+  template <>                                                                        \
+  struct Mma<gemm::GemmShape<16, 8, kDepth>, 32, Element, layout::RowMajor, Element, \
+             layout::ColumnMajor, float, layout::RowMajor, OpMultiplyAdd>            \
       : SimulatedMma<Element> {};
 SIMULATE(half_t, 16)
 SIMULATE(bfloat16_t, 16)
