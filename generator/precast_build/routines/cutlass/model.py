@@ -24,7 +24,10 @@ STORE_NS_PER_SUM = 0.04
 
 LAUNCH_NS = 1000
 FILL_AND_DRAIN_NS = 1200
-CLUSTER_NS = 600
+# These two were chosen for the best picks among H100 times of 62 layers.
+CLUSTER_NS = 1100
+CLUSTER_NS_PER_BLOCK = 300
+
 SECOND_KERNEL_NS = 1500
 
 
@@ -47,7 +50,7 @@ def modelled_nanoseconds(program: Multiply, split: int, architecture: Architectu
     if program.keeps_partial_sums:
         traffic = batch * m * n * (split * 4 * 2) // architecture.memory_bytes_per_ns
         return total + SECOND_KERNEL_NS + traffic
-    return total + CLUSTER_NS * clustered
+    return total + (CLUSTER_NS + CLUSTER_NS_PER_BLOCK * split) * clustered
 
 
 def _step_nanoseconds(program: Multiply, architecture: Architecture) -> int:
