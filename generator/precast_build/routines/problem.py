@@ -64,7 +64,7 @@ class Case(Mapping[str, Any]):
 
     def variables(self) -> dict[str, int]:
         """What a postfix expression sees: codes for names, and `kernel.0` for half of a pair."""
-        found = {}
+        found: dict[str, int] = {}
         for key, value in self.entries:
             if isinstance(value, tuple):
                 found |= {f"{key}.{axis}": size for axis, size in enumerate(value)}

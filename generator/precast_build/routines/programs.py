@@ -97,7 +97,8 @@ def compile_programs(targets: Iterable[Target]) -> dict[Target, Compiled | Build
         return {}
     modules = _emit_all(unique(program for program, _ in wanted))
     # Programs that differ only in their launches have one cubin.
-    paths, jobs = {}, {}
+    paths: dict[Target, Path] = {}
+    jobs: dict[Path, tuple[Path, str, Module, str]] = {}
     for program, architecture in wanted:
         if isinstance(module := modules[program], Module):
             path = compiler.cubin_path(module.source, architecture, module.flags)

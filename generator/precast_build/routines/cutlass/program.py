@@ -91,8 +91,8 @@ class Multiply:
             "partial": ("float*", "scratch" if partial else 0),
         }
         output = {name: (type, 0 if partial else value) for name, (type, value) in _OUTPUT.items()}
-        parameters = {"x": ("const Element*", "x"), "weight": ("const Element*", "weight")}
-        parameters |= problem | output
+        inputs = {name: ("const Element*", name) for name in ("x", "weight")}
+        parameters: dict[str, tuple[str, Any]] = {**inputs, **problem, **output}
         call = "multiply(x, weight)"
         if self.kind == "conv2d":
             parameters |= (convolution := _convolution())
