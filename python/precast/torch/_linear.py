@@ -17,7 +17,7 @@ from precast._weights import QuantizedWeight
 from precast.torch._binding import parts_of
 from precast.torch._blank import USUAL, blank_weight, quantize_with
 from precast.torch._layout import parse_layout
-from precast.torch._operators import HALVES, matmul
+from precast.torch._operators import HALVES, _is_compiling, _operator, matmul
 from precast.torch._preparing import prepare, reload, resolve_device
 from precast.torch._state import FORMAT, NAMES, REQUIRED, from_numpy, from_state, to_state
 
@@ -162,6 +162,8 @@ class Linear(nn.Module):  # type: ignore[misc]
             x, out_dtype = x.to(self._input_dtypes[-1]), dtype
         if bias is not None and bias.dtype is not dtype and dtype.itemsize > 1:
             bias = bias.to(dtype)
+        if _is_compiling():  # Dynamo would take a tenth longer over each layer to trace `matmul`
+            return _operator(x, self.prepared, self.layout, bias, self.input_scale, out_dtype)
         return matmul(
             x, self.prepared, self.layout, bias, x_scale=self.input_scale, out_dtype=out_dtype
         )

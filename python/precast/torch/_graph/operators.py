@@ -70,7 +70,10 @@ _PYTHON_IN_PLACE = {
         *("and_", "or_", "xor", "lshift", "rshift"),
     )
 }
-_PURE_OUTSIDE_ATEN = {"getattr", "_log_api_usage_once", "cpu", "cuda", "long", "int", "bool"}
+_PURE_OUTSIDE_ATEN = {
+    *("getattr", "_log_api_usage_once", "cpu", "cuda", "long", "int", "bool", "double"),
+    *("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"),
+}
 _WRITE_UNANNOUNCED = ("batch_norm", "instance_norm", "embedding_bag", "backward", "record_stream")
 _WHOLE = slice(None)
 
