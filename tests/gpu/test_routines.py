@@ -3,20 +3,20 @@
 import pytest
 
 from precast import _driver
+from precast._bench.health import check_routines
 from precast._routines.choice import entries_for
 from precast._routines.operands import case_text, routine_text
 from support.gpu import pack_under_test, torch
 
 # isort: split
 # These need torch, and so follow the import that skips without it.
-from precast._bench.routine_check_worker import outcomes
 from precast._bench.routine_trial import RoutineTrial, bench_on
 from precast.torch._routines import find, result_shape
 
+PATIENCE = 20  # seconds until a kernel counts as hung
 ENTRIES = list(entries_for(pack_under_test(), _driver.device(0)).values())
 if not ENTRIES:
     pytest.skip("the pack has no routines for this GPU", allow_module_level=True)
-pytestmark = pytest.mark.parametrize("entry", ENTRIES, ids=lambda e: routine_text(e["identity"]))
 
 
 @pytest.fixture
@@ -25,8 +25,9 @@ def bench():
         yield bench
 
 
+@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: routine_text(entry["identity"]))
 def test_the_chosen_variants_run_in_a_graph_and_out_of_one(bench, entry):
-    """It comes first, so that kernels are loaded during a capture."""
+    """A kernel that nothing has used yet is loaded during the capture."""
     identity, faults = entry["identity"], []
     routine = find(identity, bench.place)
     for case in entry["cases"]:
@@ -52,12 +53,13 @@ def test_the_chosen_variants_run_in_a_graph_and_out_of_one(bench, entry):
     assert not faults, "\n".join(faults)
 
 
-def test_every_variant_on_ragged_cases_with_every_epilogue(bench, entry):
-    results = list(outcomes(bench, entry))
-    assert results
-    first_faults = {
-        result["variant"]: f"{result['variant']}, {case_text(result['case'])}: {result['error']}"
-        for result in reversed(results)
-        if "error" in result
-    }
-    assert not first_faults, "\n".join(first_faults.values())
+def test_every_variant_on_ragged_cases_with_every_epilogue():
+    """In a worker, so that a kernel that crashes is named, and spoils no other test."""
+    reports = []
+    skipped = check_routines(
+        pack_under_test(), _driver.device(0), PATIENCE, lambda *report: reports.append(report)
+    )
+    assert (skipped, len(reports)) == (None, len(ENTRIES))
+    faults = [f"{routine}: {fault}" for routine, _, faults in reports for fault in faults]
+    assert not faults, "\n".join(faults)
+    assert all(variants for _, variants, _ in reports)

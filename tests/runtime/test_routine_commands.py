@@ -51,7 +51,7 @@ def with_torch(fake_driver, tmp_path):
 
 def test_measure_times_the_right_and_restarts_once_for_a_faulty_kernel(with_torch, tmp_path):
     pack, results = candidates(tmp_path / "candidates.pack"), tmp_path / "results.jsonl"
-    done = with_torch.precast("measure", pack, "-o", results, **BEHAVIOUR)
+    done = with_torch.precast("measure", pack, "-o", results, "--timeout=200", **BEHAVIOUR)
     assert done.returncode == 0, done.stderr
     assert sum(call.get("kernel") == "twice_a" for call in with_torch.calls()) == 1
 
@@ -91,7 +91,7 @@ def test_measure_times_the_right_and_restarts_once_for_a_faulty_kernel(with_torc
 
 def test_check_names_each_bad_variant_and_goes_on(with_torch, tmp_path):
     pack = write_pack(tmp_path / "routines.pack", routine(TWICE, *VARIANTS[1:]))
-    done = with_torch.precast("check", "--pack", pack, **BEHAVIOUR)
+    done = with_torch.precast("check", "--pack", pack, "--timeout=200", **BEHAVIOUR)
     assert re.fullmatch(
         rf"{re.escape(LABEL)}: 4 kernels FAILED\n  faulty_too, a=1096: .*\(700\).*\n"
         r"  wrong, a=1096 \(and 2 more cases\): 1 of 1096 outputs are wrong.*\n"

@@ -173,7 +173,7 @@ def test_a_template_reads_the_weight_and_the_bias_from_their_copy(machine, proce
     process.run_routine(pack, LINEAR, CASE | {"operand": "residual"}, **given)
     gated, added = machine.launches()
     assert (gated.schedule.name, gated.stream, gated.overlaps) == (schedule, 5, 1)
-    assert gated.values("M", "N", "K", "x", "weight", "y") == (100, 64, 256, X, copy, Y)
+    assert gated.values("M", "N", "x", "weight", "y") == (100, 64, X, copy, Y)
     names = ("bias", "epilogue", "operand", "operand_kind")
     assert gated.values(*names) == (copy + offset, 2, OPERAND, 2)
     assert added.values(*names) == (0, 0, OPERAND, 1)

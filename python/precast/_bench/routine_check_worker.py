@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 from precast import _driver
-from precast._bench import supervisor
 from precast._bench.routine_cases import runs
 from precast._bench.routine_trial import Bench, RoutineTrial, bench_on
-from precast._bench.supervisor import Work
+from precast._bench.supervisor import announce, report, serve
 from precast._errors import PrecastError, UnsupportedError
 from precast._plans import Pack
 from precast._routines.binding import bind
@@ -19,13 +17,8 @@ from precast._routines.choice import Entry, Variant, entries_for
 from precast._routines.operands import Case
 
 
-def outcomes(
-    bench: Bench,
-    entry: Entry,
-    left_out: Collection[str] = (),
-    announce: Callable[[Work | None], None] = lambda work: None,
-) -> Iterator[Work]:
-    """The variant and case of each run, with an "error" if it went wrong."""
+def _check(bench: Bench, entry: Entry, left_out: list[str]) -> None:
+    """Reports the variant and case of each run, with an "error" if it went wrong."""
 
     def usable(variant: Variant, case: Case) -> bool:
         try:
@@ -43,7 +36,7 @@ def outcomes(
             announce(work := {"variant": variant["name"], "case": case})
             if usable(variant, case):
                 outcome = trial.attempt(variant)
-                yield work | ({"error": outcome} if isinstance(outcome, str) else {})
+                report(work | ({"error": outcome} if isinstance(outcome, str) else {}))
 
 
 def main(pack_path: str, ordinal: str, first: str, left_out: str) -> None:
@@ -53,15 +46,14 @@ def main(pack_path: str, ordinal: str, first: str, left_out: str) -> None:
         try:
             bench = stack.enter_context(bench_on(pack, device))
         except UnsupportedError as error:
-            supervisor.report({"skipped": str(error)})
+            report({"skipped": str(error)})
             return
         names = json.loads(left_out)
         for entry in list(entries_for(pack, device).values())[int(first) :]:
-            for outcome in outcomes(bench, entry, names, supervisor.announce):
-                supervisor.report(outcome)
-            supervisor.report({"finished": True})
+            _check(bench, entry, names)
+            report({"finished": True})
             names = []
 
 
 if __name__ == "__main__":
-    supervisor.serve(main)
+    serve(main)

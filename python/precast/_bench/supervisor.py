@@ -61,11 +61,11 @@ def supervise(
                 ((event, value),) = json.loads(line).items()
                 if event == "failed":
                     cause = value
-                    continue
+                    break  # a worker that holds torch and a broken GPU is slow to end by itself
                 running = value if event == "running" else None
                 if event == "result":
                     record(value)
-            if worker.wait(SETUP_SECONDS) == 0:
+            if cause is None and worker.wait(SETUP_SECONDS) == 0:
                 return True
         except (queue.Empty, subprocess.TimeoutExpired):
             cause = "it hung"
