@@ -89,6 +89,7 @@ def test_measure_times_the_right_and_restarts_once_for_a_faulty_kernel(with_torc
     )
 
 
+@pytest.mark.slow  # it imports torch twice more
 def test_check_names_each_bad_variant_and_goes_on(with_torch, tmp_path):
     pack = write_pack(tmp_path / "routines.pack", routine(TWICE, *VARIANTS[1:]))
     done = with_torch.precast("check", "--pack", pack, "--timeout=200", **BEHAVIOUR)
