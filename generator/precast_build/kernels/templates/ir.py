@@ -271,12 +271,12 @@ class Function:
             pool = T.SMEMPool()
             memory = IRBuilder.name("shared", pool.alloc((shared_bytes,), "uint8", align=1024))
             pool.commit()
-            shared = _uniform("base", T.cuda.cvta_generic_to_shared(memory.ptr_to([0])))
+            shared = uniform("base", T.cuda.cvta_generic_to_shared(memory.ptr_to([0])))
         blocks = list(block) if len(grid) > 1 else [block]
-        return Thread(blocks, index, _uniform("warp", u32(index // 32)), index % 32, shared)
+        return Thread(blocks, index, uniform("warp", u32(index // 32)), index % 32, shared)
 
 
-def _uniform(name: str, value: Value) -> Value:
+def uniform(name: str, value: Value) -> Value:
     """After a shuffle the compiler knows that a warp shares the value, and cannot recompute it."""
     return variable(name, i32(shuffle(value, 0)))
 

@@ -178,14 +178,25 @@ class AsyncCopyPipeline:
         arguments = context.arguments
         self._threads = context.schedule.row_warps * WARP
         self._member = ir.variable("member", context.row_warp * WARP + context.thread.lane)
-        self._tiles = ir.variable("tiles", context.tiles(work))
-        self._tokens = ir.variable("tokens", context.tokens(work))
-        self._chunks_per_token = context.layout.spans * SPAN_BYTES // CHUNK_BYTES
+        self._tiles = ir.uniform("tiles", ir.u32(context.tiles(work)))
+        self._tokens = ir.uniform("tokens", ir.u32(context.tokens(work)))
+        self._x_step_bytes = context.layout.spans * SPAN_BYTES
+        self._chunks_per_token = self._x_step_bytes // CHUNK_BYTES
         self._token, self._chunk = ir.divide(self._member, self._chunks_per_token)
         row = ir.i64(work.first_token + self._token) * arguments.x_stride
-        self._x = ir.variable("x_row", x + row + ir.i64(self._chunk * CHUNK_BYTES), "int64")
         self._filled = Cursor(context, context.slice, context.schedule.k_slices)
         self._step = ir.variable("step", work.first_step + context.slice)
+        # Addresses advance with the steps, or the compiler may work them out anew in every turn.
+        within_row = ir.i64(self._step) * self._x_step_bytes + ir.i64(self._chunk * CHUNK_BYTES)
+        self._x = ir.variable("x_source", x + row + within_row, "int64")
+        self._weights = [
+            ir.variable(
+                "weight_source",
+                context.weight_source(work, self._step, plane) + ir.i64(self._member * CHUNK_BYTES),
+                "int64",
+            )
+            for plane in range(len(context.layout.planes))
+        ]
         self._x_scales = None
         if context.format.activation_group_size:
             turns = (self._step, context.schedule.k_slices)
@@ -201,14 +212,16 @@ class AsyncCopyPipeline:
             if self._x_scales:
                 self._x_scales.copy(self._filled.slot)
         ir.ptx("cp.async.commit_group")
-        ir.assign(self._step, self._step + self._context.schedule.k_slices)
+        slices = self._context.schedule.k_slices
+        ir.assign(self._step, self._step + slices)
+        ir.ptx("add.s64", self._x, self._x, ir.i64(slices * self._x_step_bytes))
+        for source in self._weights:
+            ir.ptx("add.s64", source, source, self._context.arguments.step_bytes * slices)
         self._filled.advance()
 
     def _copy_weights(self, plane: int) -> None:
         context, offset = self._context, self._member * CHUNK_BYTES
-        tile_bytes = context.layout.planes[plane]
-        source = context.weight_source(self._work, self._step, plane) + ir.i64(offset)
-        source = ir.variable("source", source, "int64")
+        tile_bytes, source = context.layout.planes[plane], self._weights[plane]
         target = ir.variable("target", context.weight_slot(self._filled.slot, plane) + offset)
         for start in range(0, context.schedule.tiles * tile_bytes, self._threads * CHUNK_BYTES):
             with ir.when(offset + start < self._tiles * tile_bytes):
@@ -221,16 +234,22 @@ class AsyncCopyPipeline:
         column = self._step * layout.step_columns + self._chunk * layout.column_multiple
         size = ir.u32(ir.select(column < context.arguments.k, CHUNK_BYTES, 0))
         size = ir.variable("size", size, "uint32")
-        source = self._x + ir.i64(self._step) * (layout.spans * SPAN_BYTES)
-        source = ir.variable("source", source, "int64")
+        source = ir.variable("source", self._x, "int64")
         span = context.x_slot(self._filled.slot) + self._chunk // 8 * (tokens * SPAN_BYTES)
         tokens_at_once = self._threads // self._chunks_per_token
-        for turn in range(ceil_div(tokens, tokens_at_once)):
+
+        def copy(turn: int) -> None:
             token = self._token + turn * tokens_at_once
             with ir.when(token < self._tokens):
                 target = span + token * SPAN_BYTES + (self._chunk % 8 ^ token % 8) * CHUNK_BYTES
                 ir.ptx(ASYNC_COPY, ir.u32(target), ir.pointer(source), CHUNK_BYTES, size)
             ir.assign(source, source + context.arguments.x_stride * tokens_at_once)
+
+        copy(0)
+        if later_turns := range(1, ceil_div(tokens, tokens_at_once)):
+            with ir.when(self._tokens > tokens_at_once):  # one jump, for a lone token
+                for turn in later_turns:
+                    copy(turn)
 
     @contextmanager
     def steps(self, cursor: Cursor) -> Iterator[None]:
