@@ -69,7 +69,7 @@ class Output:
         self._token_scales = [self._fetch_token_scale(first) for first in firsts]
         self._fusion = Fusion(context.arguments)
         self._fuses_in_place = context.schedule.persistent and format.has_wide_activations
-        if context.schedule.tokens > 2 * TOKEN_BLOCK:  # with fewer, even skipping it costs time
+        if not context.schedule.reduces:
             self._prefetch_operand()
 
     def write(self, sums: Sums) -> None:
@@ -129,6 +129,8 @@ class Output:
     def _prefetch_operand(self) -> None:
         """Nothing else would hide the latency of its loads."""
         share, lane = self._share, self._context.thread.lane
+        if self._context.schedule.tokens <= 2 * TOKEN_BLOCK:  # even skipping it would cost time
+            return
         with (
             ir.when(self._arguments.operand_kind > 0),
             ir.repeat("line", share.tiles * ceil_div(share.tokens, WARP)) as line,

@@ -47,6 +47,7 @@ class ReducedOutput(Output):
         self._split = split
 
     def write(self, sums: Sums) -> None:
+        self._prefetch_operand()  # not ahead of the main loop, whose schedule it would spoil
         corner, share = self._corner(), self._share
         count = ir.variable("pieces", ceil_div(self._tokens, TOKEN_BLOCK) * share.tiles)
         # Token block by token block, so that the pieces past M come last.
