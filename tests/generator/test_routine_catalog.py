@@ -83,8 +83,14 @@ def test_other_spellings_read_the_same(load, clean, written):
 def test_tables_of_one_routine_pool_their_cases(load):
     *_, chain = load(CLEAN + CHAIN.replace("a = 5", "a = 7")).routines
     assert [case["a"] for case in chain.cases] == [5, 7]
-    with pytest.raises(BuildError, match=r"softmax v0.* differ in dynamic; give them the same"):
-        load(CLEAN + CHAIN.replace('["b"]', "[]"))
+    with pytest.raises(BuildError, match=r"softmax v0.* differ in fast_math; give them the same"):
+        load(CLEAN + CHAIN.replace('["b"]', '["b"]\nfast_math = true'))
+
+
+@pytest.mark.parametrize(("written", "pooled"), [("[]", ("b",)), ('["a"]', ("a", "b"))])
+def test_tables_of_one_chain_pool_their_dynamic_sizes(load, written, pooled):
+    *_, chain = load(CLEAN + CHAIN.replace('["b"]', written)).routines
+    assert chain.options.dynamic == pooled
 
 
 @pytest.mark.parametrize(

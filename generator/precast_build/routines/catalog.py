@@ -84,17 +84,24 @@ def read_routine(kind: str, written: dict[str, object], key: str) -> Routine:
 
 
 def merge_routines(routines: Iterable[Routine]) -> tuple[Routine, ...]:
-    """A pack has one entry for each identity, so its operators pool their cases."""
+    """A pack has one entry for each identity, so its operators pool their cases.
+
+    They pool their dynamic sizes too, which describe the cases: two models may differ in those.
+    """
     merged: dict[Identity, Routine] = {}
     for routine in routines:
         first = merged.setdefault(routine.identity, routine)
-        ours, theirs = asdict(routine.options), asdict(first.options)
+        dynamic = tuple(sorted({*first.options.dynamic, *routine.options.dynamic}))
+        options = replace(first.options, dynamic=dynamic)
+        ours, theirs = asdict(replace(routine.options, dynamic=dynamic)), asdict(options)
         if differing := [name for name in ours if ours[name] != theirs[name]]:
             raise BuildError(
                 f"operator: two tables for {as_toml(routine.identity.to_json())} differ in "
                 f"{', '.join(differing)}; give them the same options"
             )
-        merged[routine.identity] = replace(first, cases=unique(first.cases + routine.cases))
+        merged[routine.identity] = Routine(
+            routine.identity, unique(first.cases + routine.cases), options
+        )
     return tuple(merged.values())
 
 
