@@ -44,12 +44,22 @@ def write_in_inference_mode(model):
         model[1].bias.add_(1)
 
 
+def take_a_fused_step(model):
+    model[0].weight.grad = torch.ones_like(model[0].weight)
+    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+
+
+def view_the_same_memory(model):
+    model[0].weight.data = model[0].weight.data.mT
+
+
 CHANGES = {
     "load": lambda model: model.load_state_dict(conv_norm().state_dict()),
     "bias": lambda model: model[0].bias.add_(1),
     "variance": lambda model: model[1].running_var.mul_(2),
     **{f.__name__: f for f in (replace_memory_twice, write_data_and_say_so)},
     **{f.__name__: f for f in (gather_statistics, write_in_inference_mode)},
+    **{f.__name__: f for f in (take_a_fused_step, view_the_same_memory)},
 }
 
 

@@ -6,6 +6,7 @@ one module many graphs.
 
 from __future__ import annotations
 
+import functools
 import gc
 import threading
 import weakref
@@ -16,6 +17,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from precast.torch._graph.layouts import Order, pad_channels
 
@@ -90,6 +92,7 @@ def derived(recipe: Recipe, sources: Tensors) -> Tensors:
         return derived_now(recipe, sources)
     with _LOCK, torch.inference_mode():
         if key not in _COPIES:
+            _watch_optimizers()
             _COPIES[key] = _Copies(key, sources)
         found = _COPIES[key].update(recipe, sources)
         if is_cuda:  # so that any stream may read them
@@ -113,9 +116,10 @@ class _Copies:
         ]
         self._counter = _batch_counter(sources[_MEAN]) if len(sources) > _MEAN else None
 
-    def stamp_of(self, sources: Tensors) -> list[Any]:
+    def stamp_of(self, sources: Sequence[Any]) -> list[Any]:
         watched = (*sources, self._counter)
-        return [(item._version, item.data_ptr()) for item in watched if item is not None]
+        stamp = [(item._version, item.data_ptr()) for item in watched if item is not None]
+        return [*stamp, sources[0].stride()]  # `weight.data = weight.data.mT` changes nothing else
 
     def update(self, recipe: Recipe, sources: Tensors) -> Tensors:
         present = [source for source in sources if source is not None]
@@ -136,6 +140,19 @@ class _Copies:
         if recipe not in self.made:
             self.made[recipe] = recipe(*sources)
         return self.made[recipe]
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """A step with `fused=True` changes the parameters, but not their versions."""
+
+    def after_step(optimizer: Optimizer, *_: Any) -> None:
+        stepped = {id(item) for group in optimizer.param_groups for item in group["params"]}
+        for key, copies in _COPIES.copy().items():
+            if not stepped.isdisjoint(key):
+                copies.stamp.clear()
+
+    register_optimizer_step_post_hook(torch.compiler.disable(after_step))
 
 
 def _batch_counter(mean: Tensor | None) -> Tensor | None:
