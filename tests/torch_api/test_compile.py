@@ -85,6 +85,7 @@ LEFT = {
     "last axis alone": lambda x: x.softmax(1),
     "alpha": lambda x: torch.add(x, x, alpha=2).neg(),
     "works on float64": lambda x: x.double().exp().neg(),
+    "too large for float32": lambda x: x * 1e300 + 1,
     "multiplies a vector": lambda x: x @ ROW,
     "is empty": lambda x: NORM(UP(x[:0])),
     "more kernels than it saves": lambda x: x[..., ::2].neg() * x[..., 1::2],
@@ -410,6 +411,10 @@ def test_attention_shares_its_mask_and_its_heads(backends):
         calls = calls_of(compiled, *inputs)
     assert calls["aten::masked_fill_"] == 1
     assert ("aten::clone" not in calls) == (backends == "FLASH_ATTENTION MATH")
+
+
+def test_a_model_with_no_counted_flops_has_no_share():
+    assert check(lambda x: torch.einsum("bik,bjk->bij", x, x), X).share == 0
 
 
 def test_modes_are_refused():

@@ -177,6 +177,8 @@ class _Program:
 def _literal(number: float) -> float:
     if math.isnan(number):
         raise Unfit("one of its numbers is NaN")
+    if torch.finfo(torch.float32).max < abs(number) < math.inf:
+        raise Unfit("one of its numbers is too large for float32")
     return float(number)
 
 

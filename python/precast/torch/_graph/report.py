@@ -94,7 +94,7 @@ def coverage(compiled: Any) -> Coverage:
 
 def share_of(some: Sequence[Row], rows: Sequence[Row]) -> float:
     total = sum(row.flops for row in rows)
-    return sum(row.flops for row in some) / total if total else 1.0
+    return sum(row.flops for row in some) / total if total else 0.0
 
 
 def describe(title: str, rows: Sequence[Row]) -> list[str]:
