@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from precast._errors import InputError
 from precast.torch._graph.analysis import Analysis
 from precast.torch._graph.attention import trim_attention
+from precast.torch._graph.expansion import expand_layers
 from precast.torch._graph.rewriting import rewrite
 from precast.torch._graph.tally import Leftovers, tally_of_caller
 from precast.torch._graph.values import example, expression
@@ -22,6 +23,7 @@ def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Call
             f"the precast backend takes no {' or '.join(settings)}: leave that out. "
             "For CUDA graphs, capture the compiled model with torch.cuda.graph"
         )
+    expand_layers(module.graph)
     placeholders = module.graph.find_nodes(op="placeholder")
     pairs = zip(placeholders, inputs, strict=True)
     analysis = Analysis(module.graph, [node for node, given in pairs if _is_weight(node, given)])
