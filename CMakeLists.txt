@@ -10,29 +10,51 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+# A release compiles its kernels once, in one environment, for the wheels of every Python.
+set(PRECAST_GENERATOR_PYTHON "" CACHE FILEPATH "The Python that has TVM and nvcc, if it is another")
+set(PRECAST_KERNELS "" CACHE PATH "A folder with built_in.pack and notices/, if they are built")
+set(generator_python "${Python_EXECUTABLE}")
+if(PRECAST_GENERATOR_PYTHON)
+  set(generator_python "${PRECAST_GENERATOR_PYTHON}")
+endif()
+
+# Sets `variable` to what a Python program prints in the generator's environment.
+function(ask_generator variable program)
+  execute_process(
+    COMMAND "${generator_python}" -c "${program}"
+    WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/generator"
+    OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${answer}" PARENT_SCOPE)
+endfunction()
+
 # Sets `variable` to the folder of an installed Python package, without importing it.
 function(find_python_package variable package)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c
-            "import importlib.util as u; print(list(u.find_spec('${package}').submodule_search_locations)[0])"
-    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  ask_generator(folder
+    "import importlib.util as u; print(list(u.find_spec('${package}').submodule_search_locations)[0])")
   set(${variable} "${folder}" PARENT_SCOPE)
 endfunction()
 
 # Only for cuda.h and dlpack.h: nothing from either package is linked.
 find_python_package(cuda_folder nvidia.cu13)
 find_python_package(dlpack_folder tvm_ffi)
+ask_generator(cuda_major
+  "from precast_build.emit import toolchain as t; print(t.compiler_version().split('.')[0])")
 
-# The generator runs every time. It has its own cache, and leaves an unchanged pack untouched.
-# It reads PRECAST_CATALOG and PRECAST_DATABASE from the environment.
-set(pack "${CMAKE_CURRENT_BINARY_DIR}/built_in.pack")
-set(notices "${CMAKE_CURRENT_BINARY_DIR}/notices")
-add_custom_target(kernels
-  COMMAND "${Python_EXECUTABLE}" -m precast_build build -o "${pack}" --notices "${notices}"
-  WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/generator"
-  BYPRODUCTS "${pack}"
-  COMMENT "Generating and compiling kernels"
-  USES_TERMINAL VERBATIM)
+if(PRECAST_KERNELS)
+  set(pack "${PRECAST_KERNELS}/built_in.pack")
+  set(notices "${PRECAST_KERNELS}/notices")
+else()
+  # The generator runs every time. It has its own cache, and leaves an unchanged pack untouched.
+  # It reads PRECAST_CATALOG, PRECAST_DATABASE and PRECAST_NVCC from the environment.
+  set(pack "${CMAKE_CURRENT_BINARY_DIR}/built_in.pack")
+  set(notices "${CMAKE_CURRENT_BINARY_DIR}/notices")
+  add_custom_target(kernels
+    COMMAND "${generator_python}" -m precast_build build -o "${pack}" --notices "${notices}"
+    WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/generator"
+    BYPRODUCTS "${pack}"
+    COMMENT "Generating and compiling kernels"
+    USES_TERMINAL VERBATIM)
+endif()
 
 add_library(precast SHARED
   csrc/runtime/built_in_pack.S
@@ -52,6 +74,8 @@ add_library(precast SHARED
   csrc/runtime/tensor.cc)
 set_source_files_properties(csrc/runtime/built_in_pack.S PROPERTIES
   COMPILE_DEFINITIONS "PRECAST_PACK_FILE=\"${pack}\"" OBJECT_DEPENDS "${pack}")
+set_source_files_properties(csrc/runtime/driver.cc PROPERTIES
+  COMPILE_DEFINITIONS "PRECAST_CUDA_MAJOR=${cuda_major}")
 target_include_directories(precast PUBLIC
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/csrc/include>" $<INSTALL_INTERFACE:precast/include>)
 target_include_directories(precast SYSTEM PRIVATE "${cuda_folder}/include")

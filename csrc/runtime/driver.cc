@@ -10,8 +10,9 @@
 namespace precast {
 namespace {
 
-// Machine code from any CUDA x.y toolkit loads on a driver for x.0 or later.
-constexpr int kCudaMajor = CUDA_VERSION / 1000;
+// Machine code from any CUDA x.y toolkit loads on a driver for x.0 or later. What counts is the
+// built-in kernels' compiler, and not cuda.h: every function used here dates from 12.0 or before.
+constexpr int kCudaMajor = PRECAST_CUDA_MAJOR;
 constexpr int kOldestDriver = kCudaMajor >= 13 ? 580 : 525;
 
 template <typename Function>
@@ -35,7 +36,8 @@ Driver open_driver() {
   if (version / 1000 < kCudaMajor) {
     fail(PRECAST_DRIVER_ERROR, "the NVIDIA driver is too old: it supports CUDA ", version / 1000,
          ".", version % 1000 / 10, ", and these kernels need CUDA ", kCudaMajor,
-         ": install driver ", kOldestDriver, " or later");
+         ": install driver ", kOldestDriver, " or later",
+         kCudaMajor > 12 && version / 1000 == 12 ? ", or use precast-cu12" : "");
   }
   Driver opened;
   opened.version = version;
@@ -53,6 +55,10 @@ const char* remedy(CUresult result) {
     case CUDA_ERROR_NOT_INITIALIZED:
       return "CUDA cannot be used after a fork from a process that used it; "
              "start workers with the 'spawn' method";
+    case CUDA_ERROR_INVALID_IMAGE:
+    case CUDA_ERROR_NO_BINARY_FOR_GPU:
+      return "its pack may be built with a later CUDA than the driver supports; "
+             "update the driver, or build the pack with an earlier nvcc";
     case CUDA_ERROR_OUT_OF_MEMORY: return "free some GPU memory";
     case CUDA_ERROR_INVALID_HANDLE:
     case CUDA_ERROR_INVALID_CONTEXT: return "pass a live stream of the weight's own device";

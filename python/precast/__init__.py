@@ -1,5 +1,6 @@
 """Prebuilt, tuned low-bit matmul kernels for NVIDIA GPUs."""
 
+from precast import _installation  # noqa: F401 (it checks, before any native code loads)
 from precast._errors import DriverError, InputError, PackError, PrecastError, UnsupportedError
 from precast._native import version as __version__
 from precast._ops import Choice, explain, matmul

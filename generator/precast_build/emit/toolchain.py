@@ -1,9 +1,8 @@
-"""Compiles emitted CUDA with the nvcc from PyPI, and refuses code that would be quietly slow."""
+"""Compiles emitted CUDA with nvcc, and refuses code that would be quietly slow."""
 
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 import importlib.util
 import os
 import re
@@ -21,6 +20,7 @@ NVCC_FLAGS = (
     "-diag-suppress=174,177,550",  # TVM leaves unused variables and expressions in its output
     "-Xptxas=-v",
 )
+_OLDEST_COMPILER = (12, 8)  # the first to know sm_100 and sm_120
 _HAS_PRELUDE = "PRECAST_WITHOUT_RUNTIME_HEADER"
 # The low bits of a 16-byte instruction. A test compares the counts with nvdisasm's.
 OPCODES = {
@@ -48,10 +48,25 @@ def find_tool(name: str) -> Path:
     )
 
 
+def _nvcc() -> Path:
+    """PyPI has no nvcc for CUDA 12, so another compiler can be named."""
+    if not (named := os.environ.get("PRECAST_NVCC")):
+        return find_tool("nvcc")
+    if not (Path(named).is_absolute() and shutil.which(named)):
+        raise BuildError(f"PRECAST_NVCC is {named!r}: set it to nvcc's absolute path, or unset it")
+    return Path(named)
+
+
 @functools.cache
 def compiler_version() -> str:
-    find_tool("nvcc")
-    return importlib.metadata.version("nvidia-cuda-nvcc")
+    """Such as 13.0.88."""
+    nvcc = _nvcc()
+    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    found = re.search(r"\bV(\d+)\.(\d+)\.(\d+)\b", banner)
+    if not found or (int(found[1]), int(found[2])) < _OLDEST_COMPILER:
+        oldest = ".".join(map(str, _OLDEST_COMPILER))
+        raise BuildError(f"{nvcc} is not nvcc {oldest} or later: correct or unset PRECAST_NVCC")
+    return ".".join(found.groups())
 
 
 def flags_for(source: str) -> tuple[str, ...]:
@@ -85,7 +100,7 @@ def compile_cubin(
         Path(folder, "kernel.cu").write_text(source)
         target = f"-gencode=arch={architecture.replace('sm_', 'compute_')},code={architecture}"
         what = f"{name} for {architecture}"
-        report = _run(what, folder, "nvcc", *flags, target, "kernel.cu", "-o", "kernel.cubin")
+        report = _run_nvcc(what, folder, *flags, target, "kernel.cu", "-o", "kernel.cubin")
         slow = "spill" if allows_stack else "stack frame|spill"
         if any(int(size) for size in re.findall(rf"(\d+) bytes (?:{slow})", report)):
             raise SlowCodeError(
@@ -114,13 +129,13 @@ def count_instructions(cubin: bytes, instruction: str) -> int:
     return count
 
 
-def _run(what: str, folder: str, tool: str, *arguments: str) -> str:
+def _run_nvcc(what: str, folder: str, *arguments: str) -> str:
     # Flags from the environment would change a cubin without changing its cache key.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("NVCC_")}
     environment["NVCC_CCBIN"] = shutil.which(os.environ.get("CXX") or "c++") or "gcc"
     result = subprocess.run(
-        [find_tool(tool), *arguments], cwd=folder, env=environment, capture_output=True, text=True
+        [_nvcc(), *arguments], cwd=folder, env=environment, capture_output=True, text=True
     )
     if result.returncode:
-        raise BuildError(f"{tool} failed on {what}:\n{result.stdout}{result.stderr}")
+        raise BuildError(f"nvcc failed on {what}:\n{result.stdout}{result.stderr}")
     return result.stdout + result.stderr

@@ -1,0 +1,1 @@
+"""The steps of `ci/release` that are easier in Python."""
