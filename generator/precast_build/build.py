@@ -18,7 +18,6 @@ from precast_build.kernels.schedule import Schedule
 from precast_build.problem import FORMATS, Format, Problem
 from precast_build.routines import plan as routine_plans
 from precast_build.routines.description import Description
-from precast_build.routines.problem import Routine
 from precast_build.routines.programs import Built, build_plans
 from precast_build.routines.templates import dense_format
 from precast_build.support import matmul_format
@@ -59,7 +58,9 @@ def plan_families(catalog: Catalog, database: Sequence[AnyRecord]) -> list[pack.
             winners[problem.format] += found
             if found:
                 schedules.update(Schedule.parse(record.schedule) for record in found)
-            elif search == "full":
+            elif search == "full" and not schedules.issuperset(  # or ranking could add nothing
+                space.schedules(problem.format, architecture, search)
+            ):
                 schedules.add(space.ranked(problem, architecture, search)[0].schedule)
         for format, schedules in chosen.items():
             served = sorted(
@@ -164,11 +165,9 @@ def _count_origins(
 def build_candidates(
     architecture: Architecture,
     candidates: Mapping[Problem, Sequence[space.Candidate]],
-    routines: Sequence[Routine],
-    top: int,
+    routines: Sequence[routine_plans.Plan],
 ) -> bytes:
-    """`top` bounds a routine's candidates for each case and source."""
-    built = build_plans([routine_plans.Plan(item, architecture, top=top) for item in routines])
+    built = build_plans(routines)
     schedules: dict[Format, set[Schedule]] = {}
     for problem, options in candidates.items():
         schedules.setdefault(problem.format, set()).update(option.schedule for option in options)

@@ -25,6 +25,7 @@ from precast_build.routines import programs
 from precast_build.toml_values import unique
 from precast_build.tune import steps
 from precast_build.tune.database import DEFAULT_DATABASE, read_database
+from precast_build.tune.winners import build_winners
 
 DEFAULT_TOP = 6
 
@@ -137,7 +138,11 @@ def _catalog_to_tune(arguments: argparse.Namespace) -> Catalog:
 
 def _candidates(arguments: argparse.Namespace) -> None:
     catalog, architecture = _catalog_to_tune(arguments), ARCHITECTURES[arguments.architecture]
-    steps.write_candidates(catalog, architecture, arguments.top, arguments.output)
+    if arguments.winners:
+        pack = build_winners(catalog, architecture, read_database(arguments.database))
+        write_atomically(arguments.output, pack)
+    else:
+        steps.write_candidates(catalog, architecture, arguments.top, arguments.output)
 
 
 def _merge(arguments: argparse.Namespace) -> None:
@@ -201,6 +206,9 @@ def _parser() -> argparse.ArgumentParser:
     emit.add_argument("--catalog", type=Path, default=default_catalog, help="of a routine's kernel")
     candidates = command(_candidates, "compile a pack of candidates for `precast measure`")
     candidates.add_argument("--architecture", choices=ARCHITECTURES, default="sm_90a")
+    candidates.add_argument(
+        "--winners", action="store_true", help="only the database's winners, to measure them again"
+    )
     merge = command(_merge, "put the winners of `precast measure` into the database")
     merge.add_argument("results", type=Path, nargs="+")
     tune = command(_tune, "propose, measure and merge on this machine's GPU")
@@ -214,7 +222,7 @@ def _parser() -> argparse.ArgumentParser:
             "--top", type=_positive, default=DEFAULT_TOP, help="candidates per problem and source"
         )
         item.add_argument("--only", choices=("matmuls", "routines"), help="of the catalog")
-    for item in (build, emit, merge, tune):
+    for item in (build, candidates, emit, merge, tune):
         item.add_argument("--database", type=Path, default=default_database, help="a folder")
     return parser
 

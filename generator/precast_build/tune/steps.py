@@ -14,6 +14,7 @@ from precast_build.build import build_candidates, searches
 from precast_build.catalog import Catalog
 from precast_build.errors import BuildError
 from precast_build.files import write_atomically
+from precast_build.routines.plan import Plan
 from precast_build.support import is_refused
 from precast_build.tune import space
 from precast_build.tune.database import update_database
@@ -30,7 +31,8 @@ def write_candidates(catalog: Catalog, architecture: Architecture, top: int, pat
         for problem, search in searches(catalog).items()
         if not is_refused(problem.format, architecture)
     }
-    write_atomically(path, build_candidates(architecture, candidates, catalog.routines, top))
+    routines = [Plan(routine, architecture, top=top) for routine in catalog.routines]
+    write_atomically(path, build_candidates(architecture, candidates, routines))
 
 
 def merge(results: Sequence[Path], database: Path) -> None:
