@@ -88,3 +88,21 @@ def test_build_wheel_with_tuning(source, environment, fake_driver, tmp_path):
     choices = installed_choices(wheel, tmp_path / "venv", environment)
     assert choices == {"measured": PROBLEMS, "inherited": 0, "modelled": 0}
     assert subprocess.check_output(["git", "status", "--porcelain"], cwd=source) == b""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="a release needs micromamba")
+def test_a_release_repeats(source, environment, tmp_path):
+    catalog = source / "tests" / "catalogs" / "tiny.toml"
+    command = [source / "ci" / "release", "--python", "3.12", "--catalog", catalog]
+    sums = []
+    for dist in (tmp_path / "first", tmp_path / "second"):
+        subprocess.run(command, env=environment | {"PRECAST_DIST": str(dist)}, check=True)
+        subprocess.run(["sha256sum", "--check", "SHA256SUMS"], cwd=dist, check=True)
+        sums.append((dist / "SHA256SUMS").read_text())
+    assert sums[0] == sums[1]
+    runtimes = json.loads((dist / "manifest.json").read_text())["runtimes"]
+    assert [(name, item["nvcc"][:2]) for name, item in runtimes.items()] == [
+        ("precast-cu12", "12"),
+        ("precast-cu13", "13"),
+    ]

@@ -1,0 +1,57 @@
+"""`precast-build candidates --winners`."""
+
+from dataclasses import replace
+
+import pytest
+
+from precast_build.catalog import render_catalog
+from precast_build.cli import main
+from precast_build.emit import toolchain
+from precast_build.pack import read_description
+from precast_build.routines import plan as planning
+from precast_build.routines.catalog import read_routine
+from precast_build.tune.database import RoutineRecord, json_text, update_database
+from support import tuning
+from support.toy_source import ToySource
+from support.tuning import SCHEDULES, record
+
+OLD = {"compiler": "1.0.0"}
+
+
+@pytest.fixture
+def propose(tmp_path):
+    def run(catalog, records):
+        (tmp_path / "catalog.toml").write_text(render_catalog(catalog))
+        update_database(tmp_path / "database", records)
+        options = ["--winners", "--database", tmp_path / "database", "-o", tmp_path / "out.pack"]
+        status = main(["candidates", *map(str, [tmp_path / "catalog.toml", *options])])
+        return None if status else read_description((tmp_path / "out.pack").read_bytes())
+
+    return run
+
+
+def test_only_the_catalogs_winners_are_candidates(propose):
+    first, second = SCHEDULES[1:3]
+    records = [record(first, gpu=gpu, split=2, **OLD) for gpu in "AB"]
+    records += [record(second, gpu="C", **OLD), record(second, m=999, **OLD)]
+    description = propose(tuning.catalog(m=(1, 64)), records)
+    (problem,) = description["problems"]
+    assert (problem["m"], description["cuda"]) == (1, toolchain.compiler_version())
+    found = [(item["schedule"], item["split"]) for item in problem["candidates"]]
+    assert found == [(first.name, 2), (second.name, 1)]
+
+
+def test_a_routines_case_without_a_winner_is_left_out(propose, monkeypatch):
+    monkeypatch.setitem(planning._SOURCES, "cutlass", ToySource("cheap", "dear"))
+    cases = [{"m": m, "n": 64, "k": 64} for m in (8, 16)]
+    routine = read_routine("linear", {"dtype": "float16", "sources": "cutlass", "cases": cases}, "")
+    texts = (json_text(item.to_json()) for item in (routine.identity, routine.cases[1]))
+    winner = RoutineRecord("A", "sm_90a", "1.0.0", *texts, 132, "dear", 5, "")
+    description = propose(replace(tuning.catalog(), routines=(routine,)), [winner])
+    (problem,) = description["routine_problems"]
+    assert (problem["case"]["m"], problem["candidates"]) == (16, ["dear"])
+
+
+def test_no_winner_is_an_error(propose, capsys):
+    assert propose(tuning.catalog(), []) is None
+    assert "no winner for this catalog on sm_90a: check" in capsys.readouterr().err
