@@ -36,7 +36,7 @@ use_manylinux_compiler() {
     PATH=$prefix/bin:$PATH
     export CC=$prefix/bin/x86_64-conda-linux-gnu-gcc CXX=$prefix/bin/x86_64-conda-linux-gnu-g++
     # With a libstdc++ of its own, the binding must not share pybind11's state with torch's.
-    export CXXFLAGS="'-ffile-prefix-map=$root=.' '-DPYBIND11_COMPILER_TYPE=\"precast\"'"
+    export CXXFLAGS="-ffile-prefix-map=\"$root\"=. -DPYBIND11_COMPILER_TYPE=\\\"precast\\\""
     # conda's own specs add its prefix to the RPATH. libgcc stays shared: a process needs one unwinder.
     export LDFLAGS="-specs=builtin.specs -static-libstdc++ -Wl,--exclude-libs,ALL"
     unset CFLAGS CPPFLAGS ASMFLAGS CMAKE_ARGS
