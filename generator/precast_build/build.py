@@ -52,7 +52,7 @@ def plan_families(catalog: Catalog, database: Sequence[AnyRecord]) -> list[pack.
             general = "basic" if search == "full" else search
             schedules.update(space.schedules(problem.format, architecture, general))
             known = records.get((architecture.name, problem), [])
-            found = [record for record in known if _is_legal(record, architecture)]
+            found = [record for record in known if is_legal(record, architecture)]
             if search != "full":  # a narrow search is also a limit on kernels
                 found = [r for r in found if Schedule.parse(r.schedule) in schedules]
             winners[problem.format] += found
@@ -84,7 +84,7 @@ def _usable_records(database: Sequence[AnyRecord]) -> dict[tuple[str, Problem], 
     return {key: sorted(found.values()) for key, found in by_gpu.items()}
 
 
-def _is_legal(record: Record, architecture: Architecture) -> bool:
+def is_legal(record: Record, architecture: Architecture) -> bool:
     """A record from another release may name a schedule that today's templates cannot build."""
     try:
         schedule = Schedule.parse(record.schedule)

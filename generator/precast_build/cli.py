@@ -6,6 +6,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from precast_build import exported, expression, formats_page
 from precast_build.architectures import ARCHITECTURES
 from precast_build.build import build_pack, plan_families, plan_routines, with_templates
 from precast_build.catalog import DEFAULT_CATALOG, Catalog, load_catalog, render_catalog
+from precast_build.cluster import tuning as cluster_tuning
+from precast_build.cluster.connection import connect
 from precast_build.emit import compiler
 from precast_build.emit.launch import Launch, TensorMap
 from precast_build.errors import BuildError
@@ -21,6 +24,7 @@ from precast_build.kernels import kernel as kernels
 from precast_build.kernels.resources import why_illegal
 from precast_build.models import catalog_for_model
 from precast_build.notices import write_notices
+from precast_build.report import page
 from precast_build.routines import programs
 from precast_build.toml_values import unique
 from precast_build.tune import steps
@@ -151,8 +155,25 @@ def _merge(arguments: argparse.Namespace) -> None:
 
 def _tune(arguments: argparse.Namespace) -> None:
     catalog = _catalog_to_tune(arguments)
-    folder = compiler.cache_folder() / "tuning" / f"device-{arguments.device}"
-    steps.tune(catalog, arguments.top, arguments.device, arguments.database, folder)
+    folder, top, database = compiler.cache_folder() / "tuning", arguments.top, arguments.database
+    if arguments.client is None:
+        device = arguments.device or 0
+        steps.tune(catalog, top, device, database, folder / f"device-{device}")
+    elif arguments.device is not None:
+        raise BuildError("--device is for one machine: set CUDA_VISIBLE_DEVICES on the workers")
+    else:
+        cluster_tuning.tune(arguments.client, catalog, top, database, folder / "cluster")
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    subject = arguments.subject or arguments.database
+    if not subject.exists():
+        raise BuildError(f"there is nothing at {subject}: give a wheel, a pack or a database")
+    if subject.is_dir():
+        text = page.for_database(subject, read_database(subject))
+    else:
+        text = page.for_build(subject, read_database(arguments.database))
+    write_atomically(arguments.output, text.encode(errors="replace"))
 
 
 def _positive(text: str) -> int:
@@ -211,8 +232,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     merge = command(_merge, "put the winners of `precast measure` into the database")
     merge.add_argument("results", type=Path, nargs="+")
-    tune = command(_tune, "propose, measure and merge on this machine's GPU")
-    tune.add_argument("--device", type=int, default=0, help="the GPU's number")
+    tune = command(_tune, "propose, measure and merge on this machine's GPU, or a cluster's")
+    tune.add_argument("--device", type=int, help="the GPU's number (0)")
+    report = command(_report, "write an HTML page about a build or a database")
+    report.add_argument("subject", type=Path, nargs="?", help="a wheel, a pack or a database")
+    report.add_argument("-o", "--output", type=Path, default=Path("report.html"))
     for item in (build, candidates, tune):
         item.add_argument("catalog", type=Path, nargs="?", default=default_catalog)
     for item in (catalog, build, candidates):
@@ -222,15 +246,20 @@ def _parser() -> argparse.ArgumentParser:
             "--top", type=_positive, default=DEFAULT_TOP, help="candidates per problem and source"
         )
         item.add_argument("--only", choices=("matmuls", "routines"), help="of the catalog")
-    for item in (build, candidates, emit, merge, tune):
+    for item in (build, candidates, emit, merge, tune, report):
         item.add_argument("--database", type=Path, default=default_database, help="a folder")
+    parser.set_defaults(scheduler=None)
+    for item in (build, candidates, tune):
+        item.add_argument("--scheduler", metavar="ADDRESS", help="of a Dask cluster to work on")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        arguments.run(arguments)
+        cluster = nullcontext() if arguments.scheduler is None else connect(arguments.scheduler)
+        with cluster as arguments.client:
+            arguments.run(arguments)
     except (BuildError, OSError) as error:
         print(f"precast-build: {error}", file=sys.stderr)
         return 1

@@ -26,8 +26,8 @@ from precast_build.tune.model import modelled_nanoseconds
 
 MAGIC = b"PRECAST\0"
 FORMAT_VERSION = 1
-_HEADER = struct.Struct("<8sIIQ")
-_ARGUMENT_KINDS = {"int32": 0, "int64": 1, "tensormap": 2}
+HEADER = struct.Struct("<8sIIQ")
+ARGUMENT_KINDS = {"int32": 0, "int64": 1, "tensormap": 2}
 
 
 @dataclass
@@ -90,13 +90,26 @@ def serialize(
         _table(kernel_entries),
         _table(_family(family, numbers, compiled) for family in families),
     )
-    return _HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(index), len(index)) + index + images
+    return _with_header(index) + images
 
 
 def read_description(serialized: bytes) -> dict[str, Any]:
-    (size,) = struct.unpack_from("<q", serialized, _HEADER.size)
-    start = _HEADER.size + 8
+    (size,) = struct.unpack_from("<q", serialized, HEADER.size)
+    start = HEADER.size + 8
     return dict(json.loads(serialized[start : start + size]))
+
+
+def with_description(serialized: bytes, changes: Mapping[str, Any]) -> bytes:
+    """The same kernels and tables, under a description with these entries replaced."""
+    images = HEADER.size + HEADER.unpack_from(serialized)[-1]
+    (size,) = struct.unpack_from("<q", serialized, HEADER.size)
+    description = json.dumps({**read_description(serialized), **changes}, sort_keys=True)
+    index = _join(description, serialized[HEADER.size + 8 + size : images])
+    return _with_header(index) + serialized[images:]
+
+
+def _with_header(index: bytes) -> bytes:
+    return HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(index), len(index)) + index
 
 
 def _sort_key(target: Target) -> tuple[str, str]:
@@ -113,7 +126,7 @@ def _kernel(row: Row, offset: int) -> bytes:
 
 
 def _argument(argument: Argument) -> bytes:
-    kind, value = _ARGUMENT_KINDS[argument.type], argument.value
+    kind, value = ARGUMENT_KINDS[argument.type], argument.value
     if not isinstance(value, TensorMap):
         return _join(kind, value)
     lists = (_table(map(_join, items)) for items in (value.dims, value.byte_strides, value.box))

@@ -27,6 +27,7 @@ def _gpus() -> dict[str, Any]:
         return {"driver": None, "driver_error": str(error), "gpus": []}
     gpus = [
         {"device": f"cuda:{gpu.ordinal}", "name": gpu.name, "architecture": f"sm_{gpu.capability}"}
+        | {"uuid": gpu.uuid}
         for gpu in devices
     ]
     return {"driver": driver, "driver_error": None, "gpus": gpus}

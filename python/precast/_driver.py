@@ -66,6 +66,13 @@ class Device:
     processors: int
     l2_bytes: int
 
+    @property
+    def uuid(self) -> str:
+        """The same in every process, whatever CUDA_VISIBLE_DEVICES does to ordinals."""
+        found = ctypes.create_string_buffer(16)
+        _call("cuDeviceGetUuid_v2", found, _get(c_int, "cuDeviceGet", self.ordinal))
+        return found.raw.hex()
+
     @functools.cached_property
     def _context(self) -> c_void_p:
         handle = _get(c_int, "cuDeviceGet", self.ordinal)

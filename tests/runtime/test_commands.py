@@ -24,6 +24,7 @@ KERNELS = len({target for family in FAMILIES for target in family.targets()})
 def test_info_as_json(machine):
     info = json.loads(machine.precast("info", "--json", gpus=[HOPPER, ADA]).stdout)
     (pack,) = info.pop("packs")
+    assert len({gpu.pop("uuid") for gpu in info["gpus"]}) == 2
     del info["routines"]  # test_routines.py has those
     assert info == {
         "version": importlib.metadata.version("precast"),

@@ -4,6 +4,7 @@
 //   FAKE_CUDA_LOG       the log file; without one, calls are quick
 //   FAKE_CUDA_VERSION   such as 12080
 //   FAKE_CUDA_GPUS      name:capability:SMs:shared bytes, joined by ';' (default: one H100)
+//   FAKE_CUDA_HOST      up to 14 characters that set its GPUs' UUIDs apart
 //   FAKE_CUDA_STATIC    the bytes of static shared memory in every kernel
 //   FAKE_CUDA_FAIL      function:status
 //   FAKE_CUDA_CRASH, _FAULT, _HANG, _WRONG, _UNSTABLE, _FAST
@@ -185,6 +186,8 @@ FAKE(cuDeviceGetCount, (int* count), false, *count = static_cast<int>(gpus().siz
 FAKE(cuDeviceGet, (CUdevice * device, int ordinal), false, *device = ordinal)
 FAKE(cuDeviceGetName, (char* name, int size, CUdevice device), false,
      std::snprintf(name, size, "%s", gpus().at(device).name.c_str()))
+FAKE(cuDeviceGetUuid_v2, (CUuuid * uuid, CUdevice device), false, *uuid = {},
+     std::snprintf(uuid->bytes, sizeof *uuid, "%d%s", device, setting("HOST").c_str()))
 FAKE(cuDevicePrimaryCtxRetain, (CUcontext * context, CUdevice device), false,
      *context = &gpus().at(device))
 FAKE(cuCtxSetCurrent, (CUcontext context), false, contexts = {context})

@@ -13,6 +13,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,6 +36,7 @@ _TEMPLATE_FILES = (
 _PROGRESS_SECONDS = 5
 
 Target = tuple[Kernel, str]  # a kernel and an architecture's name
+Runner = Callable[[Callable[..., Any], Sequence[tuple[Any, ...]]], Iterator[tuple[Any, Any]]]
 _Result = TypeVar("_Result")
 
 
@@ -110,8 +113,22 @@ def emit(kernel: Kernel) -> Emitted:
     from precast_build.emit.lowering import lower  # importing TVM takes seconds
 
     emitted = Emitted(*lower(kernel))
-    write_entry(_source_path(kernel), json.dumps(asdict(emitted)).encode())
+    _store_source(kernel, emitted)
     return emitted
+
+
+def _store_source(kernel: Kernel, emitted: Emitted) -> None:
+    write_entry(_source_path(kernel), json.dumps(asdict(emitted)).encode())
+
+
+def emit_all(kernels: Iterable[Kernel]) -> dict[Kernel, Emitted]:
+    cached = {kernel: _cached_source(kernel) for kernel in dict.fromkeys(kernels)}
+    done = {kernel: emitted for kernel, emitted in cached.items() if emitted}
+    missing = [(kernel,) for kernel in cached if kernel not in done]
+    for (kernel,), emitted in on_every_core(emit, missing, "emitted"):
+        _store_source(kernel, emitted)
+        done[kernel] = emitted
+    return done
 
 
 def _build(
@@ -151,6 +168,9 @@ def compile_all(
     report(f"{len(wanted)} kernels, {len(done)} of them cached")
     jobs = [(*item, item[0] in optional) for item in missing.items()]
     for _, built in on_every_core(_build, jobs, "compiled"):
+        for (kernel, architecture), compiled in built.items():
+            _store_source(kernel, compiled.emitted)
+            write_entry(cubin_path(compiled.emitted.source, architecture), compiled.cubin)
         done |= built
     return done
 
@@ -158,21 +178,46 @@ def compile_all(
 def on_every_core(
     work: Callable[..., _Result], jobs: Sequence[tuple[Any, ...]], verb: str
 ) -> Iterator[tuple[tuple[Any, ...], _Result]]:
-    """Each job's arguments with its result, in the order that they finish."""
-    if not jobs:
-        return
-    start = reported = time.monotonic()
+    """Each job's arguments with its result, in the order that they finish.
+
+    The cores may be a cluster's, so the caller puts each result in this machine's cache.
+    """
+    if jobs:
+        yield from with_progress(_runner.get()(work, jobs), len(jobs), verb)
+
+
+def _in_processes(
+    work: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]
+) -> Iterator[tuple[tuple[Any, ...], Any]]:
     workers = min(len(jobs), len(os.sched_getaffinity(0)))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
     try:
         futures = {pool.submit(work, *job): job for job in jobs}
-        for count, future in enumerate(as_completed(futures), 1):
+        for future in as_completed(futures):
             yield futures[future], future.result()
-            if count == len(jobs) or time.monotonic() > reported + _PROGRESS_SECONDS:
-                reported = time.monotonic()
-                report(f"[{count}/{len(jobs)}] {verb} after {reported - start:.0f} s")
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+_runner: ContextVar[Runner] = ContextVar("runner", default=_in_processes)
+
+
+@contextmanager
+def running_jobs_with(runner: Runner) -> Iterator[None]:
+    token = _runner.set(runner)
+    try:
+        yield
+    finally:
+        _runner.reset(token)
+
+
+def with_progress(results: Iterable[_Result], total: int, verb: str) -> Iterator[_Result]:
+    start = reported = time.monotonic()
+    for count, result in enumerate(results, 1):
+        yield result
+        if count == total or time.monotonic() > reported + _PROGRESS_SECONDS:
+            reported = time.monotonic()
+            report(f"[{count}/{total}] {verb} after {reported - start:.0f} s")
 
 
 def report(message: str) -> None:

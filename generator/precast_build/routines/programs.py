@@ -42,17 +42,22 @@ class Built:
         return found
 
     def hash(self, plan: Plan, variant: Variant) -> str:
-        """Of all that decides its speed, except the compiler."""
         if variant.matmul:
-            source = self.matmuls[_matmul_target(plan, variant)].emitted.source_hash
-            return compiler.digest(source, str(variant.matmul.split))[:16]
-        modules = [asdict(item.module) for item in self.compiled(plan, variant)]
-        return compiler.digest(json.dumps([modules, variant.constants]))[:16]
+            return variant_hash(variant, self.matmuls[matmul_target(plan, variant)].emitted)
+        return variant_hash(variant, [item.module for item in self.compiled(plan, variant)])
 
     def is_current(self, plan: Plan, record: RoutineRecord) -> bool:
         (variant,) = (item for item in plan.variants() if item.name == record.variant)
         ours = self.hash(plan, variant), toolchain.compiler_version()
         return (record.source, record.compiler) == ours
+
+
+def variant_hash(variant: Variant, code: compiler.Emitted | Sequence[Module]) -> str:
+    """Of all that decides its speed, except the compiler."""
+    if isinstance(code, compiler.Emitted):
+        assert variant.matmul
+        return compiler.digest(code.source_hash, str(variant.matmul.split))[:16]
+    return compiler.digest(json.dumps([list(map(asdict, code)), variant.constants]))[:16]
 
 
 def build_plans(plans: Sequence[Plan]) -> Built:
@@ -62,7 +67,7 @@ def build_plans(plans: Sequence[Plan]) -> Built:
         wanted = [(plan, variant) for plan in built.plans for variant in plan.variants()]
         targets = [(p, plan.architecture.name) for plan, v in wanted for p in v.programs]
         built.programs |= compile_programs(t for t in targets if t not in built.programs)
-        if matmuls := [_matmul_target(plan, v) for plan, v in wanted if v.matmul]:
+        if matmuls := [matmul_target(plan, v) for plan, v in wanted if v.matmul]:
             built.matmuls |= compiler.compile_all(matmuls, {kernel for kernel, _ in matmuls})
         failures = [_failures(built, plan) for plan in built.plans]
         if not any(failures):
@@ -73,7 +78,7 @@ def build_plans(plans: Sequence[Plan]) -> Built:
         ]
 
 
-def _matmul_target(plan: Plan, variant: Variant) -> compiler.Target:
+def matmul_target(plan: Plan, variant: Variant) -> compiler.Target:
     assert variant.matmul
     return templates.target(plan.routine.identity.dtype, variant.matmul, plan.architecture)
 
@@ -81,7 +86,7 @@ def _matmul_target(plan: Plan, variant: Variant) -> compiler.Target:
 def _failures(built: Built, plan: Plan) -> dict[str, str]:
     failures = {}
     for variant in plan.variants():
-        if variant.matmul and _matmul_target(plan, variant) not in built.matmuls:
+        if variant.matmul and matmul_target(plan, variant) not in built.matmuls:
             failures[variant.name] = f"{variant.name} compiles to slow code"
         try:
             built.compiled(plan, variant)
@@ -95,20 +100,23 @@ def compile_programs(targets: Iterable[Target]) -> dict[Target, Compiled | Build
     wanted = unique(targets)
     if not wanted:
         return {}
-    modules = _emit_all(unique(program for program, _ in wanted))
+    modules = emit_all(unique(program for program, _ in wanted))
     # Programs that differ only in their launches have one cubin.
     paths, jobs = {}, {}
     for program, architecture in wanted:
         if isinstance(module := modules[program], Module):
             path = compiler.cubin_path(module.source, architecture, module.flags)
             paths[program, architecture] = path
-            jobs.setdefault(path, (path, program.name, module, architecture))
+            jobs.setdefault(path, (program.name, module, architecture))
     cubins: dict[Path, bytes | BuildError] = {
         path: cubin for path in jobs if (cubin := compiler.read_entry(path))
     }
     compiler.report(f"{len(jobs)} programs for routines, {len(cubins)} of them cached")
     missing = [job for path, job in jobs.items() if path not in cubins]
-    cubins |= {job[0]: out for job, out in compiler.on_every_core(_compile, missing, "compiled")}
+    for (_, module, architecture), cubin in compiler.on_every_core(_compile, missing, "compiled"):
+        cubins[path := compiler.cubin_path(module.source, architecture, module.flags)] = cubin
+        if isinstance(cubin, bytes):
+            compiler.write_entry(path, cubin)
 
     def result(target: Target) -> Compiled | BuildError:
         if isinstance(module := modules[target[0]], BuildError):
@@ -122,16 +130,24 @@ def compile_programs(targets: Iterable[Target]) -> dict[Target, Compiled | Build
 def emit(program: Program) -> Module:
     if (module := _cached_module(program)) is None:
         module = program.emit()
-        compiler.write_entry(_module_path(program), json.dumps(asdict(module)).encode())
+        _store_module(program, module)
     return module
 
 
-def _emit_all(programs: Sequence[Program]) -> dict[Program, Module | BuildError]:
+def _store_module(program: Program, module: Module) -> None:
+    compiler.write_entry(_module_path(program), json.dumps(asdict(module)).encode())
+
+
+def emit_all(programs: Sequence[Program]) -> dict[Program, Module | BuildError]:
     modules: dict[Program, Module | BuildError] = {
         program: module for program in programs if (module := _cached_module(program))
     }
     missing = [(program,) for program in programs if program not in modules]
-    return modules | {job[0]: out for job, out in compiler.on_every_core(_emit, missing, "emitted")}
+    for (program,), outcome in compiler.on_every_core(_emit, missing, "emitted"):
+        modules[program] = outcome
+        if isinstance(outcome, Module):
+            _store_module(program, outcome)
+    return modules
 
 
 def _module_path(program: Program) -> Path:
@@ -162,12 +178,10 @@ def _emit(program: Program) -> Module | BuildError:
         return _left_out(program.name, error)
 
 
-def _compile(path: Path, name: str, module: Module, architecture: str) -> bytes | BuildError:
+def _compile(name: str, module: Module, architecture: str) -> bytes | BuildError:
     try:
-        cubin = toolchain.compile_cubin(
+        return toolchain.compile_cubin(
             name, module.source, architecture, module.instruction, module.flags, allows_stack=True
         )
     except BuildError as error:
         return _left_out(name, error)
-    compiler.write_entry(path, cubin)
-    return cubin

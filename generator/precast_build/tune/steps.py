@@ -6,7 +6,7 @@ import hashlib
 import json
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from precast_build.architectures import Architecture
@@ -53,12 +53,22 @@ def tune(catalog: Catalog, top: int, device: int, database: Path, folder: Path) 
     write_candidates(catalog, _architecture_of(device, catalog), top, candidates)
     results = folder / f"{hashlib.sha256(candidates.read_bytes()).hexdigest()[:16]}.jsonl"
     _runtime("measure", str(candidates), "-o", str(results), "--device", str(device))
+    merge_and_discard([results], database)
+
+
+def merge_and_discard(results: Sequence[Path], database: Path) -> None:
+    """A later run measures afresh, and does not resume from the same rejections."""
+
+    def discard() -> None:
+        for path in results:
+            path.unlink()
+
     try:
-        merge([results], database)
+        merge(results, database)
     except NothingTimedError:
-        results.unlink()  # or every later run would resume from the same rejections
+        discard()
         raise
-    results.unlink()  # a later run measures afresh
+    discard()
 
 
 def _runtime(*arguments: str, capture: bool = False) -> str:
@@ -80,7 +90,11 @@ def _architecture_of(device: int, catalog: Catalog) -> Architecture:
             f"tuning needs a GPU ({cause}); without one, build from the committed database, or "
             "run `precast-build candidates` here and `precast measure` where there is one"
         )
-    gpu = info["gpus"][device]
+    return architecture_for(info["gpus"][device], catalog)
+
+
+def architecture_for(gpu: Mapping[str, str], catalog: Catalog) -> Architecture:
+    """`gpu` is as `precast info --json` lists it."""
     capability = int(gpu["architecture"].removeprefix("sm_"))
     if usable := [item for item in catalog.architectures if item.runs_on(capability)]:
         return max(usable, key=lambda item: (item.exact, item.capability))

@@ -1,0 +1,1 @@
+"""Spreads jobs over a Dask cluster. Only `--scheduler` imports Dask."""

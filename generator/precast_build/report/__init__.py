@@ -1,0 +1,1 @@
+"""`precast-build report`: one HTML page about a build or a database."""

@@ -1,0 +1,77 @@
+"""What takes up the size of a wheel, and of its pack."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from precast_build.report.contents import Contents, Image
+from precast_build.report.entries import routine_name
+from precast_build.report.markup import Markup, counted, section, tag
+
+_MOST_BARS = 12
+_INDEX = "index and selection tables"
+
+
+def readable(size: float) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:,.0f} kB"
+
+
+def sizes(contents: Contents) -> Markup:
+    by_architecture, by_operator = (Counter({_INDEX: contents.index_bytes}) for _ in range(2))
+    seen: set[Image] = set()
+    for row, architecture, operator in _owners(contents):
+        if (image := contents.images[row]) not in seen:
+            seen.add(image)
+            by_architecture[architecture] += image.size
+            by_operator[operator] += image.size
+    files: Counter[str] = Counter()
+    for name, compressed, _ in contents.members:
+        folder = name.partition("/")[0]
+        group = "metadata and licences" if folder.endswith(".dist-info") else name
+        files["Python source" if name.endswith((".py", ".pyi")) else group] += compressed
+    return section(
+        "Size",
+        "The pack is shown unpacked. A kernel that several formats share counts under the first.",
+        tag(
+            "div.sizes",
+            tag(
+                "div",
+                [_bars("The wheel's files, compressed", files, 5)] if files else [],
+                _bars("The pack, by architecture", by_architecture, _MOST_BARS),
+            ),
+            _bars("The pack, by format or routine", by_operator, _MOST_BARS),
+        ),
+    )
+
+
+def _owners(contents: Contents) -> Iterator[tuple[int, str, str]]:
+    """Rows of the kernel table, each with an architecture and an operator that uses it."""
+    for family in contents.families:
+        yield from ((row, family.architecture, family.format) for row in family.matmuls)
+        yield from (
+            (row, family.architecture, "prepare and other helpers") for row in family.helpers
+        )
+    for routine in contents.description.get("routines", ()):
+        for variant in routine["variants"]:
+            for launch in variant.get("launches", ()):
+                yield launch["kernel"], routine["architecture"], routine_name(routine["identity"])
+
+
+def _bars(title: str, parts: Counter[str], most: int) -> Markup:
+    ranked, total = parts.most_common(), parts.total()
+    if len(ranked) > most + 1:
+        rest = ranked[most:]
+        ranked[most:] = [(counted(len(rest), "other"), sum(size for _, size in rest))]
+    longest = max(1, *(size for _, size in ranked))
+    rows = (
+        tag(
+            "div.bar",
+            tag("span", name, title=name),
+            tag("div", tag("i", style=f"width:{100 * size / longest:.1f}%")),
+            tag("b", readable(size)),
+            tag("small", f"{size / max(total, 1):.0%}"),
+        )
+        for name, size in ranked
+    )
+    return tag("div.card", tag("h4", title, tag("span.note", readable(total))), rows)

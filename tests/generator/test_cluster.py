@@ -1,0 +1,184 @@
+"""`--scheduler`, on a real scheduler and workers. A launch takes 11 us, or 6 if it is FAST."""
+
+import shutil
+import sys
+from dataclasses import replace
+
+import pytest
+
+from precast_build.build import build_pack
+from precast_build.catalog import load_catalog, render_catalog
+from precast_build.cli import main
+from precast_build.tune.database import read_database
+from support import ROOT, tuning
+from support.cluster import Cluster, kill, wait_until
+from support.machine import HOPPER, PATIENCE, Gpu
+from support.tuning import SCHEDULES, read_lines, record
+
+SHAPES = [(tuning.N, 128), (2 * tuning.N, 128)]  # too short a K to split
+CATALOG = tuning.catalog(m=(1, 64), shapes=SHAPES)
+BAD, FAST = SCHEDULES[0], SCHEDULES[-1]
+IS_FAST = {"fast": f"{FAST.name}_kernel"}
+IMPATIENT = "from precast_build.cluster import crew; crew.PATIENCE_SECONDS = 1"
+CHAIN = """
+[[operator]]
+kind = "chain"
+dtype = "float16"
+inputs = ["float16[a,b]"]
+steps = ["neg v0"]
+cases = [{a = 8, b = 64}]
+search = "first"
+"""
+
+
+def winners(*gpus):
+    return sorted(
+        record(FAST, gpu=gpu.name, n=n, k=k, m=m, microseconds=6)
+        for gpu in gpus
+        for n, k in SHAPES
+        for m in (1, 64)
+    )
+
+
+@pytest.fixture
+def cluster(fake_driver, tmp_path):
+    with Cluster(tmp_path, fake_driver) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def catalog(tmp_path):
+    (path := tmp_path / "catalog.toml").write_text(render_catalog(CATALOG))
+    return path
+
+
+@pytest.fixture
+def tune(cluster, catalog, tmp_path):
+    """Starts a run that has nothing to compile."""
+    build_pack(CATALOG, [])
+    cache = tuning.scratch_cache(tmp_path / "cache")
+    arguments = ("tune", catalog, "--top=1000", f"--database={tmp_path}/database")
+    return lambda **options: cluster.client(*arguments, cache=cache, **options)
+
+
+def kept(tmp_path):
+    return [r for path in tmp_path.glob("cache/tuning/cluster/*.jsonl") for r in read_lines(path)]
+
+
+def succeeds(process, cluster):
+    assert process.wait(PATIENCE) == 0, cluster.log("client")
+
+
+def test_only_workers_with_a_gpu_measure_and_a_crash_loses_only_its_candidate(
+    cluster, tune, tmp_path
+):
+    cluster.worker("cpu")
+    cluster.worker("gpu", gpus=[HOPPER], crash=f"{BAD.name}_kernel", **IS_FAST)
+    cluster.wait_for("cpu", "gpu")
+    succeeds(tune(), cluster)
+    assert read_database(tmp_path / "database") == winners(HOPPER)
+    assert cluster.log("client").count("will not measure: it has no GPU") == 1
+    assert f"4 winners of {4 * len(SCHEDULES) - 4} timed (4 rejected)" in cluster.log("client")
+    assert not kept(tmp_path)
+
+
+@pytest.mark.parametrize("address", ["", "inproc://x:1", "tcp://127.0.0.1"])
+def test_a_bad_address_never_reaches_dask(address, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert main(["tune", "--scheduler", address]) == 1
+    assert "is not a scheduler's address" in capsys.readouterr().err
+
+
+def test_without_dask_the_error_names_the_extra(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "dask", None)
+    assert main(["tune", "--scheduler", "tcp://127.0.0.1:1"]) == 1
+    assert "its `cluster` extra" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_cluster_builds_the_same_pack_and_other_versions_stay_out(cluster, catalog, tmp_path):
+    operator = replace(CATALOG.operators[0], search="minimal")
+    catalog.write_text(render_catalog(replace(CATALOG, operators=(operator,))) + CHAIN)
+    edited = shutil.copytree(ROOT / "generator", tmp_path / "edited")
+    with (edited / "precast_build" / "emit" / "prelude.cuh").open("a") as prelude:
+        prelude.write("// edited\n")
+    (nvcc := tmp_path / "nvcc").write_text("#!/bin/sh\necho V99.0.0\n")
+    nvcc.chmod(0o755)
+    cluster.worker("same")
+    cluster.worker("builder", generator=edited)
+    cluster.worker("compiler", {"PRECAST_NVCC": str(nvcc)})
+    cluster.wait_for("same", "builder", "compiler")
+    arguments = ("build", catalog, f"--database={tmp_path}", "-o", tmp_path / "pack")
+    succeeds(cluster.client(*arguments, cache=tmp_path / "cold"), cluster)
+    assert "will not compile: its precast-build is " in cluster.log("client")
+    assert "will not compile: its nvcc is 99.0.0" in cluster.log("client")
+    assert [path.parent.name for path in tmp_path.glob("*/cache")] == ["same"]
+    assert (tmp_path / "pack").read_bytes() == build_pack(load_catalog(catalog), [])
+    succeeds(cluster.client(*arguments, cache=tmp_path / "cold"), cluster)
+    assert " after " not in cluster.log("client")  # all came back to the client's cache
+
+
+@pytest.mark.slow
+def test_each_model_measures_everything_with_one_job_to_a_card(cluster, tune, tmp_path):
+    other = HOPPER._replace(name="Another")
+    for name in "abc":  # they see the same two cards
+        cluster.worker(name, gpus=[HOPPER, other], log=tmp_path / f"{name}.calls", **IS_FAST)
+    cluster.worker("old", gpus=[Gpu("T4", 75, 40, 65536)], host="old")
+    cluster.wait_for(*"abc", "old")
+    succeeds(tune(), cluster)
+    assert read_database(tmp_path / "database") == winners(HOPPER, other)
+    assert "none of the catalog's architectures runs on T4" in cluster.log("client")
+    used = ["cuLaunchKernelEx" in path.read_text() for path in tmp_path.glob("*.calls")]
+    assert sorted(used) == [False, True, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replaced", [True, False], ids=["replaced", "resumed"])
+def test_a_killed_worker_loses_no_finished_result(cluster, tune, tmp_path, replaced):
+    # It times M = 1 at 6 us, and then sticks at M = 64. Its successor is slower.
+    doomed = cluster.worker("doomed", gpus=[HOPPER], hang=f"{BAD.name}_kernel", **IS_FAST)
+    cluster.wait_for("doomed")
+    run = tune(setup="pass" if replaced else IMPATIENT)
+    wait_until(lambda: any(result.get("microseconds") == 6 for result in kept(tmp_path)))
+    kill(doomed)
+    early = {(r["n"], r["m"]) for r in kept(tmp_path) if r.get("microseconds") == 6}
+    if not replaced:
+        assert run.wait(PATIENCE) == 1
+        assert f"no worker of the cluster can measure on {HOPPER.name}" in cluster.log("client")
+    cluster.worker("next", gpus=[HOPPER])
+    cluster.wait_for("next")
+    succeeds(run if replaced else tune(), cluster)
+    database = read_database(tmp_path / "database")
+    assert len(early) < len(database) == 4
+    assert {(r.n, r.m) for r in database if r.microseconds == 6} == early
+
+
+@pytest.mark.slow
+def test_a_failing_card_leaves_its_parts_to_another(cluster, tune, tmp_path):
+    cluster.worker("full", gpus=[HOPPER], host="full", fail="cuMemAlloc_v2:2")
+    cluster.wait_for("full")
+    assert tune().wait(PATIENCE) == 1
+    assert "2 of 2 parts were not measured" in cluster.log("client")
+    assert "free some GPU memory" in cluster.log("client")
+    cluster.worker("sound", gpus=[HOPPER], **IS_FAST)
+    cluster.wait_for("sound")
+    succeeds(tune(), cluster)
+    assert read_database(tmp_path / "database") == winners(HOPPER)
+
+
+@pytest.mark.slow
+def test_nothing_waits_for_ever(cluster, tune, tmp_path):
+    assert tune(setup=IMPATIENT).wait(PATIENCE) == 1
+    assert "no worker of the cluster can measure" in cluster.log("client")
+    cluster.worker("cpu")
+    cluster.wait_for("cpu")
+    assert tune().wait(PATIENCE) == 1
+    assert "no worker of the cluster can measure" in cluster.log("client")
+    cluster.worker("gpu", gpus=[HOPPER], hang="matmul", log=(calls := tmp_path / "calls"))
+    cluster.wait_for("gpu")
+    run = tune()
+    wait_until(lambda: calls.exists() and "cuLaunchKernelEx" in calls.read_text())
+    kill(cluster.scheduler)
+    assert run.wait(PATIENCE) == 1
+    assert "precast-build: the scheduler was lost" in cluster.log("client")
+    assert not (tmp_path / "database").exists()
