@@ -162,11 +162,13 @@ std::string read_file(const std::string& path) {
   std::array<char, 1 << 16> chunk;
   while (const size_t size = file ? std::fread(chunk.data(), 1, chunk.size(), file.get()) : 0) {
     bytes.append(chunk.data(), size);
+    if (bytes.compare(0, kMagic.size(), kMagic)) break;  // some other file, perhaps an endless one
   }
   if (!file || std::ferror(file.get())) {
     fail(PRECAST_PACK_ERROR, "cannot read the kernel pack ", path, " (", std::strerror(errno),
          "): check the path");
   }
+  bytes.shrink_to_fit();  // a pack whose kernels were loaded stays until the process ends
   return bytes;
 }
 

@@ -128,7 +128,11 @@ def build_pack(catalog: Catalog, database: Sequence[AnyRecord]) -> bytes:
         architecture.name: _count_origins(architecture, catalog, families, compiled, routines)
         for architecture in catalog.architectures
     }
-    return _serialize(families, compiled, routines, {"choices": choices})
+    matmuls = [
+        {"formats": [format.name for format in operator.formats], "shapes": operator.shapes}
+        for operator in catalog.operators
+    ]
+    return _serialize(families, compiled, routines, {"choices": choices, "matmuls": matmuls})
 
 
 def _count_origins(

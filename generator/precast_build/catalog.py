@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from . import catalog_limits
 from .architectures import ARCHITECTURES, Architecture
 from .errors import BuildError
 from .problem import ACTIVATIONS, FORMATS, WIDE_ACTIVATIONS, Format, Problem
@@ -69,13 +70,11 @@ class Catalog:
 def load_catalog(path: Path) -> Catalog:
     """Read a catalog, or raise a BuildError that names the file, the key and the fix."""
     try:
-        return _read_catalog(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return _read_catalog(_read_toml(path))
     except OSError as error:
         raise BuildError(f"{path}: cannot read the catalog: {error.strerror}") from None
     except UnicodeDecodeError:
         raise BuildError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise BuildError(f"{path}: not valid TOML: {error}") from None
     except BuildError as error:
         raise BuildError(f"{path}: {error}") from None
 
@@ -154,6 +153,17 @@ _ACTIVATIONS = Vocabulary(
 )
 
 
+def _read_toml(path: Path) -> dict[str, object]:
+    text = catalog_limits.read_text(path)
+    try:
+        document: dict[str, object] = tomllib.loads(text)
+    except RecursionError:
+        raise BuildError("its lists nest too deeply; a catalog needs three levels") from None
+    except ValueError as error:  # also a number of thousands of digits
+        raise BuildError(f"not valid TOML: {error}") from None
+    return document
+
+
 def _read_catalog(document: dict[str, object]) -> Catalog:
     # The version comes first, because it explains the unknown keys of a newer file.
     for key, value in document.items():
@@ -170,11 +180,15 @@ def _read_catalog(document: dict[str, object]) -> Catalog:
         },
     )
     names = read_list(table["architectures"], "architectures", _ARCHITECTURES.read)
+    catalog_limits.check_tables(table["operator"])
     operators = read_list(table["operator"], "operator", _read_operator)
     catalog = Catalog(
         architectures=tuple(ARCHITECTURES[name] for name in names),
         operators=tuple(item for item in operators if isinstance(item, Operator)),
         routines=merge_routines(item for item in operators if isinstance(item, Routine)),
+    )
+    catalog_limits.check_problems(
+        sum(len(item.formats) * len(item.shapes) * len(item.m) for item in catalog.operators)
     )
     for format in catalog.formats:
         if all(is_refused(format, architecture) for architecture in catalog.architectures):

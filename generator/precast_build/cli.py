@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from precast_build import exported, expression, formats_page
+from precast_build import exported, expression, formats_page, own_records, pack_wheel
 from precast_build.architectures import ARCHITECTURES
 from precast_build.build import build_pack, plan_families, plan_routines, with_templates
 from precast_build.catalog import DEFAULT_CATALOG, Catalog, load_catalog, render_catalog
@@ -28,7 +28,6 @@ from precast_build.report import page
 from precast_build.routines import programs
 from precast_build.toml_values import unique
 from precast_build.tune import steps
-from precast_build.tune.database import DEFAULT_DATABASE, read_database
 from precast_build.tune.winners import build_winners
 
 DEFAULT_TOP = 6
@@ -58,13 +57,24 @@ def _formats(arguments: argparse.Namespace) -> None:
 
 def _build(arguments: argparse.Namespace) -> None:
     catalog = load_catalog(arguments.catalog)
-    if not arguments.database.is_dir():  # no error, since `tune` may be about to create it
+    records = own_records.read_records(arguments.database)
+    if not records and not arguments.database.is_dir():  # `tune` may be about to create it
         notice = f"there is no database at {arguments.database}, so every choice is modelled"
         print(f"precast-build: {notice}", file=sys.stderr)
-    pack = build_pack(catalog, read_database(arguments.database))
+    pack = build_pack(catalog, records)
     write_atomically(arguments.output, pack)
     if arguments.notices:
         write_notices(pack, arguments.notices)
+
+
+def _pack(arguments: argparse.Namespace) -> None:
+    name = pack_wheel.pack_name(arguments.name or arguments.catalog.stem)
+    catalog, folder = load_catalog(arguments.catalog), arguments.database
+    if not folder.is_dir() and folder != own_records.user_database():
+        notice = f"there is no database at {folder}, so only the shipped records count"
+        print(f"precast-build: {notice}", file=sys.stderr)
+    pack = build_pack(catalog, own_records.on_top_of_shipped(folder))
+    print(pack_wheel.write_wheel(pack, name, arguments.version, arguments.output))
 
 
 def _emit(arguments: argparse.Namespace) -> None:
@@ -77,7 +87,7 @@ def _emit(arguments: argparse.Namespace) -> None:
 
 
 def _list_kernels(catalog: Catalog, folder: Path) -> None:
-    database = read_database(folder)
+    database = own_records.read_records(folder)
     plans = plan_routines(catalog, database)
     families = with_templates(plan_families(catalog, database), plans)
     names = {kernel.name for family in families for kernel, _ in family.targets()}
@@ -143,7 +153,7 @@ def _catalog_to_tune(arguments: argparse.Namespace) -> Catalog:
 def _candidates(arguments: argparse.Namespace) -> None:
     catalog, architecture = _catalog_to_tune(arguments), ARCHITECTURES[arguments.architecture]
     if arguments.winners:
-        pack = build_winners(catalog, architecture, read_database(arguments.database))
+        pack = build_winners(catalog, architecture, own_records.read_records(arguments.database))
         write_atomically(arguments.output, pack)
     else:
         steps.write_candidates(catalog, architecture, arguments.top, arguments.output)
@@ -167,12 +177,13 @@ def _tune(arguments: argparse.Namespace) -> None:
 
 def _report(arguments: argparse.Namespace) -> None:
     subject = arguments.subject or arguments.database
-    if not subject.exists():
+    is_own = subject == own_records.user_database()  # until it exists, the shipped records
+    if not is_own and not subject.exists():
         raise BuildError(f"there is nothing at {subject}: give a wheel, a pack or a database")
-    if subject.is_dir():
-        text = page.for_database(subject, read_database(subject))
+    if is_own or subject.is_dir():
+        text = page.for_database(subject, own_records.read_records(subject))
     else:
-        text = page.for_build(subject, read_database(arguments.database))
+        text = page.for_build(subject, own_records.read_records(arguments.database))
     write_atomically(arguments.output, text.encode(errors="replace"))
 
 
@@ -196,7 +207,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     default_catalog = Path(os.environ.get("PRECAST_CATALOG") or DEFAULT_CATALOG)
-    default_database = Path(os.environ.get("PRECAST_DATABASE") or DEFAULT_DATABASE)
+    default_database = Path(os.environ.get("PRECAST_DATABASE") or own_records.default_database())
 
     catalog = command(_catalog, "write a catalog for a model")
     catalog.add_argument("model", help="a Hugging Face folder, id or config.json, or a .pt2")
@@ -213,6 +224,11 @@ def _parser() -> argparse.ArgumentParser:
     command(_formats, "show what each architecture runs, and the bits that each format takes")
     build = command(_build, "compile a catalog's kernels into a pack file")
     build.add_argument("--notices", type=Path, help="a folder for the licences that the pack needs")
+    pack = command(_pack, "compile a catalog's kernels into a wheel that adds them to precast")
+    pack.add_argument("catalog", type=Path)
+    pack.add_argument("-o", "--output", type=Path, required=True, help="a folder")
+    pack.add_argument("--name", help="by default the catalog's file name")
+    pack.add_argument("--version", type=pack_wheel.parse_version, help="such as 1.2")
     emit = command(_emit, "show a kernel's launch facts and CUDA source")
     what = emit.add_mutually_exclusive_group(required=True)
     what.add_argument("kernel", nargs="?", help="a name from --list or from precast.explain")
@@ -246,10 +262,10 @@ def _parser() -> argparse.ArgumentParser:
             "--top", type=_positive, default=DEFAULT_TOP, help="candidates per problem and source"
         )
         item.add_argument("--only", choices=("matmuls", "routines"), help="of the catalog")
-    for item in (build, candidates, emit, merge, tune, report):
+    for item in (build, pack, candidates, emit, merge, tune, report):
         item.add_argument("--database", type=Path, default=default_database, help="a folder")
     parser.set_defaults(scheduler=None)
-    for item in (build, candidates, tune):
+    for item in (build, pack, candidates, tune):
         item.add_argument("--scheduler", metavar="ADDRESS", help="of a Dask cluster to work on")
     return parser
 

@@ -19,6 +19,7 @@ from .toml_values import LARGEST_SIZE
 DEFAULT_ARCHITECTURES = ("sm_80", "sm_89", "sm_90a", "sm_100", "sm_120")
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_MOST_SUGGESTED_GPUS = 1024
 _WRITE_BY_HAND = "list the [N, K] shapes of its layers in a catalog by hand"
 
 # The model types whose layers are q, k, v, o and gated MLPs. Others reuse the same keys for other
@@ -105,7 +106,8 @@ class _Decoder:
     def shapes(self, world: int) -> list[tuple[int, int]]:
         """The (N, K) of each layer on one of `world` GPUs: fused first, then unfused."""
         if obstacle := self._obstacle_to_split(world):
-            valid = (n for n in range(1, self.heads + 1) if not self._obstacle_to_split(n))
+            worlds = range(1, min(self.heads, _MOST_SUGGESTED_GPUS) + 1)
+            valid = (n for n in worlds if not self._obstacle_to_split(n))
             raise BuildError(f"--tp {world} {obstacle}. Valid: {', '.join(map(str, valid))}")
         q = self.heads // world * self.head_dim
         kv = max(self.kv_heads // world, 1) * self.head_dim  # a head is replicated, never cut
@@ -157,7 +159,7 @@ def _read_json(path: Path) -> dict[str, Any]:
         config = json.loads(path.read_bytes())
     except OSError as error:
         raise BuildError(f"cannot read the model's config: {error.strerror}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise BuildError(f"not valid JSON: {error}") from None
     if not isinstance(config, dict):
         raise BuildError("expected a JSON object, as in a model's config.json")

@@ -11,11 +11,18 @@ from precast_build.pack import read_description
 _CUTLASS = "LICENSE.cutlass.txt"
 
 
+def notices_of(pack: bytes) -> dict[str, bytes]:
+    """By file name."""
+    routines = read_description(pack)["routines"]
+    if any(item["source"] == "cutlass" for routine in routines for item in routine["variants"]):
+        return {_CUTLASS: toolchain.tvm_file(f"licenses/{_CUTLASS}").read_bytes()}
+    return {}
+
+
 def write_notices(pack: bytes, folder: Path) -> None:
     """Also removes the notice of an earlier pack, since a build folder may be used again."""
-    routines = read_description(pack)["routines"]
     folder.mkdir(parents=True, exist_ok=True)
-    if any(item["source"] == "cutlass" for routine in routines for item in routine["variants"]):
-        write_atomically(folder / _CUTLASS, toolchain.tvm_file(f"licenses/{_CUTLASS}").read_bytes())
-    else:
+    for name, text in (notices := notices_of(pack)).items():
+        write_atomically(folder / name, text)
+    if _CUTLASS not in notices:
         (folder / _CUTLASS).unlink(missing_ok=True)

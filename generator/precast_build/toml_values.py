@@ -12,6 +12,8 @@ from precast_build.errors import BuildError
 
 LARGEST_SIZE = 2**31 - 256  # still a 32-bit integer when rounded up to a whole tile
 
+_COMPARED_CHARACTERS = 64  # of an unknown name, since comparing long ones is slow
+
 _Item = TypeVar("_Item")
 
 
@@ -29,9 +31,8 @@ class Vocabulary:
         spelling = str(value).strip().lower()
         if isinstance(value, str) and spelling in self.spellings:
             return self.spellings[spelling]
-        nearest = max(
-            self.spellings, key=lambda known: SequenceMatcher(None, spelling, known).ratio()
-        )
+        start = spelling[:_COMPARED_CHARACTERS]
+        nearest = max(self.spellings, key=lambda known: SequenceMatcher(None, start, known).ratio())
         raise BuildError(
             f"{key}: unknown {self.noun} {as_toml(value)}; "
             f'did you mean "{self.spellings[nearest]}"? Valid: {", ".join(self.names)}'
@@ -48,9 +49,10 @@ def read_table(
     """The table under its canonical keys. `required` holds an example for each such key."""
     table: dict[str, object] = {}
     for spelling, value in written.items():
-        name = keys.read(spelling, prefix + spelling)
+        key = prefix + (spelling if spelling.isprintable() else as_toml(spelling))
+        name = keys.read(spelling, key)
         if table.setdefault(name, value) != value:
-            raise BuildError(f"{prefix}{spelling}: conflicts with an earlier `{name}`; keep one")
+            raise BuildError(f"{key}: conflicts with an earlier `{name}`; keep one")
     for name, example in required.items():
         if name not in table:
             raise BuildError(f"{prefix}{name}: missing; add {example}")

@@ -7,7 +7,7 @@ import difflib
 import json
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from precast import _driver, _native
 from precast._bench import health
 from precast._bench.measure import measure
 from precast._errors import DriverError, InputError, PrecastError
-from precast._plans import Pack, built_in_pack
-from precast._routines.choice import key_of
+from precast._installed import installed_packs, loadable_packs
+from precast._plans import BUILT_IN, Pack, built_in_pack
+from precast._routines.choice import entries_for, key_of
 
 
 def _gpus() -> dict[str, Any]:
@@ -39,43 +40,65 @@ def _routine_counts(description: dict[str, Any]) -> dict[str, int]:
     return dict(sorted(Counter(kinds.values()).items()))
 
 
+def _contents(pack: Pack) -> dict[str, Any]:
+    description = pack.description
+    return {key: description[key] for key in ("cuda", "architectures", "kernels")} | {
+        "formats": sorted(description["formats"]),
+        "routines": _routine_counts(description),
+    }
+
+
+def _pack_facts(pack: Pack) -> dict[str, Any]:
+    place = {"name": pack.name, "path": pack.path and str(pack.path), "error": None}
+    return place | _contents(pack) | {"choices": pack.description.get("choices", {})}
+
+
+def _print_pack(title: str, facts: dict[str, Any], indent: str = "") -> None:
+    print(f"{title}: {facts['kernels']} kernels, built with CUDA {facts['cuda']}")
+    lines = [f"formats: {', '.join(facts['formats']) or 'none'}"]
+    if routines := [f"{count} {kind}" for kind, count in facts["routines"].items()]:
+        lines.append(f"routines: {', '.join(routines)}")
+    lines.append("architectures, and where the choices for the catalog's problems came from:")
+    for name, counts in facts["choices"].items():
+        lines.append(f"  {name}: {', '.join(f'{n} {origin}' for origin, n in counts.items())}")
+    print(*(indent + line for line in lines), sep="\n")
+
+
 def _info(arguments: argparse.Namespace) -> int:
     if arguments.cmake_dir:
         print(Path(_native.__file__).parent / "lib" / "cmake" / "precast")
         return 0
-    description = built_in_pack().description
-    facts: dict[str, Any] = {"version": _native.version}
-    facts |= {key: description[key] for key in ("cuda", "architectures", "formats", "kernels")}
-    facts["formats"] = sorted(description["formats"])
-    facts["routines"] = _routine_counts(description)
-    pack = {
-        "name": "built-in",
-        "kernels": description["kernels"],
-        "choices": description["choices"],
-    }
-    info: dict[str, Any] = {**facts, "packs": [pack], **_gpus()}
+    gpus = _gpus()
+    packs, refusals = loadable_packs() if gpus["driver"] else installed_packs()
+    built_in, *installed = map(_pack_facts, (built_in_pack(), *packs))
+    refused = [{"name": p.stem, "path": str(p), "error": why} for p, why in refusals.items()]
+    info: dict[str, Any] = {"version": _native.version, **_contents(built_in_pack())}
+    info |= {"packs": [built_in, *installed, *refused], **gpus}
     if arguments.json:
         print(json.dumps(info, indent=2))
         return 0
-    print(f"precast {info['version']}: {info['kernels']} kernels, built with CUDA {info['cuda']}")
-    print(f"formats: {', '.join(info['formats'])}")
-    if routines := [f"{count} {kind}" for kind, count in info["routines"].items()]:
-        print(f"routines: {', '.join(routines)}")
-    print("architectures, and where the choices for the catalog's problems came from:")
-    for architecture, counts in pack["choices"].items():
-        print(f"  {architecture}: {', '.join(f'{n} {origin}' for origin, n in counts.items())}")
+    _print_pack(f"precast {info['version']}", built_in)
+    for facts in installed:
+        _print_pack("pack {name} ({path})".format(**facts), facts, indent="  ")
+    for reason in refusals.values():
+        print(f"REFUSED: {reason}")
     print(f"driver: {info['driver_error'] or 'for CUDA ' + info['driver']}")
     for gpu in info["gpus"]:
         print("{device}: {name} ({architecture})".format(**gpu))
     return 0
 
 
-def _pack(arguments: argparse.Namespace) -> Pack:
-    return Pack(arguments.pack) if arguments.pack else built_in_pack()
+def _named_pack(name: str) -> Pack:
+    """Anything but the name of the built-in pack or of an installed one is a path."""
+    if name == BUILT_IN:
+        return built_in_pack()
+    packs, refusals = installed_packs()
+    paths = (path for path in (*(pack.path for pack in packs), *refusals) if path)
+    return Pack(next((path for path in paths if path.stem == name), Path(name)))
 
 
-def _known_format(pack: Pack, name: str) -> str:
-    if name not in (formats := sorted(pack.description["formats"])):
+def _known_format(packs: Sequence[Pack], name: str) -> str:
+    if name not in (formats := sorted({f for pack in packs for f in pack.description["formats"]})):
         nearest = sorted(difflib.get_close_matches(name, formats, n=5, cutoff=0))
         raise InputError(
             f"there is no format {name!r}: use {', '.join(nearest)}, "
@@ -85,24 +108,57 @@ def _known_format(pack: Pack, name: str) -> str:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    pack, device, failed = _pack(arguments), _driver.device(arguments.device), []
+    named = arguments.pack and _named_pack(arguments.pack)
+    device = _driver.device(arguments.device)
+    installed, refusals = ((), {}) if named else loadable_packs()
+    packs = [named or built_in_pack(), *installed]
+    formats = [_known_format(packs, name) for name in arguments.format or ()]
+    for name in formats:
+        holders = [pack for pack in packs if name in pack.description["formats"]]
+        if not any(_served(pack, device, [name]) for pack in holders):
+            holders[0].family(holders[0].kind(name, 1, 1), device.ordinal)  # which says why not
+    # With no pack for this GPU, checking the first says why.
+    able = [pack for pack in packs if _has_work(pack, device, formats)] or packs[:1]
+    failed = False
+    for pack in packs:
+        if installed or refusals:
+            print(f"pack {pack.name}:{'' if pack in able else ' nothing to check on this GPU'}")
+        if pack in able:
+            failed |= _has_faults(pack, device, _served(pack, device, formats), arguments.timeout)
+    for reason in refusals.values():
+        print(f"REFUSED: {reason}")
+    caveat = ", without the refused packs" if refusals else ""
+    print(f"Precast {'gives WRONG results' if failed else 'works'} on {device.name}{caveat}.")
+    return int(failed or bool(refusals))
+
+
+def _has_work(pack: Pack, device: _driver.Device, formats: Sequence[str]) -> bool:
+    has_routines = not formats and bool(entries_for(pack, device))
+    return has_routines or bool(_served(pack, device, formats or pack.description["formats"]))
+
+
+def _served(pack: Pack, device: _driver.Device, formats: Iterable[str]) -> list[str]:
+    known = (name for name in formats if name in pack.description["formats"])
+    return [name for name in known if pack.serves(pack.kind(name, 1, 1), device.ordinal)]
+
+
+def _has_faults(pack: Pack, device: _driver.Device, formats: list[str], timeout: float) -> bool:
+    failed = []
 
     def report(name: str, kernels: int, faults: list[str]) -> None:
         count = f"{kernels} kernels " if kernels else ""
         print(f"{name}: {count}{'FAILED' if faults else 'ok'}", *faults, sep="\n  ", flush=True)
         failed.extend(faults)
 
-    formats = [_known_format(pack, name) for name in arguments.format or ()]
-    health.check(pack, device, formats, arguments.timeout, report)
-    if not formats and (reason := health.check_routines(pack, device, arguments.timeout, report)):
+    health.check(pack, device, formats, timeout, report)
+    if not formats and (reason := health.check_routines(pack, device, timeout, report)):
         print(f"routines were not checked: {reason}")
-    print(f"Precast {'gives WRONG results' if failed else 'works'} on {device.name}.")
-    return int(bool(failed))
+    return bool(failed)
 
 
 def _bench(arguments: argparse.Namespace) -> int:
-    pack, device = _pack(arguments), _driver.device(arguments.device)
-    kind = pack.kind(_known_format(pack, arguments.format), *arguments.shape)
+    pack, device = _named_pack(arguments.pack or BUILT_IN), _driver.device(arguments.device)
+    kind = pack.kind(_known_format([pack], arguments.format), *arguments.shape)
     print(f"{arguments.format}, N = {kind.n}, K = {kind.k}, on {device.name}")
     for m, microseconds, choice in health.bench(pack, device, kind, arguments.m):
         chosen = "{schedule}, split {split} ({origin})".format(**choice)
@@ -124,7 +180,7 @@ def _size(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="precast", description="Inspect, check and time kernels.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    info = commands.add_parser("info", help="show what the wheel holds, and the GPUs seen")
+    info = commands.add_parser("info", help="show what the packs hold, and the GPUs seen")
     form = info.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true")
     form.add_argument(
@@ -146,7 +202,7 @@ def _parser() -> argparse.ArgumentParser:
             "--timeout", type=float, default=20, help="seconds until a kernel counts as hung"
         )
     for command in (check, bench):
-        command.add_argument("--pack", type=Path, help="a pack file instead of the built-in one")
+        command.add_argument("--pack", help="only this pack: an installed one's name, or a file")
     for command in (check, bench, timing):
         command.add_argument("--device", type=int, default=0, help="the GPU's number")
     for command, run in ((info, _info), (check, _check), (bench, _bench), (timing, _measure)):

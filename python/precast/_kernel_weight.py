@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from precast import _native
 from precast._errors import UnsupportedError
 from precast._formats import NF4_VALUES
+from precast._installed import precedence
 from precast._parts import GROUP_ARRAYS, Parts
 from precast._plans import DTYPE_CODES, Pack, WeightKind
 
@@ -30,9 +32,9 @@ _UNDERSTOOD = {
 
 
 def for_kernels(
-    parts: Parts, request: WeightKind, pack: Pack, ordinal: int
-) -> tuple[WeightKind, Arrays]:
-    """Fills in what `request` says of the weight's type and groups, and gives its arrays."""
+    parts: Parts, request: WeightKind, packs: Sequence[Pack], ordinal: int
+) -> tuple[Pack, WeightKind, Arrays]:
+    """Chooses a pack, fills in the weight's type and groups in `request`, and gives its arrays."""
     for field in fields(parts):
         if field.name not in _UNDERSTOOD and getattr(parts, field.name) is not None:
             raise UnsupportedError(
@@ -52,9 +54,14 @@ def for_kernels(
     size = parts.group_size or 0
     if parts.group_index is not None or size % _SMALLEST_GROUP or size > _LARGEST_GROUP:
         column_groups = parts.column_groups()
-        kind = _with_leanest_groups(kind, np.bincount(column_groups), parts, pack, ordinal)
+        counts = np.bincount(column_groups)
+        offers = {pack: _with_leanest_groups(kind, counts, parts, pack, ordinal) for pack in packs}
+        kind = offers[pack := _best_pack(offers, parts, ordinal)]
         arrays["column_order"], groups = order_columns(column_groups, kind.group_size or 0)
-    return kind, arrays | {n: a[blocks][:, groups] for n, a in arrays.items() if n in GROUP_ARRAYS}
+    else:
+        pack = _best_pack(dict.fromkeys(packs, kind), parts, ordinal)
+    arrays |= {n: a[blocks][:, groups] for n, a in arrays.items() if n in GROUP_ARRAYS}
+    return pack, kind, arrays
 
 
 def arrays_of(parts: Parts) -> Arrays:
@@ -117,6 +124,30 @@ def _aligned_blocks(parts: Parts) -> tuple[int, NDArray[np.intp] | slice]:
     return height, parts.row_blocks(slice(None, None, height))
 
 
+def _best_pack(offers: dict[Pack, WeightKind], parts: Parts, ordinal: int) -> Pack:
+    """Of the packs whose groups suit the weight best, the first in order of precedence."""
+    packs = list(offers)
+    if len(packs) == 1:
+        return packs[0]
+
+    def waste(pack: Pack) -> tuple[float, int]:
+        _, group_size, block_rows = pack.native.resolve(offers[pack].desc(ordinal))
+        return _row_bits(offers[pack], group_size, parts), -block_rows
+
+    able = {pack for pack in packs if pack.serves(offers[pack], ordinal)}
+    ranked = precedence(
+        packs, lambda pack: 1 if pack in able and pack.lists(offers[pack], ordinal) else math.inf
+    )
+    # If there is none, making the plan says what the built-in pack lacks.
+    return min((pack for pack in ranked if pack in able), key=waste, default=packs[-1])
+
+
+def _row_bits(kind: WeightKind, group_size: int, parts: Parts) -> float:
+    """About what a prepared row takes with kernels for this group size."""
+    bits: float = parts.code_type.bits + (_BITS_PER_GROUP / group_size if group_size else 0)
+    return (kind.ordered_columns or kind.k) * bits
+
+
 def _with_leanest_groups(
     kind: WeightKind, counts: NDArray[np.intp], parts: Parts, pack: Pack, ordinal: int
 ) -> WeightKind:
@@ -128,8 +159,7 @@ def _with_leanest_groups(
 
     def row_bits(candidate: WeightKind) -> float:
         own_format = formats[pack.family(candidate, ordinal)["format"]]  # may have smaller groups
-        bits: float = parts.code_type.bits + _BITS_PER_GROUP / own_format["group_size"]
-        return candidate.ordered_columns * bits
+        return _row_bits(candidate, own_format["group_size"], parts)
 
     formats = pack.description["formats"]
     sizes = sorted({format["group_size"] for format in formats.values()} - {0}, reverse=True)

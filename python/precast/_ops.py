@@ -79,6 +79,7 @@ class Choice:
     origin: str  # measured, inherited or modelled; reference on the CPU
     tuned_gpu: str | None  # where, and at which M, the choice won
     tuned_m: int | None
+    pack: str | None = None  # "built-in", or an installed pack's name; None on the CPU
 
 
 def explain(weight: PreparedWeight, m: int) -> Choice:
@@ -89,7 +90,7 @@ def explain(weight: PreparedWeight, m: int) -> Choice:
         raise InputError(f"m is {m!r}: pass the number of rows of x, from 1 to 2**31 - 1")
     if weight._portable is not None:
         return Choice("numpy", "", 1, "cpu", "reference", None, None)
-    facts = weight._site.plan.explain(int(m))
+    facts = weight._site.plan.explain(int(m)) | {"pack": weight._site.pack.name}
     return Choice(**{key: value or None for key, value in facts.items()})  # type: ignore[arg-type]
 
 

@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from precast import _native
-from precast._errors import UnsupportedError
+from precast._description import Description, read_description
+from precast._errors import PackError, UnsupportedError
 
 # precast_dtype in precast.h, under Precast's names and under NumPy's.
 DTYPE_CODES = {
     **{"float16": 1, "bfloat16": 2, "float32": 3, "int8": 4, "int32": 5},
     **{"fp8_e4m3": 6, "fp8_e5m2": 7, "int4": 8, "float8_e4m3fn": 6, "float8_e8m0fnu": 9},
 }
+
+BUILT_IN = "built-in"  # the name of the wheel's own pack
 
 Family = dict[str, Any]  # from a pack's description
 
@@ -52,16 +55,24 @@ class Site:
 
     plan: _native.Plan
     ordinal: int
+    pack: Pack
 
 
 class Pack:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
         self.native = _native.Pack(None if path is None else os.fsencode(path))
+        self.name = BUILT_IN if path is None else Path(path).stem
+        self.label = "the built-in kernel pack" if path is None else f"the kernel pack {path}"
 
     @functools.cached_property
-    def description(self) -> dict[str, Any]:
-        return dict(json.loads(self.native.description()))
+    def description(self) -> Description:
+        if self.path is None:  # it was built with this very code
+            return dict(json.loads(self.native.description()))
+        try:
+            return read_description(self.native.description())
+        except ValueError as error:
+            raise self._damaged(str(error)) from None
 
     def kind(self, format: str, n: int, k: int) -> WeightKind:
         """A weight in one of the pack's formats, such as `int4_g128_bfloat16`."""
@@ -85,16 +96,33 @@ class Pack:
 
     def family(self, kind: WeightKind, ordinal: int) -> Family:
         """The family whose kernels would run this weight on that GPU."""
+        architecture, name = self._resolve(kind, ordinal)
+        families: list[Family] = self.description["families"]
+        for family in families:
+            if family["architecture"] == architecture and name in family["serves"]:
+                return family
+        raise self._damaged(f"its description lacks the family of {kind.dtype} weights")
+
+    def lists(self, kind: WeightKind, ordinal: int) -> bool:
+        """Whether its catalog has the weight's shape, in the format that would serve it."""
+        _, name = self._resolve(kind, ordinal)
+        return any(
+            name in matmul["formats"] and [kind.n, kind.k] in matmul["shapes"]
+            for matmul in self.description.get("matmuls", ())
+        )
+
+    def _resolve(self, kind: WeightKind, ordinal: int) -> tuple[str, str | None]:
+        """The names of the architecture and of the format."""
         architecture, group_size, block_rows = self.native.resolve(kind.desc(ordinal))
         served = {"weight": kind.dtype, "group_size": group_size, "block_rows": block_rows}
         served["activation"] = kind.activation
         served["activation_group_size"] = kind.activation_group_size or 0
         formats = self.description["formats"].items()
-        name = next(name for name, facts in formats if facts.items() >= served.items())
-        families: list[Family] = self.description["families"]
-        return next(
-            f for f in families if f["architecture"] == architecture and name in f["serves"]
-        )
+        names = (name for name, facts in formats if facts.items() >= served.items())
+        return architecture, next(names, None)
+
+    def _damaged(self, what: str) -> PackError:
+        return PackError(f"{self.label} is damaged ({what}): copy or build it again")
 
     def plan(
         self, kind: WeightKind, ordinal: int, schedule: str | None = None, split: int = 1
@@ -110,4 +138,4 @@ def built_in_pack() -> Pack:
 
 @functools.lru_cache(maxsize=1024)
 def shared_site(pack: Pack, kind: WeightKind, ordinal: int) -> Site:
-    return Site(pack.plan(kind, ordinal), ordinal)
+    return Site(pack.plan(kind, ordinal), ordinal, pack)

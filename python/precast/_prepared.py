@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from precast import _driver
 from precast._activations import activation_name, check_pair, has_integer_sums
 from precast._errors import InputError, UnsupportedError
+from precast._installed import serving_packs
 from precast._kernel_weight import Arrays, for_kernels, lay_out
 from precast._plans import Pack, Site, WeightKind, built_in_pack, shared_site
 from precast._weights import QuantizedWeight
@@ -88,16 +89,17 @@ def prepare(
     if ordinal is None:
         prepared._kind, prepared._portable = kind, weight
         return prepared
-    kind, arrays = for_kernels(weight._parts, kind, pack_in_use(), ordinal)
+    pack, kind, arrays = for_kernels(weight._parts, kind, packs_in_use(), ordinal)
     prepared._kind, prepared._portable = kind, None
-    prepared._site = shared_site(pack_in_use(), kind, ordinal)
+    prepared._site = shared_site(pack, kind, ordinal)
     prepared._buffer = _in_new_buffer(arrays, prepared._site)
     prepared._address = prepared._buffer.address
     return prepared
 
 
-def pack_in_use() -> Pack:
-    return built_in_pack()
+def packs_in_use() -> tuple[Pack, ...]:
+    """The built-in one is last."""
+    return *serving_packs(), built_in_pack()
 
 
 def requested_kind(

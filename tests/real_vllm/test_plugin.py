@@ -101,7 +101,8 @@ def test_vllms_reloading_overwrites_in_place(tmp_path):
 def test_the_compile_cache_is_keyed_by_the_pack(tmp_path):
     write_decoder(tmp_path, "llama", "gptq")
     load_model(config := engine_config(tmp_path))
-    assert config.compile_factors()["additional"] == {"precast_pack": Pack().native.checksum()}
+    packs = {"built-in": Pack().native.checksum()}
+    assert config.compile_factors()["additional"] == {"precast_pack": packs}
 
 
 def test_dummy_weights_are_refused(tmp_path):

@@ -13,9 +13,8 @@ from precast_build.emit.compiler import compile_all
 from precast_build.kernels import kernel as kernels
 from precast_build.pack import FORMAT_VERSION, MAGIC
 from support import tuning
+from support.pack_files import HEADER, flipped
 from support.tuning import K, N
-
-HEADER = struct.Struct("<8sIIQ")  # magic, version, the index's checksum and its size
 
 
 @pytest.fixture(scope="module")
@@ -30,10 +29,6 @@ def use(process, tmp_path):
         return process.choices(tmp_path / "kernels.pack", N, K, [1])
 
     return use
-
-
-def flipped(content, offset, bit=0):
-    return content[:offset] + bytes([content[offset] ^ 1 << bit]) + content[offset + 1 :]
 
 
 def test_the_undamaged_pack_works(pack, use):
@@ -75,6 +70,11 @@ def test_a_newer_pack(pack, use):
 def test_a_path_that_is_no_file(process, tmp_path, name, cause):
     with pytest.raises(PackError, match=f"cannot read the kernel pack .*{cause}.*check the path"):
         process.description(tmp_path / name)
+
+
+def test_an_endless_file(process):
+    with pytest.raises(PackError, match=r"/dev/zero is damaged .it does not start like a pack"):
+        process.description("/dev/zero")
 
 
 def install_damaged(machine, package, damage):

@@ -123,8 +123,8 @@ def choices(pack, n, k, batches, format="int4_g128_bfloat16", device=0):
     pack = Pack(pack)
     plan = pack.plan(pack.kind(format, n, k), device)
     return [
-        precast.Choice(**{key: value or None for key, value in plan.explain(m).items()})
-        for m in batches
+        precast.Choice(**{key: value or None for key, value in facts.items()})
+        for facts in (plan.explain(m) | {"pack": pack.name} for m in batches)
     ]
 
 
@@ -141,6 +141,13 @@ def routine_choice(*problem, **place):
     """The variant's name and where the choice came from, or None."""
     chosen = _choose(*problem, **place)
     return chosen and (chosen[0].variant["name"], chosen[1])
+
+
+def routine_server(identity, case):
+    """The name of the pack that would run it, or None."""
+    packs, key = _prepared.packs_in_use(), choice.key_of(identity)
+    chosen = binding.choose_among(packs, key, case, _driver.device(0))
+    return chosen and chosen[2].name
 
 
 def run_routine(*problem, device=0, stream=0, scratch=0, **addresses):

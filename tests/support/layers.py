@@ -99,7 +99,8 @@ class Layer:
     def pin(self, schedule, split):
         """From now on, every call runs this schedule. False if this card cannot run it."""
         try:
-            self.ready._site = Site(pack_under_test().plan(self.ready._kind, 0, schedule, split), 0)
+            pack = pack_under_test()
+            self.ready._site = Site(pack.plan(self.ready._kind, 0, schedule, split), 0, pack)
         except precast.UnsupportedError:
             return False
         return True

@@ -53,7 +53,7 @@ def as_tensor(array, model, device):
 def assert_product(y, layer, x, values, bias=0):
     kind, roundings = parse_layout(layer.pieces[0].layout).kind, 0
     if y.is_cuda:
-        roundings = _prepared.pack_in_use().family(kind, 0)["roundings"]
+        roundings = _prepared.built_in_pack().family(kind, 0)["roundings"]
     exact, spread = x @ values.T + bias, np.sqrt(x**2 @ values.T**2)
     result = str(y.dtype).removeprefix("torch.")
     slack = tolerance.slack(exact, spread, x.shape[1], kind.activation, result, roundings)

@@ -1,14 +1,12 @@
 """Packs of made-up routines, whose kernels do nothing but take their arguments."""
 
 import functools
-import json
-import struct
-import zlib
 
 from precast_build import pack
 from precast_build.emit import toolchain
 from precast_build.emit.launch import Argument, Launch
 from support.machine import HOPPER
+from support.pack_files import described
 
 LINEAR = {"kind": "linear", "dtype": "bfloat16"}
 PLAIN = {"epilogue": "none", "operand": "none"}
@@ -66,16 +64,12 @@ def routine(identity, *variants, **facts):
 def write_pack(path, *routines, **description):
     """It has no matmul."""
     usual = {"cuda": "13.0", "architectures": ["sm_90a"], "formats": {}, "families": []}
+    usual["kernels"] = len(_KERNELS)
     path.write_bytes(pack.serialize([], {}, usual | {"routines": routines} | description, _rows()))
     return path
 
 
 def add_routines(source, path, *routines):
     """A copy of a pack, with routines that use only its own kernels."""
-    content, header = source.read_bytes(), struct.Struct("<8sIIQ")
-    magic, version, _, size = header.unpack_from(content)
-    index, images = content[header.size :][:size], content[header.size + size :]
-    text = json.dumps(pack.read_description(content) | {"routines": routines}).encode()
-    index = struct.pack("<q", len(text)) + text + index[8 + struct.unpack_from("<q", index)[0] :]
-    path.write_bytes(header.pack(magic, version, zlib.crc32(index), len(index)) + index + images)
+    path.write_bytes(described(source.read_bytes(), routines=routines))
     return path

@@ -27,7 +27,7 @@ class _Routine:
 
 
 class _Call:
-    variant, source, origin = "stand_in", "cutlass", "measured"
+    variant, source, origin, pack = "stand_in", "cutlass", "measured", "built-in"
 
     def __init__(self, kernels, identity, case):
         self.kernels, self.identity, self.case = kernels, identity, case

@@ -61,12 +61,10 @@ def check(
 ) -> None:
     """Reports each format's name, how many of its own matmul kernels ran, and what was wrong.
 
-    It checks every format that the GPU can run, unless `formats` names some.
+    It checks every format that the GPU can run, unless `formats` names some of them.
     """
     pack.native.verify()
     pending = list(formats or (item.format for item in runnable_formats(pack, device)))
-    for format in formats:
-        pack.family(pack.kind(format, 1, 1), device.ordinal)  # refuses what this GPU cannot run
 
     def record(result: Work) -> None:
         pending[:] = [format for format in pending if format != result["format"]]

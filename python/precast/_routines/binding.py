@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from precast import _native
 from precast._driver import Device
-from precast._errors import UnsupportedError
+from precast._errors import PackError, UnsupportedError
+from precast._installed import precedence
 from precast._plans import DTYPE_CODES, Pack
-from precast._routines.choice import Entry, Evaluator, Variant, ranked
+from precast._routines.choice import (
+    Entry,
+    Evaluator,
+    Variant,
+    distance_to_catalog,
+    entries_for,
+    ranked,
+)
 from precast._routines.operands import Case, Operand, operands_of
 
 _ALIGNMENT = 256
@@ -45,6 +53,23 @@ class Bound:
     native: _native.Sequence | _native.Product
     scratch_bytes: int
     layout: WeightLayout | None = None  # if set, the weight's address is that of such a copy
+
+
+def choose_among(
+    packs: Sequence[Pack], key: str, case: Case, device: Device
+) -> tuple[Bound, str, Pack] | None:
+    """Like `choose`, from the first pack in order of precedence that can run the case."""
+    entries = {pack: entry for pack in packs if (entry := entries_for(pack, device).get(key))}
+    ordered = precedence(
+        packs, lambda p: distance_to_catalog(entries[p], case) if p in entries else math.inf
+    )
+    for pack in filter(entries.__contains__, ordered):
+        try:
+            if chosen := choose(pack, entries[pack], case, device):
+                return *chosen, pack
+        except PackError as error:  # the dispatcher does not know whose expressions it is given
+            raise PackError(f"in the pack {pack.name}, {error}") from None
+    return None
 
 
 def choose(pack: Pack, entry: Entry, case: Case, device: Device) -> tuple[Bound, str] | None:

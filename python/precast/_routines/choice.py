@@ -84,8 +84,14 @@ def ranked(entry: Entry, case: Case, device: Device) -> Iterator[tuple[Variant, 
         yield variant, "modelled"
 
 
+def distance_to_catalog(entry: Entry, case: Case) -> float:
+    return min((_distance(case, listed) for listed in entry["cases"]), default=math.inf)
+
+
 def _distance(case: Case, recorded: Case) -> float:
     """1 for the same case, and infinite unless only the batch's sizes differ."""
+    if case.keys() - recorded.keys():
+        return math.inf
     distance = 1.0
     for name, value in case.items():
         other = recorded[name]

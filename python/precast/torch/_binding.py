@@ -9,8 +9,8 @@ import torch
 from precast import _prepared
 from precast._errors import InputError, UnsupportedError
 from precast._parts import Parts
-from precast._plans import Site, shared_site
-from precast.torch._layout import kernels_for, parse_layout
+from precast._plans import Pack, Site, shared_site
+from precast.torch._layout import Layout, kernels_for, parse_layout
 
 # By layout and GPU: the site, and the shape of a prepared tensor.
 SITES: dict[tuple[str, int], tuple[Site, tuple[int]]] = {}
@@ -22,17 +22,24 @@ def site_of(weight: Any, layout: str) -> Site:
     if (layout, ordinal) not in SITES:
         check_place(weight, layout)
         wanted = parse_layout(layout)
-        if wanted.kernels != (here := kernels_for(wanted.kind, ordinal)):
-            raise UnsupportedError(
-                f"the weight was laid out for the kernels {wanted.kernels}, but cuda:{ordinal} "
-                f"runs {here}: prepare it again, and export or compile the model again, "
-                "with this wheel on this kind of GPU"
-            )
-        site = shared_site(_prepared.pack_in_use(), wanted.kind, ordinal)
+        site = shared_site(_writer_of(wanted, ordinal), wanted.kind, ordinal)
         SITES[layout, ordinal] = site, (site.plan.prepared_bytes(),)
     site, (nbytes,) = SITES[layout, ordinal]
     _check_bytes(weight, nbytes)
     return site
+
+
+def _writer_of(layout: Layout, ordinal: int) -> Pack:
+    """Precedence plays no part, so a layout stays valid when more packs are installed."""
+    packs = [pack for pack in _prepared.packs_in_use() if pack.serves(layout.kind, ordinal)]
+    here = {kernels_for(pack, layout.kind, ordinal): pack for pack in packs}
+    if layout.kernels not in here:
+        raise UnsupportedError(
+            f"the weight was laid out for the kernels {layout.kernels}, but cuda:{ordinal} "
+            f"runs {', '.join(here) or 'none for its format'}: prepare it again, and export or "
+            "compile the model again, with this wheel and these packs on this kind of GPU"
+        )
+    return here[layout.kernels]
 
 
 def parts_of(weight: Any, layout: str) -> Parts:

@@ -15,10 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from precast import _prepared
 from precast._errors import InputError
 from precast._parts import Parts
-from precast._plans import WeightKind
+from precast._plans import Pack, WeightKind
 from precast._weight_file import LAYOUT
 
 _ALIGNMENT = 16
@@ -95,8 +94,8 @@ def parse_layout(text: str) -> Layout:
         ) from error
 
 
-def kernels_for(kind: WeightKind, ordinal: int) -> str:
+def kernels_for(pack: Pack, kind: WeightKind, ordinal: int) -> str:
     """Another build of the pack, or another architecture, may lay the same weight out otherwise."""
-    pack = _prepared.pack_in_use()
     architecture, _, _ = pack.native.resolve(kind.desc(ordinal))
-    return f"{architecture} of pack {pack.native.checksum():08x}"
+    name = "" if pack.path is None else f"{pack.name} "
+    return f"{architecture} of pack {name}{pack.native.checksum():08x}"

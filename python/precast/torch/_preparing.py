@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from precast import _prepared
 from precast._errors import InputError, UnsupportedError
 from precast._kernel_weight import Arrays, for_kernels, lay_out
-from precast._plans import Site, WeightKind, shared_site
+from precast._plans import Pack, Site, WeightKind, shared_site
 from precast._weights import QuantizedWeight
 from precast.torch._binding import parts_of, site_of
 from precast.torch._layout import Form, Layout, kernels_for, parse_layout
@@ -45,8 +46,8 @@ def prepare(
         if device.type == "cpu":
             form.write(weight._parts, tensor.numpy())
         return tensor, str(Layout(request, form=form))
-    layout, arrays = _for_gpu(weight, request, device.index)
-    site = shared_site(_prepared.pack_in_use(), layout.kind, device.index)
+    pack, layout, arrays = _for_gpu(weight, request, _prepared.packs_in_use(), device.index)
+    site = shared_site(pack, layout.kind, device.index)
     tensor = torch.empty(site.plan.prepared_bytes(), dtype=torch.uint8, device=device)
     _fill(arrays, site, tensor)
     return tensor, str(layout)
@@ -66,7 +67,7 @@ def reload(tensor: torch.Tensor, layout: str, weight: QuantizedWeight) -> None:
     request = replace(request, integer_sums=request.integer_sums and kind.integer_sums)
     if tensor.is_cuda:
         site = site_of(tensor, layout)
-        new, arrays = _for_gpu(weight, request, site.ordinal)
+        _, new, arrays = _for_gpu(weight, request, [site.pack], site.ordinal)
         _check_same(old, new)
         _fill(arrays, site, tensor)
         return
@@ -91,9 +92,11 @@ def resolve_device(device: Any) -> torch.device:
     return torch.device("cpu") if ordinal is None else torch.device("cuda", ordinal)
 
 
-def _for_gpu(weight: QuantizedWeight, request: WeightKind, ordinal: int) -> tuple[Layout, Arrays]:
-    kind, arrays = for_kernels(weight._parts, request, _prepared.pack_in_use(), ordinal)
-    return Layout(kind, kernels=kernels_for(kind, ordinal)), arrays
+def _for_gpu(
+    weight: QuantizedWeight, request: WeightKind, packs: Sequence[Pack], ordinal: int
+) -> tuple[Pack, Layout, Arrays]:
+    pack, kind, arrays = for_kernels(weight._parts, request, packs, ordinal)
+    return pack, Layout(kind, kernels=kernels_for(pack, kind, ordinal)), arrays
 
 
 def _fill(arrays: Arrays, site: Site, tensor: torch.Tensor) -> None:

@@ -10,7 +10,8 @@ from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers import linear
 
-from precast import _prepared
+from precast._installed import installed_packs
+from precast._plans import built_in_pack
 from precast._safetensors import DTYPES, Entry
 from precast.integrations.vllm._index import OUTPUT_AXES, Index
 from precast.integrations.vllm._linear import Cut, RankLinear
@@ -106,4 +107,5 @@ def _key_compile_cache() -> None:
     """A compiled graph names the pack that laid its weights out, so another needs another graph."""
     config = get_current_vllm_config_or_none()
     if config is not None and isinstance(config.additional_config, dict):
-        config.additional_config["precast_pack"] = _prepared.pack_in_use().native.checksum()
+        packs = (*installed_packs().packs, built_in_pack())  # without opening the driver
+        config.additional_config["precast_pack"] = {p.name: p.native.checksum() for p in packs}

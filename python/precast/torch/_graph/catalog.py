@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from precast import _prepared
+from precast._plans import built_in_pack
 
 if TYPE_CHECKING:
     from precast.torch._graph.tasks import Problem
@@ -19,9 +19,9 @@ _DEFAULTS = {
 
 
 def catalog_text(problems: Iterable[Problem], architectures: Sequence[str] | None) -> str:
-    """By default for the architectures of the installed kernels."""
+    """By default for the architectures of the built-in kernels."""
     if architectures is None:
-        architectures = list(_prepared.pack_in_use().description["architectures"])
+        architectures = list(built_in_pack().description["architectures"])
     names = [architectures] if isinstance(architectures, str) else list(architectures)
     by_identity: dict[str, list[Problem]] = defaultdict(list)
     for problem in problems:

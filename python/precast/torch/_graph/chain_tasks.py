@@ -120,7 +120,7 @@ class _ChainTask(Task):
             call(y if order is None else y.permute(order), **tensors)
             return y
 
-        return Kernel(run, call.variant, call.source, call.origin)
+        return Kernel(run, call.variant, call.source, call.origin, call.pack)
 
 
 class _Program:

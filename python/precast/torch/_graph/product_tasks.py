@@ -185,7 +185,7 @@ class _ProductTask(Task):
             call(in_order(y), x=x, weight=weight, bias=bias, operand=operand)
             return y
 
-        return Kernel(run, call.variant, call.source, call.origin, remark)
+        return Kernel(run, call.variant, call.source, call.origin, call.pack, remark)
 
     def _weights(self, call: Any, values: Values) -> tuple[Callable[[Values], Any], str]:
         """A function that gives the weight and the bias as the call takes them, and any remark."""

@@ -59,9 +59,10 @@ class _QuantizedTask(Task):
 
         weight = resolve(product.weight, values)
         if not weight.is_cuda:
-            return Kernel(run, "numpy", "cpu", "reference")
-        choice = site_of(weight, product.layout).plan.explain(self.problem.case["m"])
-        return Kernel(run, choice["kernel"], "template", choice["origin"])
+            return Kernel(run, "numpy", "cpu", "reference", None)
+        site = site_of(weight, product.layout)
+        choice = site.plan.explain(self.problem.case["m"])
+        return Kernel(run, choice["kernel"], "template", choice["origin"], site.pack.name)
 
 
 def _format(kind: WeightKind) -> str:

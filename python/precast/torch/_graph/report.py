@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from precast._errors import InputError
+from precast._plans import BUILT_IN
 from precast.torch._graph.catalog import catalog_text, without_defaults
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Row:
     source: str | None
     origin: str | None
     reason: str  # why PyTorch did, or a remark
+    pack: str | None = None  # which holds the kernel
 
 
 class Coverage:
@@ -105,7 +107,8 @@ def describe(title: str, rows: Sequence[Row]) -> list[str]:
             kind = " ".join(value for value in row.identity.values() if isinstance(value, str))
             sizes = " ".join(f"{k}={json.dumps(v)}" for k, v in without_defaults(row.case).items())
             line += f" [{': '.join(filter(None, (kind, sizes)))}]".replace('"', "")
-        kernel = f"{row.variant} ({row.source}, {row.origin})" if row.variant else ""
+        pack = "" if row.pack in (None, BUILT_IN) else f", pack {row.pack}"
+        kernel = f"{row.variant} ({row.source}, {row.origin}{pack})" if row.variant else ""
         fate = "; ".join(filter(None, (kernel, row.reason)))
         lines.append(f"{line}: {fate}" if fate else line)
     return lines
@@ -117,4 +120,4 @@ def _row_of(outcome: Outcome) -> Row:
     if kernel is None:
         return Row(outcome.operators, identity, case, 0, 0, None, None, None, outcome.reason)
     choice = (kernel.variant, kernel.source, kernel.origin)
-    return Row(outcome.operators, identity, case, 0, 0, *choice, kernel.remark)
+    return Row(outcome.operators, identity, case, 0, 0, *choice, kernel.remark, kernel.pack)

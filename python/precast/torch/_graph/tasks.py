@@ -39,6 +39,7 @@ class Kernel:
     variant: str
     source: str
     origin: str
+    pack: str | None  # None on the CPU
     remark: str = ""
 
 
@@ -99,7 +100,7 @@ def call_for(problem: Problem, device: torch.device) -> Any:
 class _Reference:
     """A `Call` for the CPU."""
 
-    variant, source, origin, layout = "torch", "cpu", "reference", None
+    variant, source, origin, pack, layout = "torch", "cpu", "reference", None, None
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem

@@ -1,4 +1,4 @@
-"""Routines on torch's tensors: the kernels of the installed pack, and what they must compute."""
+"""Routines on torch's tensors: the kernels of the installed packs, and what they must compute."""
 
 from precast._routines.operands import result_shape
 from precast.torch._routines.calls import Call, Routine, find

@@ -1,4 +1,4 @@
-"""Runs the installed pack's routines on torch's tensors."""
+"""Runs the installed packs' routines on torch's tensors."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ import torch
 from precast import _driver, _prepared
 from precast._errors import InputError
 from precast._plans import Pack
-from precast._routines.binding import Bound, choose
-from precast._routines.choice import Entry, entries_for, key_of
+from precast._routines.binding import Bound, choose_among
+from precast._routines.choice import entries_for, key_of
 from precast._routines.operands import OPTIONAL, Case, Identity
 from precast.torch._preparing import resolve_device
 
@@ -26,21 +26,23 @@ def find(identity: Identity, device: torch.device) -> Routine | None:
     """None unless the device is a GPU for which the routine was built."""
     if device.type != "cuda":
         return None
-    return _find(_prepared.pack_in_use(), key_of(identity), resolve_device(device))
+    return _find(_prepared.packs_in_use(), key_of(identity), resolve_device(device))
 
 
 @functools.cache
-def _find(pack: Pack, key: str, place: torch.device) -> Routine | None:
+def _find(packs: tuple[Pack, ...], key: str, place: torch.device) -> Routine | None:
     gpu = _driver.device(place.index)
-    entry = entries_for(pack, gpu).get(key)
-    return None if entry is None else Routine(pack, entry, gpu, place)
+    is_built = any(key in entries_for(pack, gpu) for pack in packs)
+    return Routine(packs, key, gpu, place) if is_built else None
 
 
 class Routine:
-    def __init__(self, pack: Pack, entry: Entry, gpu: _driver.Device, place: torch.device) -> None:
+    def __init__(
+        self, packs: tuple[Pack, ...], identity: str, gpu: _driver.Device, place: torch.device
+    ) -> None:
         @functools.lru_cache(maxsize=_REMEMBERED_CASES)
         def bind(key: str) -> Call | None:
-            chosen = choose(pack, entry, json.loads(key), gpu)
+            chosen = choose_among(packs, identity, json.loads(key), gpu)
             return None if chosen is None else Call(*chosen, place)
 
         self._bind = bind
@@ -56,10 +58,10 @@ class Call:
     Operands are contiguous and aligned to 16 bytes. Any shape with the right element count will do.
     """
 
-    def __init__(self, bound: Bound, origin: str, place: torch.device) -> None:
+    def __init__(self, bound: Bound, origin: str, pack: Pack, place: torch.device) -> None:
         self.variant: str = bound.variant["name"]
         self.source: str = bound.variant["source"]
-        self.origin = origin
+        self.origin, self.pack = origin, pack.name
         self.layout: Hashable | None = bound.layout and bound.layout.key
         self._bound, self._place, self._run = bound, place, bound.native.run
         self._plain = {

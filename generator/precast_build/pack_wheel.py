@@ -1,0 +1,75 @@
+"""Wraps a pack in a wheel that holds no code. python/precast/_installed.py finds it."""
+
+from __future__ import annotations
+
+import argparse
+import base64
+import hashlib
+import io
+import re
+import stat
+import zipfile
+from pathlib import Path
+
+from precast_build.errors import BuildError
+from precast_build.files import write_atomically
+from precast_build.notices import notices_of
+
+FOLDER = "precast_packs"
+LONGEST_NAME = 64
+_TAG = "py3-none-any"
+_BY_CONTENT = "0+h"  # and a hash, since pip skips a wheel whose version it has installed already
+_WHEEL = f"Wheel-Version: 1.0\nGenerator: precast-build\nRoot-Is-Purelib: true\nTag: {_TAG}\n"
+
+
+def pack_name(text: str) -> str:
+    """Only ASCII letters and digits are kept, so that it is plain in a path, a header or a log."""
+    name = "_".join(re.findall("[A-Za-z0-9]+", text)).lower()
+    if not 0 < len(name) <= LONGEST_NAME:
+        raise BuildError(
+            f"{text!r} cannot name a pack: give --name 1 to {LONGEST_NAME} letters and digits"
+        )
+    return name
+
+
+def parse_version(text: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9}){0,3}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a version: write one such as 1.2")
+    return ".".join(str(int(part)) for part in text.split("."))
+
+
+def write_wheel(pack: bytes, name: str, version: str | None, folder: Path) -> Path:
+    """Without a version, it replaces the folder's earlier wheel of that name that had none."""
+    project = f"precast_pack_{name}"
+    release = version or _BY_CONTENT + hashlib.sha256(pack).hexdigest()[:12]
+    info, notices = f"{project}-{release}.dist-info", notices_of(pack)
+    # It requires nothing: the runtime's distribution has several names.
+    metadata = ["Metadata-Version: 2.4", f"Name: {project.replace('_', '-')}"]
+    metadata += [f"Version: {release}", "Summary: Compiled CUDA kernels for Precast"]
+    metadata += [f"License-File: {notice}" for notice in notices]
+    files = {
+        f"{FOLDER}/{name}.pack": pack,
+        **{f"{info}/licenses/{notice}": text for notice, text in notices.items()},
+        f"{info}/METADATA": "".join(f"{line}\n" for line in metadata).encode(),
+        f"{info}/WHEEL": _WHEEL.encode(),
+    }
+    record = [f"{path},sha256={_digest(data)},{len(data)}\n" for path, data in files.items()]
+    files[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
+    write_atomically(wheel := folder / f"{project}-{release}-{_TAG}.whl", _zipped(files))
+    if version is None:
+        for earlier in set(folder.glob(f"{project}-{_BY_CONTENT}*-{_TAG}.whl")) - {wheel}:
+            earlier.unlink()
+    return wheel
+
+
+def _digest(content: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
+
+
+def _zipped(files: dict[str, bytes]) -> bytes:
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for path, content in files.items():
+            entry = zipfile.ZipInfo(path)  # dated 1980
+            entry.external_attr = (stat.S_IFREG | 0o644) << 16
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()

@@ -1,0 +1,145 @@
+"""Reads a pack file's JSON description, and checks the parts that the runtime relies on."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from precast._activations import ACTIVATION_TYPES
+from precast._epilogues import FUNCTION_CODES, OPERAND_CODES
+
+Description = dict[str, Any]
+
+
+def _text(value: object) -> bool:
+    """It may be printed, so it must not steer a terminal."""
+    return type(value) is str and value.isprintable()
+
+
+def _words(value: object) -> bool:
+    return _text(value) and bool(str(value).strip())
+
+
+def _whole(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**31
+
+
+def _positive(value: object) -> bool:
+    return _whole(value) and value != 0
+
+
+def _flag(value: object) -> bool:
+    return type(value) is bool
+
+
+def _one_of(*names: str) -> Callable[[object], bool]:
+    return lambda value: value in names
+
+
+def _release(value: object) -> bool:
+    return _text(value) and bool(re.match(r"[0-9]{1,4}\.", str(value)))
+
+
+# A form is a test of one value, a list of one form, or a dict of forms. In a dict, a key that ends
+# in "?" may be absent, and "*" stands for every other key. Without "*", other keys are ignored.
+_CASE = {
+    **{f"{name}?": [_whole] for name in ("kernel", "stride", "padding", "dilation")},
+    "epilogue?": _one_of(*FUNCTION_CODES),
+    "operand?": _one_of(*OPERAND_CODES),
+    "*": _positive,
+}
+_LAUNCH = {
+    "kernel": _whole,
+    "values": [_text],
+    "dependent": _flag,
+    "scratch_offsets?": {"*": _text},
+}
+_VARIANT = {
+    **dict.fromkeys(("name", "source", "unfit", "cost", "scratch?"), _text),
+    "launches?": [_LAUNCH],
+    "matmul?": {"format": _text, "schedule": _text, "split": _positive},
+}
+_ROUTINE = {
+    "capability": _whole,
+    "exact": _flag,
+    "identity": {"kind": _text, "dtype": _text, "inputs?": [_words], "steps?": [_words]},
+    "float32": _text,
+    "fast_math": _flag,
+    "cases": [_CASE],
+    "variants": [_VARIANT],
+    "records": [
+        {"gpu": _text, "processors": _whole, "case": _CASE, "variant": _text, "current": _flag}
+    ],
+}
+_FORMAT = {
+    "weight": _text,
+    "activation": _one_of(*ACTIVATION_TYPES),
+    **dict.fromkeys(("group_size", "block_rows", "activation_group_size"), _whole),
+}
+_FAMILY = {
+    "architecture": _text,
+    "format": _text,
+    "serves": [_text],
+    "roundings": _whole,
+    "schedules": {"*": {"max_split": _positive}},
+}
+_PACK = {
+    "cuda": _release,
+    "architectures": [_text],
+    "kernels": _whole,
+    "choices?": {"*": {"*": _whole}},
+    "formats": {"*": _FORMAT},
+    "families": [_FAMILY],
+    "matmuls?": [{"formats": [_text], "shapes": [[_positive]]}],
+    "routines": [_ROUTINE],
+}
+
+
+def read_description(text: str) -> Description:
+    """Raises a ValueError that says which part is wrong."""
+    try:
+        description: Description = json.loads(text)
+    except (ValueError, RecursionError):
+        raise ValueError("its description is not JSON") from None
+    _check(description, _PACK, "description")
+    formats = description["formats"].keys()
+    for family in description["families"]:
+        _require(formats >= {family["format"], *family["serves"]}, "a family's format")
+    for routine in description["routines"]:
+        _check_references(routine, set(formats))
+    return description
+
+
+def _check(value: Any, form: Any, place: str) -> None:
+    if isinstance(form, list):
+        _require(type(value) is list, place)
+        for index, item in enumerate(value):
+            _check(item, form[0], f"{place}[{index}]")
+    elif isinstance(form, dict):
+        _require(type(value) is dict and all(map(_text, value)), place)
+        for key in form:
+            _require(key in value or key.endswith(("?", "*")), f"{place}.{key}")
+        for key, item in value.items():
+            if inner := form.get(key) or form.get(f"{key}?") or form.get("*"):
+                _check(item, inner, f"{place}.{key}")
+    else:
+        _require(form(value), place)
+
+
+def _check_references(routine: Description, formats: set[str]) -> None:
+    identity = routine["identity"]
+    _require(identity["kind"] != "chain" or identity.keys() >= {"inputs", "steps"}, "a chain")
+    for variant in routine["variants"]:
+        if "matmul" in variant:
+            _require(variant["matmul"]["format"] in formats, "a variant's format")
+        else:
+            _require(variant.keys() >= {"launches", "scratch"}, "a variant's launch")
+    names = {variant["name"] for variant in routine["variants"]}
+    _require(all(item["variant"] in names for item in routine["records"]), "a record's variant")
+
+
+def _require(condition: bool, what: str) -> None:
+    if not condition:
+        raise ValueError(f"{what} is missing or wrong")

@@ -1,0 +1,57 @@
+"""No input takes the pack reader or the expression parser out of bounds. Runs are seeded."""
+
+import os
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from precast_build import pack
+from precast_build.emit.compiler import compile_all
+from support import ROOT, tuning
+from support.tuning import ARCHITECTURE, FORMAT, SCHEDULES
+
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
+
+
+@pytest.fixture(scope="module")
+def fuzzer(tmp_path_factory):
+    program, csrc = tmp_path_factory.mktemp("fuzzer") / "fuzz_pack", ROOT / "csrc"
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", *SANITIZERS, "-o", program]
+    command += ["-I", csrc / "runtime", "-I", csrc / "include"]
+    subprocess.run([*command, Path(__file__).with_name("fuzz_pack.cc")], check=True)
+    return program
+
+
+@pytest.fixture(scope="module")
+def seeds(tmp_path_factory):
+    """A real index with a row of every kind. Its cubins are cut, as the reader only sums them."""
+    schedule = next(item for item in SCHEDULES if item.name.startswith("decode"))  # tensor maps
+    family = pack.Family(ARCHITECTURE, FORMAT, [FORMAT], [schedule], [tuning.record(schedule)])
+    compiled = compile_all(family.targets())
+    short = {target: replace(item, cubin=item.cubin[:48]) for target, item in compiled.items()}
+    folder = tmp_path_factory.mktemp("seeds")
+    (folder / "pack").write_bytes(pack.serialize([family], short, {}))
+    launches = [item.emitted.launch for item in compiled.values()]
+    values = [argument.value for launch in launches for argument in launch.arguments]
+    values += [size for launch in launches for size in launch.grid]
+    (folder / "expressions").write_text("\n".join(v for v in values if isinstance(v, str)))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("target", "seed", "rounds"),
+    [
+        ("pack", 0, 500),
+        ("expressions", 0, 10_000),
+        pytest.param("pack", 1, 30_000, marks=pytest.mark.slow),
+        pytest.param("expressions", 1, 500_000, marks=pytest.mark.slow),
+    ],
+)
+def test_mutated_inputs_are_read_or_refused(fuzzer, seeds, target, seed, rounds):
+    command = [fuzzer, target, seeds / target, str(seed), str(rounds)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    accepted, refused = map(int, result.stdout.split())
+    assert min(accepted, refused) > rounds // 20, "the mutations no longer reach both outcomes"

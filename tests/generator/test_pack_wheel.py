@@ -1,0 +1,105 @@
+"""`precast-build pack`, and where a user's records go. tests/runtime installs such a wheel."""
+
+import base64
+import csv
+import email
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from precast_build import own_records, pack_wheel
+from precast_build.catalog import render_catalog
+from precast_build.cli import main
+from precast_build.emit import compiler
+from precast_build.pack import read_description, serialize
+from precast_build.tune.database import DEFAULT_DATABASE, read_database, update_database
+from support import ROOT, tuning
+from support.tuning import line, record
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "mine.toml").write_text(render_catalog(tuning.catalog(m=(1, 64))))
+    monkeypatch.setenv("PRECAST_CACHE_DIR", str(compiler.cache_folder().resolve()))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def contents(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def only_wheel(folder):
+    (wheel,) = Path(folder).iterdir()
+    return wheel
+
+
+def made_up(*sources):
+    return serialize([], {}, {"routines": [{"variants": [{"source": name} for name in sources]}]})
+
+
+def test_the_wheel_repeats_and_holds_only_data(folder):
+    assert main(["pack", "mine.toml", "-o", "first", "--version", "1.02"]) == 0
+    os.utime("mine.toml", (0, 0))
+    assert main(["pack", "mine.toml", "-o", "second", "--version", "1.2"]) == 0
+    wheel = only_wheel("first")
+    assert wheel.name == "precast_pack_mine-1.2-py3-none-any.whl"
+    assert wheel.read_bytes() == only_wheel("second").read_bytes()
+    assert {entry.date_time[0] for entry in zipfile.ZipFile(wheel).infolist()} == {1980}
+    files, info = contents(wheel), "precast_pack_mine-1.2.dist-info"
+    *data, listed = files
+    assert data == ["precast_packs/mine.pack", f"{info}/METADATA", f"{info}/WHEEL"]
+    assert "Requires-Dist" not in email.message_from_bytes(files[f"{info}/METADATA"])
+    *rows, last = csv.reader(files[listed].decode().splitlines())
+    assert ([row[0] for row in rows], last) == (data, [f"{info}/RECORD", "", ""])
+    for name, digest, size in rows:
+        recorded = base64.urlsafe_b64decode(digest.removeprefix("sha256=") + "=")
+        assert (recorded, int(size)) == (hashlib.sha256(files[name]).digest(), len(files[name]))
+
+
+@pytest.mark.parametrize(("source", "count"), [("cutlass", 1), ("dlight", 0)])
+def test_cutlass_kernels_bring_their_licence(folder, source, count):
+    files = contents(pack_wheel.write_wheel(made_up("template", source), "a", "1", folder))
+    info = "precast_pack_a-1.dist-info"
+    names = email.message_from_bytes(files[f"{info}/METADATA"]).get_all("License-File", [])
+    assert len(names) == count == sum("/licenses/" in name for name in files)
+    assert all(b"NVIDIA CORPORATION" in files[f"{info}/licenses/{name}"] for name in names)
+
+
+def test_other_kernels_get_another_version_and_replace_the_earlier_wheel(folder):
+    dist = folder / "dist"
+    kept = [pack_wheel.write_wheel(made_up(), *name, dist) for name in (("a", "1"), ("a_b", None))]
+    old, new = (pack_wheel.write_wheel(made_up(s), "a", None, dist) for s in ("dlight", "template"))
+    assert old != new
+    assert set(dist.iterdir()) == {*kept, new}
+
+
+def test_own_records_lie_on_top_of_the_shipped_ones(folder, monkeypatch):
+    update_database(folder / "shipped", [record(), record(m=64)])
+    update_database(folder / "own", [record(source="of an older kernel")])
+    monkeypatch.setattr(own_records, "DEFAULT_DATABASE", folder / "shipped")
+    assert main(["pack", "mine.toml", "-o", "dist", "--database", "own"]) == 0
+    description = read_description(contents(only_wheel("dist"))["precast_packs/mine.pack"])
+    assert description["choices"] == {"sm_90a": {"measured": 1, "inherited": 1, "modelled": 0}}
+
+
+def test_an_installed_builder_keeps_records_out_of_its_own_folder(folder):
+    assert own_records.default_database() == DEFAULT_DATABASE  # in the checkout
+    site = folder / "site"
+    package = shutil.copytree(ROOT / "generator" / "precast_build", site / "precast_build")
+    (site / "precast_build-0.1.0.dist-info").mkdir()
+    (folder / "results.jsonl").write_text(line(record()))
+    environment = os.environ | {"PYTHONPATH": str(site), "PRECAST_DATABASE": ""}
+    command = [sys.executable, "-m", "precast_build", "merge", "results.jsonl"]
+    subprocess.run(command, env=environment, check=True)
+    own, shipped = folder / "data" / "precast-build" / "tuning", read_database(DEFAULT_DATABASE)
+    assert (read_database(own), read_database(package / "tuning")) == ([record()], shipped)
+    assert set(own_records.read_records(own)) == {record(), *shipped}
