@@ -18,7 +18,6 @@ from precast_build.kernels.schedule import Schedule
 from precast_build.problem import FORMATS, Format, Problem
 from precast_build.routines import plan as routine_plans
 from precast_build.routines.description import Description
-from precast_build.routines.problem import Routine
 from precast_build.routines.programs import Built, build_plans
 from precast_build.routines.templates import dense_format
 from precast_build.support import matmul_format
@@ -53,13 +52,15 @@ def plan_families(catalog: Catalog, database: Sequence[AnyRecord]) -> list[pack.
             general = "basic" if search == "full" else search
             schedules.update(space.schedules(problem.format, architecture, general))
             known = records.get((architecture.name, problem), [])
-            found = [record for record in known if _is_legal(record, architecture)]
+            found = [record for record in known if is_legal(record, architecture)]
             if search != "full":  # a narrow search is also a limit on kernels
                 found = [r for r in found if Schedule.parse(r.schedule) in schedules]
             winners[problem.format] += found
             if found:
                 schedules.update(Schedule.parse(record.schedule) for record in found)
-            elif search == "full":
+            elif search == "full" and not schedules.issuperset(  # or ranking could add nothing
+                space.schedules(problem.format, architecture, search)
+            ):
                 schedules.add(space.ranked(problem, architecture, search)[0].schedule)
         for format, schedules in chosen.items():
             served = sorted(
@@ -83,7 +84,7 @@ def _usable_records(database: Sequence[AnyRecord]) -> dict[tuple[str, Problem], 
     return {key: sorted(found.values()) for key, found in by_gpu.items()}
 
 
-def _is_legal(record: Record, architecture: Architecture) -> bool:
+def is_legal(record: Record, architecture: Architecture) -> bool:
     """A record from another release may name a schedule that today's templates cannot build."""
     try:
         schedule = Schedule.parse(record.schedule)
@@ -127,7 +128,11 @@ def build_pack(catalog: Catalog, database: Sequence[AnyRecord]) -> bytes:
         architecture.name: _count_origins(architecture, catalog, families, compiled, routines)
         for architecture in catalog.architectures
     }
-    return _serialize(families, compiled, routines, {"choices": choices})
+    matmuls = [
+        {"formats": [format.name for format in operator.formats], "shapes": operator.shapes}
+        for operator in catalog.operators
+    ]
+    return _serialize(families, compiled, routines, {"choices": choices, "matmuls": matmuls})
 
 
 def _count_origins(
@@ -164,11 +169,9 @@ def _count_origins(
 def build_candidates(
     architecture: Architecture,
     candidates: Mapping[Problem, Sequence[space.Candidate]],
-    routines: Sequence[Routine],
-    top: int,
+    routines: Sequence[routine_plans.Plan],
 ) -> bytes:
-    """`top` bounds a routine's candidates for each case and source."""
-    built = build_plans([routine_plans.Plan(item, architecture, top=top) for item in routines])
+    built = build_plans(routines)
     schedules: dict[Format, set[Schedule]] = {}
     for problem, options in candidates.items():
         schedules.setdefault(problem.format, set()).update(option.schedule for option in options)

@@ -6,7 +6,7 @@ import hashlib
 import json
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from precast_build.architectures import Architecture
@@ -14,6 +14,7 @@ from precast_build.build import build_candidates, searches
 from precast_build.catalog import Catalog
 from precast_build.errors import BuildError
 from precast_build.files import write_atomically
+from precast_build.routines.plan import Plan
 from precast_build.support import is_refused
 from precast_build.tune import space
 from precast_build.tune.database import update_database
@@ -30,7 +31,8 @@ def write_candidates(catalog: Catalog, architecture: Architecture, top: int, pat
         for problem, search in searches(catalog).items()
         if not is_refused(problem.format, architecture)
     }
-    write_atomically(path, build_candidates(architecture, candidates, catalog.routines, top))
+    routines = [Plan(routine, architecture, top=top) for routine in catalog.routines]
+    write_atomically(path, build_candidates(architecture, candidates, routines))
 
 
 def merge(results: Sequence[Path], database: Path) -> None:
@@ -51,12 +53,22 @@ def tune(catalog: Catalog, top: int, device: int, database: Path, folder: Path) 
     write_candidates(catalog, _architecture_of(device, catalog), top, candidates)
     results = folder / f"{hashlib.sha256(candidates.read_bytes()).hexdigest()[:16]}.jsonl"
     _runtime("measure", str(candidates), "-o", str(results), "--device", str(device))
+    merge_and_discard([results], database)
+
+
+def merge_and_discard(results: Sequence[Path], database: Path) -> None:
+    """A later run measures afresh, and does not resume from the same rejections."""
+
+    def discard() -> None:
+        for path in results:
+            path.unlink()
+
     try:
-        merge([results], database)
+        merge(results, database)
     except NothingTimedError:
-        results.unlink()  # or every later run would resume from the same rejections
+        discard()
         raise
-    results.unlink()  # a later run measures afresh
+    discard()
 
 
 def _runtime(*arguments: str, capture: bool = False) -> str:
@@ -78,7 +90,11 @@ def _architecture_of(device: int, catalog: Catalog) -> Architecture:
             f"tuning needs a GPU ({cause}); without one, build from the committed database, or "
             "run `precast-build candidates` here and `precast measure` where there is one"
         )
-    gpu = info["gpus"][device]
+    return architecture_for(info["gpus"][device], catalog)
+
+
+def architecture_for(gpu: Mapping[str, str], catalog: Catalog) -> Architecture:
+    """`gpu` is as `precast info --json` lists it."""
     capability = int(gpu["architecture"].removeprefix("sm_"))
     if usable := [item for item in catalog.architectures if item.runs_on(capability)]:
         return max(usable, key=lambda item: (item.exact, item.capability))
