@@ -154,6 +154,19 @@ def test_a_killed_worker_loses_no_finished_result(cluster, tune, tmp_path, repla
 
 
 @pytest.mark.slow
+def test_routines_are_measured_too_by_workers_started_as_in_the_docs(
+    cluster, tune, catalog, tmp_path
+):
+    catalog.write_text(catalog.read_text() + CHAIN)
+    cluster.worker("host", gpus=[HOPPER], count=2, **IS_FAST)
+    cluster.wait_for("host")
+    succeeds(tune(), cluster)
+    assert read_database(tmp_path / "database") == winners(HOPPER)
+    assert "3 parts to measure" in cluster.log("client")
+    assert "(1 rejected)" in cluster.log("client")  # since the fake driver negates nothing
+
+
+@pytest.mark.slow
 def test_a_failing_card_leaves_its_parts_to_another(cluster, tune, tmp_path):
     cluster.worker("full", gpus=[HOPPER], host="full", fail="cuMemAlloc_v2:2")
     cluster.wait_for("full")

@@ -54,13 +54,14 @@ def report(tmp_path):
 
 
 def test_times_stand_beside_the_floor(report):
-    moved = N * K / 2 + N * K / 128 * 2 + 2 * K + 2 * N
-    least = moved / floor.MEMORY_BYTES_PER_MICROSECOND, 2 * 4096 * N * K / 797e6
+    n = 4096  # for which M = 1 waits for memory, and M = 4096 for arithmetic
+    moved = n * K / 2 + n * K / 128 * 2 + 2 * K + 2 * n
+    least = moved / floor.MEMORY_BYTES_PER_MICROSECOND, 2 * 4096 * n * K / 797e6
     page = report(
-        record(gpu=floor.GPU, m=m, microseconds=time)
+        record(gpu=floor.GPU, n=n, m=m, microseconds=time)
         for m, time in ((1, 3 * least[0]), (4096, 1.5 * least[1]))
     )
-    assert f"{FORMAT.name} 1 shape 3.00 1.50 N {N}, K {K}" in page.text
+    assert f"{FORMAT.name} 1 shape 3.00 1.50 N {n}, K {K}" in page.text
     assert "None of 2 records is stale." in page.text
 
 

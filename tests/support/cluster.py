@@ -32,10 +32,13 @@ class Cluster(ExitStack):
         wait_until(lambda: file.exists() and file.read_text().rstrip().endswith("}"))
         self.address = json.loads(file.read_text())["address"]
 
-    def worker(self, name, variables=(), generator=ROOT / "generator", gpus=(), **settings):
+    def worker(
+        self, name, variables=(), generator=ROOT / "generator", gpus=(), count=1, **settings
+    ):
         """Gives its process. The settings are the fake driver's."""
         variables = dict(variables) | driver_environment(self._driver, gpus, **settings)
-        command = ["-m", "dask", "worker", self.address, "--no-nanny", "--nthreads=1", *LOOPBACK]
+        command = ["-m", "dask", "worker", self.address, "--nthreads=1", *LOOPBACK]
+        command.append("--no-nanny" if count == 1 else f"--nworkers={count}")
         return self._start(name, [*command, "--memory-limit=0"], variables, generator)
 
     def wait_for(self, *names):
@@ -52,7 +55,7 @@ class Cluster(ExitStack):
         return (self.folder / f"{name}.log").read_text()
 
     def _start(self, name, arguments, variables=(), generator=ROOT / "generator"):
-        imports = [ROOT / "tests" / "support" / "loopback", generator, ROOT / "tests"]
+        imports = [ROOT / "tests" / "support" / "cluster_site", generator, ROOT / "tests"]
         imports += filter(None, [os.environ.get("PYTHONPATH")])
         (home := self.folder / name).mkdir(exist_ok=True)
         environment = os.environ | {

@@ -26,13 +26,14 @@ def of_build(contents: Contents, entries: Sequence[Entry]) -> Markup:
     guests: dict[str, set[str]] = defaultdict(set)
     for described in contents.description["families"]:
         guests[described["format"]] |= set(described["serves"]) - {described["format"]}
+    architectures = contents.description["architectures"]
     origins = contents.description.get("choices", {})  # which a pack of candidates lacks
     return section(
         "Coverage",
         "A choice is measured if it was timed with this source and compiler, inherited if with "
-        "others, and modelled if never. The table counts each format's kernels and records.",
-        tag("div.origins", (_origins(name, counts) for name, counts in origins.items())),
-        _matrix(contents.description["architectures"], entries, built, guests),
+        "others, and modelled if never. A format marked +2 lends its kernels to two more.",
+        tag("div.origins", (_origins(a, origins[a]) for a in architectures if a in origins)),
+        _matrix(architectures, entries, built, guests),
     )
 
 
@@ -60,13 +61,13 @@ def _matrix(
     entries: Sequence[Entry],
     built: Mapping[Cell, int],
     guests: Mapping[str, set[str]],
-) -> Markup:
+) -> list[Markup]:
     records = Counter((item.operator, item.architecture, bool(item.stale)) for item in entries)
 
     def cell(*place: str) -> list[Markup]:
         kernels = built.get((place[0], place[1]))
         current, stale = (records[place[0], place[1], is_stale] for is_stale in (False, True))
-        parts = [tag("span", counted(kernels, "kernel"))] if kernels else []
+        parts = [tag("span.kernels", counted(kernels, "kernel"))] if kernels else []
         parts += [tag("span.pill.measured", f"{current:,} measured")] if current else []
         parts += [tag("span.pill.inherited", f"{stale:,} stale")] if stale else []
         return parts or [tag("span.absent", "\N{EN DASH}")]
@@ -76,12 +77,19 @@ def _matrix(
         more = tag("small", f"+{len(served)}", title=f"also serves {', '.join(served)}")
         return [tag("code", operator), *[more] * bool(served)]
 
-    operators = {operator for operator, *_ in (*built, *records)}
-    rows = (
-        [name(operator), *(cell(operator, architecture) for architecture in architectures)]
-        for operator in sorted(operators, key=lambda text: (" " in text, text))  # routines last
-    )
-    return table(["Format or routine", *architectures], rows, ".matrix")
+    def listed(operators: set[str]) -> Markup:
+        rows = (
+            [name(operator), *(cell(operator, architecture) for architecture in architectures)]
+            for operator in sorted(operators, key=lambda text: (" " in text, text))  # routines last
+        )
+        return table(["Format or routine", *architectures], rows, ".matrix")
+
+    tuned = {entry.operator for entry in entries}
+    untuned = {operator for operator, _ in built} - tuned
+    if not tuned or not untuned:
+        return [listed(tuned | untuned)]
+    summary = tag("summary", f"{len(untuned):,} more, whose choices are all modelled")
+    return [listed(tuned), tag("div.list", tag("details", summary, listed(untuned)))]
 
 
 def stale_records(entries: Sequence[Entry]) -> Markup:

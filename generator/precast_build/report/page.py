@@ -35,8 +35,9 @@ def for_build(path: Path, database: Sequence[AnyRecord]) -> str:
 
 def for_database(folder: Path, database: Sequence[AnyRecord]) -> str:
     found = entries.of_database(database)
+    gpus = len({entry.gpu for entry in found})
     figures = {
-        "GPU models": f"{len({entry.gpu for entry in found}):,}",
+        "GPU model" if gpus == 1 else "GPU models": f"{gpus:,}",
         "formats": f"{len({entry.operator for entry in found if entry.sizes}):,}",
         "routine cases": f"{sum(not entry.sizes for entry in found):,}",
     }

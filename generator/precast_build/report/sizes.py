@@ -28,7 +28,8 @@ def sizes(contents: Contents) -> Markup:
     files: Counter[str] = Counter()
     for name, compressed, _ in contents.members:
         folder = name.partition("/")[0]
-        group = "metadata and licences" if folder.endswith(".dist-info") else name
+        is_metadata = folder.endswith(".dist-info")
+        group = "metadata and licences" if is_metadata else name.rpartition("/")[2]
         files["Python source" if name.endswith((".py", ".pyi")) else group] += compressed
     return section(
         "Size",
@@ -60,18 +61,14 @@ def _owners(contents: Contents) -> Iterator[tuple[int, str, str]]:
 
 def _bars(title: str, parts: Counter[str], most: int) -> Markup:
     ranked, total = parts.most_common(), parts.total()
-    if len(ranked) > most + 1:
-        rest = ranked[most:]
-        ranked[most:] = [(counted(len(rest), "other"), sum(size for _, size in rest))]
-    longest = max(1, *(size for _, size in ranked))
-    rows = (
-        tag(
-            "div.bar",
-            tag("span", name, title=name),
-            tag("div", tag("i", style=f"width:{100 * size / longest:.1f}%")),
-            tag("b", readable(size)),
-            tag("small", f"{size / max(total, 1):.0%}"),
-        )
-        for name, size in ranked
-    )
+
+    def row(name: str, size: int, has_bar: bool = True) -> Markup:
+        bar = tag("i", style=f"width:{100 * size / ranked[0][1]:.1f}%")
+        share = tag("small", f"{size / total:.0%}")
+        cells = tag("span", name), tag("div", [bar] * has_bar), tag("b", readable(size)), share
+        return tag("div.bar", cells)
+
+    rows = [row(*part) for part in ranked[:most]]
+    if rest := ranked[most:]:  # whose bar would dwarf the others
+        rows.append(row(counted(len(rest), "other"), sum(size for _, size in rest), has_bar=False))
     return tag("div.card", tag("h4", title, tag("span.note", readable(total))), rows)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from statistics import geometric_mean
 from typing import NamedTuple
 
 from precast_build.problem import FLOAT_ZEROS, FORMATS, INTEGER_ZEROS
@@ -39,7 +38,8 @@ def times(entries: Sequence[Entry]) -> Markup:
     return section(
         "Times",
         "The floor is the longer of moving each operand once and of doing the arithmetic at "
-        "cuBLAS's best rate. It leaves out the launch, so small shapes lie far above it.",
+        "cuBLAS's best rate. Small shapes lie far above it, since it leaves out the launch, and a "
+        "kernel that outruns cuBLAS dips below it.",
         [tag("p.card", notice)] * bool(untimed),
         [tag("p.card", "Nothing has been timed.")] * (not entries),
         (_setting(*setting, found) for setting, found in sorted(settings.items())),
@@ -70,7 +70,7 @@ def _formats(formats: dict[str, _Shapes], has_floor: bool) -> Iterator[Markup]:
     batches = batches[:: math.ceil(len(batches) / _MOST_COLUMNS)] if has_floor else []
     yield tag(
         "p.legend",
-        "Time over floor, as a geometric mean over shapes. Open a row for its charts: "
+        "Time over floor, each summed over the shapes. Open a row for its charts: "
         if has_floor
         else "The floor of this GPU is not known. Open a row for its charts: ",
         tag("span", tag("i.line"), "measured"),
@@ -102,16 +102,12 @@ def _floor(name: str, m: float, n: int, k: int) -> float:
 
 
 def _ratio(name: str, shapes: _Shapes, m: int) -> Markup:
-    ratios = [
-        point.microseconds / _floor(name, m, *shape)
-        for shape, points in shapes.items()
-        for point in points
-        if point.m == m
-    ]
-    if not ratios:
+    """Of sums, so that tiny shapes, which are all launch, weigh as little as they cost."""
+    timed = [(shape, p.microseconds) for shape, ps in shapes.items() for p in ps if p.m == m]
+    if not timed:
         return tag("span.ratio")
-    mean = geometric_mean(ratios)
-    return tag(f"span.ratio.shade{sum(mean > limit for limit in _SHADES)}", f"{mean:.2f}")
+    ratio = sum(time for _, time in timed) / sum(_floor(name, m, *shape) for shape, _ in timed)
+    return tag(f"span.ratio.shade{sum(ratio > limit for limit in _SHADES)}", f"{ratio:.2f}")
 
 
 def _chart(format: str | None, n: int, k: int, points: list[_Point]) -> Markup:

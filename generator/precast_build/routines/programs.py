@@ -103,7 +103,7 @@ def compile_programs(targets: Iterable[Target]) -> dict[Target, Compiled | Build
     modules = emit_all(unique(program for program, _ in wanted))
     # Programs that differ only in their launches have one cubin.
     paths: dict[Target, Path] = {}
-    jobs: dict[Path, tuple[Path, str, Module, str]] = {}
+    jobs: dict[Path, tuple[str, Module, str]] = {}
     for program, architecture in wanted:
         if isinstance(module := modules[program], Module):
             path = compiler.cubin_path(module.source, architecture, module.flags)
@@ -114,10 +114,10 @@ def compile_programs(targets: Iterable[Target]) -> dict[Target, Compiled | Build
     }
     compiler.report(f"{len(jobs)} programs for routines, {len(cubins)} of them cached")
     missing = [job for path, job in jobs.items() if path not in cubins]
-    for (_, module, architecture), cubin in compiler.on_every_core(_compile, missing, "compiled"):
-        cubins[path := compiler.cubin_path(module.source, architecture, module.flags)] = cubin
-        if isinstance(cubin, bytes):
-            compiler.write_entry(path, cubin)
+    for (_, module, architecture), out in compiler.on_every_core(_compile, missing, "compiled"):
+        cubins[path := compiler.cubin_path(module.source, architecture, module.flags)] = out
+        if isinstance(out, bytes):
+            compiler.write_entry(path, out)
 
     def result(target: Target) -> Compiled | BuildError:
         if isinstance(module := modules[target[0]], BuildError):

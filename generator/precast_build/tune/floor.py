@@ -1,4 +1,4 @@
-"""The time that no kernel can beat on an H100 SXM. The benchmarks import it, with no TVM."""
+"""A matmul's time at an H100 SXM's best rates. The benchmarks import it, with no TVM."""
 
 GPU = "NVIDIA H100 80GB HBM3"
 MEMORY_BYTES_PER_MICROSECOND = 3.18e6  # measured by reading 2 GiB

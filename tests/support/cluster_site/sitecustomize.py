@@ -1,4 +1,4 @@
-"""Stops a process, before it happens, from using any address but the loopback one."""
+"""Keeps a cluster's processes to the loopback address, and routines' tensors on the CPU."""
 
 import os
 import sys
@@ -13,3 +13,5 @@ def _refuse(event, arguments):
 
 
 sys.addaudithook(_refuse)
+if "precast._bench.routine_measure_worker" in sys.orig_argv:
+    import support.cpu_bench  # noqa: F401
