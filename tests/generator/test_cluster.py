@@ -69,11 +69,12 @@ def succeeds(process, cluster):
     assert process.wait(PATIENCE) == 0, cluster.log("client")
 
 
-def test_only_workers_with_a_gpu_measure_and_a_crash_loses_only_its_candidate(
-    cluster, tune, tmp_path
+@pytest.mark.parametrize("fault", ["wrong", pytest.param("crash", marks=pytest.mark.slow)])
+def test_only_workers_with_a_gpu_measure_and_a_bad_candidate_loses_only_itself(
+    cluster, tune, tmp_path, fault
 ):
     cluster.worker("cpu")
-    cluster.worker("gpu", gpus=[HOPPER], crash=f"{BAD.name}_kernel", **IS_FAST)
+    cluster.worker("gpu", gpus=[HOPPER], **{fault: f"{BAD.name}_kernel"}, **IS_FAST)
     cluster.wait_for("cpu", "gpu")
     succeeds(tune(), cluster)
     assert read_database(tmp_path / "database") == winners(HOPPER)
