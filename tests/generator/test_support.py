@@ -1,15 +1,17 @@
 """The table of formats and architectures, and what follows from it."""
 
+from dataclasses import replace
+
 import pytest
 
 from precast_build import support
 from precast_build.architectures import ARCHITECTURES
-from precast_build.build import plan_families
+from precast_build.build import plan_families, searches
 from precast_build.catalog import DEFAULT_CATALOG, load_catalog
 from precast_build.errors import BuildError
 from precast_build.formats_page import support_table, weights_table
 from precast_build.problem import FORMATS
-from precast_build.tune.database import DEFAULT_DATABASE, read_database
+from precast_build.tune import space
 from support import ROOT
 
 RELEASE_CATALOG = DEFAULT_CATALOG.with_name("release.toml")
@@ -61,5 +63,12 @@ def test_a_catalog_that_cannot_be_built_is_refused(tmp_path, formats, activation
 def test_the_release_catalog_holds_every_format_within_its_budget():
     catalog = load_catalog(RELEASE_CATALOG)
     assert catalog.formats == sorted(FORMATS.values())
-    families = plan_families(catalog, read_database(DEFAULT_DATABASE))
+    # As if every specialist won somewhere, which holds for any shapes and spares ranking them.
+    operators = tuple(replace(item, shapes=item.shapes[:1], m=(1,)) for item in catalog.operators)
+    catalog = replace(catalog, operators=operators)
+    full = {problem.format for problem, search in searches(catalog).items() if search == "full"}
+    families = plan_families(catalog, [])
+    for family in families:
+        if family.format in full:
+            family.schedules += space.schedules(family.format, family.architecture, "full")
     assert len({target for family in families for target in family.targets()}) <= 3500

@@ -89,6 +89,13 @@ def _resident_blocks(format: Format, schedule: Schedule, architecture: Architect
     return max(1, min(by_memory, by_registers))
 
 
+@functools.cache
+def _step(format: Format, architecture: Architecture) -> tuple[Format, int, int]:
+    """The kernels' format, and a step's columns and bytes. Finding them outweighs the formula."""
+    layout = Layout(matmul_format(format, architecture))
+    return layout.format, layout.step_columns, layout.block_bytes
+
+
 def _output_nanoseconds(schedule: Schedule, split: Any) -> Any:
     sums = schedule.rows * schedule.tokens
     parts = sums * schedule.k_slices * schedule.reduces
@@ -107,16 +114,16 @@ def modelled_nanoseconds(
     processors: Any,
 ) -> Any:
     """The last five are ints, or `Expression`s. `processors` is how many SMs the split can fill."""
-    format = matmul_format(format, architecture)
+    format, step_columns, block_bytes = _step(format, architecture)
     throughput, latency = _step_nanoseconds(format, schedule, architecture)
-    steps = ceil_div(k, Layout(format).step_columns)
+    steps = ceil_div(k, step_columns)
     share = ceil_div(steps, split)
     waves = ceil_div(ceil_div(m, schedule.tokens) * ceil_div(n, schedule.rows) * split, processors)
     rounds = ceil_div(waves, _resident_blocks(format, schedule, architecture))
     turns = ceil_div(share, schedule.k_slices)
     busy = combine("max", waves * share * throughput, rounds * turns * latency)
 
-    weight_bytes = ceil_div(n, TILE_ROWS) * steps * Layout(format).block_bytes
+    weight_bytes = ceil_div(n, TILE_ROWS) * steps * block_bytes
     memory = weight_bytes // architecture.memory_bytes_per_ns
     longer, shorter = combine("max", busy, memory), combine("min", busy, memory)
     contention = shorter * CONTENTION_PERCENT // longer * shorter // 100
