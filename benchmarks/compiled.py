@@ -20,10 +20,13 @@ import numpy as np
 
 import compiled_worker as worker
 from compiled_models import BATCHES, MODELS
+from model import compile_bytecode
 from operands import WrongResultError
 
 COMPILERS = ("inductor", "precast")
 CONTENDERS = ("eager", *COMPILERS)
+# Not raced: the exact result, and the first call of a backend that does nothing.
+YARDSTICKS = ("float32", "dynamo")
 ROUNDS = 7
 TOLERANCE = 0.02  # rounding moves these results by about 0.2%, and one wrong layer by far more
 
@@ -37,7 +40,7 @@ def _on_all(workers: Workers, action: Callable[..., Any], *arguments: Any) -> di
 
 def _start(stack: ExitStack, models: Collection[str], contenders: Collection[str]) -> Workers:
     workers, jobs = {}, []
-    for key in ((model, contender) for model in models for contender in (*contenders, "float32")):
+    for key in ((model, contender) for model in models for contender in contenders):
         home = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         workers[key] = stack.enter_context(pool)
@@ -55,14 +58,15 @@ def _error(result: np.ndarray, exact: np.ndarray, what: str) -> float:
 
 
 def _measure(workers: Workers) -> dict[tuple[str, str], dict[str, Any]]:
-    timed = {key: pool for key, pool in workers.items() if key[1] != "float32"}
-    figures: dict[tuple[str, str], dict[str, Any]] = {key: {} for key in timed}
-    for key, pool in timed.items():
-        if key[1] in COMPILERS:
+    timed = {key: pool for key, pool in workers.items() if key[1] in CONTENDERS}
+    checked = {key: pool for key, pool in workers.items() if key[1] != "dynamo"}
+    figures: dict[tuple[str, str], dict[str, Any]] = {key: {} for key in workers}
+    for key, pool in workers.items():
+        if key[1] in (*COMPILERS, "dynamo"):
             figures[key]["first_call_seconds"] = round(pool.submit(worker.first_call).result(), 2)
             print(*key, figures[key], flush=True)
     for batch in BATCHES:
-        results = _on_all(workers, worker.capture, batch)
+        results = _on_all(checked, worker.capture, batch)
         times: dict[tuple[str, str], list[float]] = {key: [] for key in timed}
         for key, pool in list(timed.items()) * ROUNDS:
             times[key].append(pool.submit(worker.microseconds, batch).result())
@@ -78,8 +82,11 @@ def _measure(workers: Workers) -> dict[tuple[str, str], dict[str, Any]]:
 
 
 def measure(path: Path, card: str) -> int:
+    compile_bytecode("precast", "torch", "triton", "sympy", "transformers")
     with ExitStack() as stack:
-        figures = _measure(_start(stack, MODELS, CONTENDERS))
-    models = {model: {name: figures[model, name] for name in CONTENDERS} for model in MODELS}
+        figures = _measure(_start(stack, MODELS, CONTENDERS + YARDSTICKS))
+    models = {
+        model: {name: figures[model, name] for name in (*CONTENDERS, "dynamo")} for model in MODELS
+    }
     path.write_text(json.dumps({"card": card, "models": models}, indent=2) + "\n")
     return 0

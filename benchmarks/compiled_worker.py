@@ -45,7 +45,8 @@ def load(name: str, contender: str, home: str) -> None:
 def first_call() -> float:
     """The seconds from `torch.compile` to the first result, at the smallest batch."""
     inputs, start = _inputs(compiled_models.BATCHES[0]), time.perf_counter()
-    _state.model = torch.compile(_state.model, backend=_state.contender, dynamic=False)
+    backend = "eager" if _state.contender == "dynamo" else _state.contender
+    _state.model = torch.compile(_state.model, backend=backend, dynamic=False)
     _state.model(inputs)
     torch.cuda.synchronize()
     return time.perf_counter() - start

@@ -63,11 +63,11 @@ def _write_files(folder: Path) -> None:
     torch.save(embedding.cpu(), folder / "embedding.pt")
 
 
-def _compile_bytecode() -> None:
+def compile_bytecode(*packages: str) -> None:
     """As an ordinary `pip install` does."""
-    for name in ("precast", "humming"):
+    for name in packages:
         if package := importlib.util.find_spec(name):
-            compileall.compile_dir(package.submodule_search_locations[0], quiet=2)
+            compileall.compile_dir(package.submodule_search_locations[0], quiet=2, workers=0)
 
 
 def _run_worker(contender: str, folder: Path, task: str) -> Figures:
@@ -115,7 +115,7 @@ def measure(chosen: Collection[str], path: Path, card: str) -> int:
     runs: dict[str, list[Figures]] = {name: [] for name in names}
     with tempfile.TemporaryDirectory() as folder:
         _write_files(Path(folder))
-        _compile_bytecode()
+        compile_bytecode("precast", "humming")
         torch.cuda.empty_cache()
         os.sync()  # so that writing the files back disturbs nobody
         for name, task in turns:

@@ -281,7 +281,9 @@ def _compiled(models: dict[str, dict[str, dict[str, Any]]]) -> None:
     speeds, starts, leads = {}, {}, []
     for model, figures in models.items():
         for batch in (key for key in figures["eager"] if key.startswith("batch_")):
-            eager, inductor, ours = (entry[batch] for entry in figures.values())
+            eager, inductor, ours = (
+                figures[name][batch] for name in ("eager", "inductor", "precast")
+            )
             times = [entry["microseconds"] for entry in (eager, inductor, ours)]
             leads.append(times[1] / times[2])
             speeds[f"{model}, {batch.replace('_', ' ')}"] = [
@@ -290,13 +292,19 @@ def _compiled(models: dict[str, dict[str, dict[str, Any]]]) -> None:
                 leads[-1],
                 f"{ours['error']:.1e} / {eager['error']:.1e}",
             ]
-        seconds = [figures[name]["first_call_seconds"] for name in ("inductor", "precast")]
+        seconds = [
+            figures[name]["first_call_seconds"] for name in ("inductor", "precast", "dynamo")
+        ]
         share = f"{figures['precast']['flops_share']:.1%}"
         starts[model] = [*seconds, seconds[1] / seconds[0], share]
     times_header = ["eager", "Inductor", "Precast", "eager / Precast", "Inductor / Precast"]
     _table("Microseconds", [*times_header, "error: Precast / eager"], speeds)
     print(f"\nInductor / Precast, geometric mean: {geometric_mean(leads):.2f}")
-    _table("First call, s", ["Inductor", "Precast", "Precast / Inductor", "FLOPs covered"], starts)
+    _table(
+        "First call, s",
+        ["Inductor", "Precast", "Dynamo alone", "Precast / Inductor", "FLOPs covered"],
+        starts,
+    )
 
 
 def report(stem: Path, detailed_formats: Sequence[str] = ("w4a16",)) -> None:
