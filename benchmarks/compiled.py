@@ -84,7 +84,10 @@ def _measure(workers: Workers) -> dict[tuple[str, str], dict[str, Any]]:
 def measure(path: Path, card: str) -> int:
     compile_bytecode("precast", "torch", "triton", "sympy", "transformers")
     with ExitStack() as stack:
-        figures = _measure(_start(stack, MODELS, CONTENDERS + YARDSTICKS))
+        workers = _start(stack, MODELS, CONTENDERS + YARDSTICKS)
+        figures = _measure(workers)
+        for pool in workers.values():
+            pool.shutdown(wait=False)  # together, since each takes seconds
     models = {
         model: {name: figures[model, name] for name in (*CONTENDERS, "dynamo")} for model in MODELS
     }

@@ -51,8 +51,9 @@ def _arguments() -> argparse.Namespace:
         "--parts",
         nargs="+",
         choices=PARTS,
-        default=PARTS,
-        help="`compile` fills the peers' caches on every core; without them `peers` is very slow",
+        default=PARTS[:-1],
+        help="`compile` fills the peers' caches on every core; without them `peers` is very slow. "
+        "`compiled` runs only when named, since it needs a wheel of compiled.toml",
     )
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
     races = parser.add_argument_group("for the parts compile, peers and narrow")
