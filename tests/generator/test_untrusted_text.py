@@ -115,7 +115,7 @@ def test_a_programs_names_do_not_reach_its_catalog(folder):
     import torch
 
     catalogs = []
-    for name in ("plain", "a b;$(touch made)*/#injected"):
+    for name in ("plain", "a b $(touch made) */ #injected"):
         model = torch.nn.Sequential()
         model.add_module(name, torch.nn.Linear(64, 64))
         program = torch.export.export(model.eval().half(), (torch.ones(8, 64).half(),))
