@@ -43,7 +43,10 @@ class Routine:
         @functools.lru_cache(maxsize=_REMEMBERED_CASES)
         def bind(key: str) -> Call | None:
             chosen = choose_among(packs, identity, json.loads(key), gpu)
-            return None if chosen is None else Call(*chosen, place)
+            if chosen is None:
+                return None
+            bound, origin, pack = chosen
+            return Call(bound, origin, place, pack.name)
 
         self._bind = bind
 
@@ -58,10 +61,12 @@ class Call:
     Operands are contiguous and aligned to 16 bytes. Any shape with the right element count will do.
     """
 
-    def __init__(self, bound: Bound, origin: str, pack: Pack, place: torch.device) -> None:
+    def __init__(
+        self, bound: Bound, origin: str, place: torch.device, pack: str | None = None
+    ) -> None:
         self.variant: str = bound.variant["name"]
         self.source: str = bound.variant["source"]
-        self.origin, self.pack = origin, pack.name
+        self.origin, self.pack = origin, pack
         self.layout: Hashable | None = bound.layout and bound.layout.key
         self._bound, self._place, self._run = bound, place, bound.native.run
         self._plain = {
