@@ -114,6 +114,15 @@ def test_the_release_catalog_compiles():
     assert compiler.compile_all(targets).keys() == targets
 
 
+def test_a_cubin_does_not_depend_on_its_temporary_folder():
+    source = """static __device__ __noinline__ int twice(int x) { return 2 * x; }
+    namespace { __device__ int state; }
+    extern "C" __global__ void kernel(int* y) { *y = twice(state++); }"""
+    first, second = (toolchain.compile_cubin("kernel", source, "sm_80", None) for _ in range(2))
+    assert b"_GLOBAL__N_" in first
+    assert first == second
+
+
 def test_the_environment_cannot_add_compiler_flags(monkeypatch):
     source = 'extern "C" __global__ void kernel(int* y) { *y = 1; }'
     plain = toolchain.compile_cubin("kernel", source, "sm_80", None)

@@ -21,6 +21,8 @@ NVCC_FLAGS = (
     "-Xptxas=-v",
 )
 _OLDEST_COMPILER = (12, 8)  # the first to know sm_100 and sm_120
+# Names of internal linkage hold a hash of the source's path, which is in a temporary folder.
+_FIXED_PATH = tuple(f"-X{tool}=--orig_src_path_name=kernel.cu" for tool in ("cudafe", "cicc"))
 _HAS_PRELUDE = "PRECAST_WITHOUT_RUNTIME_HEADER"
 # The low bits of a 16-byte instruction. A test compares the counts with nvdisasm's.
 OPCODES = {
@@ -93,7 +95,7 @@ def compile_cubin(
     allows_stack: bool = False,
 ) -> bytes:
     """A stack frame without a spill may be allowed, since CUDA's sinf keeps one for rare inputs."""
-    flags = [*flags_for(source), *flags]
+    flags = [*flags_for(source), *_FIXED_PATH, *flags]
     if "#include <cutlass/" in source:
         flags += ["-I", str(tvm_file("3rdparty/cutlass/include"))]
     with tempfile.TemporaryDirectory(prefix="precast-") as folder:
