@@ -101,8 +101,7 @@ def plan_routines(catalog: Catalog, database: Sequence[AnyRecord]) -> list[routi
             routine, architecture, routine_plans.records_of(routine, architecture, database)
         )
         for architecture in catalog.architectures
-        if catalog.builds(dense_format("float16"), architecture)  # which no architecture refuses
-        for routine in catalog.routines
+        for routine in catalog.routines_for(architecture)
     ]
 
 

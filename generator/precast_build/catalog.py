@@ -59,12 +59,25 @@ class Catalog:
 
     def builds(self, format: Format, architecture: Architecture) -> bool:
         """Not if it is refused, nor if an earlier architecture's code runs there as it is."""
-        return not is_refused(format, architecture) and not any(
-            other.capability < architecture.capability
-            and other.runs_on(architecture.capability)
-            and not is_refused(format, other)
-            for other in self.architectures
+        return not is_refused(format, architecture) and all(
+            is_refused(format, other) for other in self.stand_ins(architecture)
         )
+
+    def routines_for(self, architecture: Architecture) -> tuple[Routine, ...]:
+        """No architecture refuses a routine, so an earlier one's code serves them all."""
+        return () if self.stand_ins(architecture) else self.routines
+
+    def has_kernels_for(self, architecture: Architecture) -> bool:
+        built = (self.builds(format, architecture) for format in self.formats)
+        return bool(self.routines_for(architecture)) or any(built)
+
+    def stand_ins(self, architecture: Architecture) -> list[Architecture]:
+        """The earlier architectures whose code runs on this one's GPUs."""
+        return [
+            other
+            for other in self.architectures
+            if other.capability < architecture.capability and other.runs_on(architecture.capability)
+        ]
 
 
 def load_catalog(path: Path) -> Catalog:

@@ -91,8 +91,7 @@ def catalog_for_model(
     except BuildError as error:
         raise BuildError(f"{path}: {error}") from None
     catalog = Catalog(tuple(ARCHITECTURES[name] for name in DEFAULT_ARCHITECTURES), operators)
-    used = [a for a in catalog.architectures if any(catalog.builds(f, a) for f in catalog.formats)]
-    return Catalog(tuple(used), operators)
+    return Catalog(tuple(filter(catalog.has_kernels_for, catalog.architectures)), operators)
 
 
 @dataclass(frozen=True)
