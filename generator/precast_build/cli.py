@@ -155,8 +155,15 @@ def _candidates(arguments: argparse.Namespace) -> None:
     if arguments.winners:
         pack = build_winners(catalog, architecture, own_records.read_records(arguments.database))
         write_atomically(arguments.output, pack)
-    else:
-        steps.write_candidates(catalog, architecture, arguments.top, arguments.output)
+        return
+    advice = "give another --architecture"
+    if earlier := [a for a in catalog.stand_ins(architecture) if catalog.has_kernels_for(a)]:
+        advice = f"its GPUs run {earlier[0].name}'s kernels, so make candidates for that"
+    if not catalog.has_kernels_for(architecture):
+        raise BuildError(f"{arguments.catalog} has no kernels for {architecture.name}: {advice}")
+    if earlier:
+        compiler.report(f"{architecture.name} gets only part of the catalog: {advice} too")
+    steps.write_candidates(catalog, architecture, arguments.top, arguments.output)
 
 
 def _merge(arguments: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from precast_build.cli import main
 from precast_build.tune.database import read_database
 from support import ROOT, tuning
 from support.cluster import Cluster, kill, wait_until
-from support.machine import HOPPER, PATIENCE, Gpu
+from support.machine import ADA, HOPPER, PATIENCE, Gpu
 from support.tuning import SCHEDULES, read_lines, record
 
 SHAPES = [(tuning.N, 128), (2 * tuning.N, 128)]  # too short a K to split
@@ -131,6 +131,15 @@ def test_each_model_measures_everything_with_one_job_to_a_card(cluster, tune, tm
     assert "none of the catalog's architectures runs on T4" in cluster.log("client")
     used = ["cuLaunchKernelEx" in path.read_text() for path in tmp_path.glob("*.calls")]
     assert sorted(used) == [False, True, True]
+
+
+@pytest.mark.slow
+def test_a_gpu_of_two_architectures_measures_both(cluster, tune, catalog, tmp_path):
+    catalog.write_text(render_catalog(tuning.FOR_ADA))
+    cluster.worker("ada", gpus=[ADA])
+    cluster.wait_for("ada")
+    succeeds(tune(), cluster)
+    assert [r.architecture for r in read_database(tmp_path / "database")] == ["sm_80", "sm_89"]
 
 
 @pytest.mark.slow

@@ -2,15 +2,20 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
+from precast_build.architectures import ARCHITECTURES
+from precast_build.build import build_pack
 from precast_build.catalog import render_catalog
 from precast_build.cli import main
+from precast_build.errors import BuildError
+from precast_build.pack import read_description
 from precast_build.tune import steps
 from precast_build.tune.database import read_database
 from support import tuning
-from support.machine import HOPPER, Gpu, driver_environment
+from support.machine import ADA, HOPPER, Gpu, driver_environment
 from support.tuning import ARCHITECTURE, SCHEDULES, read_lines, record
 
 CATALOG = tuning.catalog(m=(1, 64), shapes=[(tuning.N, 128)])  # too short a K to split
@@ -123,6 +128,48 @@ def test_tune_does_all_three_steps_and_measures_afresh_each_time(driver, tune, t
         driver(fast=f"{schedule.name}_kernel")
         assert tune() == 0
         assert read_database(tmp_path / "database") == winners(schedule, 6)
+
+
+def test_a_build_uses_all_that_is_tuned_on_a_gpu_of_two_architectures(driver, tune, tmp_path):
+    (tmp_path / "catalog.toml").write_text(render_catalog(tuning.FOR_ADA))
+    driver(gpus=[ADA])
+    assert tune() == 0
+    database = read_database(tmp_path / "database")
+    choices = read_description(build_pack(tuning.FOR_ADA, database))["choices"]
+    assert [counts["measured"] for counts in choices.values()] == [1, 1]
+    assert len(database) == 2
+
+
+def test_a_gpu_tunes_only_the_architectures_that_it_would_run():
+    def chosen(gpu, catalog):
+        found = steps.architectures_for({"name": "X", "architecture": gpu}, catalog)
+        return [item.name for item in found]
+
+    every = replace(tuning.FOR_ADA, architectures=tuple(ARCHITECTURES.values()))
+    assert (chosen("sm_86", every), chosen("sm_90", every)) == (["sm_80"], ["sm_90a"])
+    assert chosen("sm_89", replace(every, operators=CATALOG.operators)) == ["sm_80"]
+    only_fp8 = replace(every, operators=every.operators[1:])
+    assert chosen("sm_89", only_fp8) == ["sm_89"]
+    with pytest.raises(BuildError, match="none of the catalog's formats runs on X"):
+        chosen("sm_80", only_fp8)
+
+
+@pytest.mark.parametrize(
+    ("operators", "architecture", "status", "message"),
+    [
+        (slice(2), "sm_89", 0, "run sm_80's kernels, so make candidates for that too"),
+        (slice(1), "sm_89", 1, "has no kernels for sm_89: its GPUs run sm_80's kernels"),
+        (slice(1, 2), "sm_80", 1, "has no kernels for sm_80: give another --architecture"),
+    ],
+)
+def test_candidates_says_what_it_leaves_out(
+    tmp_path, capsys, operators, architecture, status, message
+):
+    catalog = replace(tuning.FOR_ADA, operators=tuning.FOR_ADA.operators[operators])
+    (path := tmp_path / "catalog.toml").write_text(render_catalog(catalog))
+    options = [f"--architecture={architecture}", "--top=1", f"-o{tmp_path}/pack"]
+    assert main(["candidates", str(path), *options]) == status
+    assert message in capsys.readouterr().err
 
 
 def test_tune_recovers_from_a_run_that_rejected_everything(driver, tune, tmp_path, capfd):

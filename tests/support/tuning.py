@@ -16,6 +16,14 @@ FORMAT = FORMATS["int4_g128_bfloat16"]
 ARCHITECTURE = ARCHITECTURES["sm_90a"]
 SCHEDULES = space.schedules(FORMAT, ARCHITECTURE, "basic")
 N, K = 256, 1024
+# Such a GPU runs the first operator on sm_80's kernels, and the second on its own.
+FOR_ADA = Catalog(
+    (ARCHITECTURES["sm_80"], ARCHITECTURES["sm_89"]),
+    tuple(
+        Operator("matmul", (format,), ((N, 128),), (1,), "minimal")
+        for format in (FORMAT, FORMATS["int4_g128_fp8_e4m3"])
+    ),
+)
 
 
 def catalog(m=(1,), shapes=((N, K),)):

@@ -70,7 +70,8 @@ def _gpus_by_architecture(cards: list[Seat], catalog: Catalog) -> dict[Architect
     found, refusals = defaultdict(list), []
     for name, gpu in sorted({item.kind: item.detail for item in cards}.items()):
         try:
-            found[steps.architecture_for(gpu, catalog)].append(name)
+            for architecture in steps.architectures_for(gpu, catalog):
+                found[architecture].append(name)
         except BuildError as error:
             refusals.append(error)
     if not found:

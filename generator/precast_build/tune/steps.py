@@ -15,7 +15,6 @@ from precast_build.catalog import Catalog
 from precast_build.errors import BuildError
 from precast_build.files import write_atomically
 from precast_build.routines.plan import Plan
-from precast_build.support import is_refused
 from precast_build.tune import space
 from precast_build.tune.database import update_database
 from precast_build.tune.merge import pick_winners, read_results
@@ -26,12 +25,13 @@ class NothingTimedError(BuildError):
 
 
 def write_candidates(catalog: Catalog, architecture: Architecture, top: int, path: Path) -> None:
+    """Only for what a build has on this architecture, since it would ignore other records."""
     candidates = {
         problem: space.ranked(problem, architecture, search)[:top]
         for problem, search in searches(catalog).items()
-        if not is_refused(problem.format, architecture)
+        if catalog.builds(problem.format, architecture)
     }
-    routines = [Plan(routine, architecture, top=top) for routine in catalog.routines]
+    routines = [Plan(item, architecture, top=top) for item in catalog.routines_for(architecture)]
     write_atomically(path, build_candidates(architecture, candidates, routines))
 
 
@@ -49,11 +49,13 @@ def merge(results: Sequence[Path], database: Path) -> None:
 
 def tune(catalog: Catalog, top: int, device: int, database: Path, folder: Path) -> None:
     """All three on this machine. The results in `folder` let an interrupted run resume."""
-    candidates = folder / "candidates.pack"
-    write_candidates(catalog, _architecture_of(device, catalog), top, candidates)
-    results = folder / f"{hashlib.sha256(candidates.read_bytes()).hexdigest()[:16]}.jsonl"
-    _runtime("measure", str(candidates), "-o", str(results), "--device", str(device))
-    merge_and_discard([results], database)
+    candidates, results = folder / "candidates.pack", []
+    for architecture in architectures_for(_gpu(device), catalog):
+        write_candidates(catalog, architecture, top, candidates)
+        path = folder / f"{hashlib.sha256(candidates.read_bytes()).hexdigest()[:16]}.jsonl"
+        _runtime("measure", str(candidates), "-o", str(path), "--device", str(device))
+        results.append(path)
+    merge_and_discard(results, database)
 
 
 def merge_and_discard(results: Sequence[Path], database: Path) -> None:
@@ -82,7 +84,7 @@ def _runtime(*arguments: str, capture: bool = False) -> str:
     return result.stdout
 
 
-def _architecture_of(device: int, catalog: Catalog) -> Architecture:
+def _gpu(device: int) -> dict[str, str]:
     info = json.loads(_runtime("info", "--json", capture=True))
     if not 0 <= device < len(info["gpus"]):
         cause = info["driver_error"] or f"there is no cuda:{device}"
@@ -90,15 +92,19 @@ def _architecture_of(device: int, catalog: Catalog) -> Architecture:
             f"tuning needs a GPU ({cause}); without one, build from the committed database, or "
             "run `precast-build candidates` here and `precast measure` where there is one"
         )
-    return architecture_for(info["gpus"][device], catalog)
+    return dict(info["gpus"][device])
 
 
-def architecture_for(gpu: Mapping[str, str], catalog: Catalog) -> Architecture:
-    """`gpu` is as `precast info --json` lists it."""
+def architectures_for(gpu: Mapping[str, str], catalog: Catalog) -> list[Architecture]:
+    """Those whose kernels it would run. `gpu` is as `precast info --json` lists it."""
     capability = int(gpu["architecture"].removeprefix("sm_"))
-    if usable := [item for item in catalog.architectures if item.runs_on(capability)]:
-        return max(usable, key=lambda item: (item.exact, item.capability))
-    raise BuildError(
-        f"none of the catalog's architectures runs on {gpu['name']} ({gpu['architecture']}): "
-        "add one to `architectures`"
-    )
+    usable = [item for item in catalog.architectures if item.runs_on(capability)]
+    name = f"{gpu['name']} ({gpu['architecture']})"
+    if not usable:
+        raise BuildError(
+            f"none of the catalog's architectures runs on {name}: add one to `architectures`"
+        )
+    exact = [item for item in usable if item.exact]  # which the dispatcher prefers
+    if found := list(filter(catalog.has_kernels_for, exact or usable)):
+        return found
+    raise BuildError(f"none of the catalog's formats runs on {name}: tune on another GPU")
