@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from precast_build.emit import compiler, toolchain
+from precast_build.errors import SlowCodeError
 from precast_build.kernels.kernel import parse
 from support import ROOT
 
@@ -78,6 +79,29 @@ def test_an_edited_template_is_emitted_again_and_the_same_source_keeps_its_cubin
     with (copy / "kernels" / "templates" / "utilities.py").open("a") as template:
         template.write("# edited\n")
     assert build(cache, tmp_path) == (digest, True, False)
+
+
+def test_only_the_caller_writes_and_it_keeps_a_source_without_a_cubin(tmp_path, monkeypatch):
+    def compile_cubin(name, source, architecture, instruction):
+        if architecture == "sm_80":
+            raise SlowCodeError("it spills", "shrink it")
+        return b"cubin"
+
+    def elsewhere(work, jobs):
+        before = set(tmp_path.rglob("*"))
+        results = [(job, work(*job)) for job in jobs]
+        assert set(tmp_path.rglob("*")) == before
+        return results
+
+    emitted = compiler.emit(GATHER)
+    monkeypatch.setenv("PRECAST_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "_lower", lambda kernel: emitted)
+    monkeypatch.setattr(toolchain, "compile_cubin", compile_cubin)
+    with compiler.running_jobs_with(elsewhere):
+        assert compiler.compile_all([(GATHER, "sm_80")], optional=[GATHER]) == {}
+        assert compiler._cached_source(GATHER) == emitted
+        compiler.compile_all([(GATHER, "sm_90a")])
+    assert compiler._cached(GATHER, "sm_90a") == compiler.Compiled(emitted, b"cubin")
 
 
 def test_cubins_are_not_shared_between_architectures_or_compilers(cache, monkeypatch):

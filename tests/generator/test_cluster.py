@@ -113,7 +113,7 @@ def test_a_cluster_builds_the_same_pack_and_other_versions_stay_out(cluster, cat
     succeeds(cluster.client(*arguments, cache=tmp_path / "cold"), cluster)
     assert "will not compile: its precast-build is " in cluster.log("client")
     assert "will not compile: its nvcc is 99.0.0" in cluster.log("client")
-    assert [path.parent.name for path in tmp_path.glob("*/cache")] == ["same"]
+    assert not list(tmp_path.glob("*/cache"))  # the workers'
     assert (tmp_path / "pack").read_bytes() == build_pack(load_catalog(catalog), [])
     succeeds(cluster.client(*arguments, cache=tmp_path / "cold"), cluster)
     assert " after " not in cluster.log("client")  # all came back to the client's cache

@@ -73,7 +73,9 @@ def test_machine_code_holds_what_the_table_says(name, template, activation, tmp_
         with pytest.raises(BuildError, match="nvcc failed"):
             toolchain.compile_cubin(kernel.name, compiler.emit(kernel).source, name, None)
         return
-    (compiled,) = compiler._build(kernel, [name]).values()
+    # In this process, since another would import TVM again.
+    with compiler.running_jobs_with(lambda work, jobs: ((job, work(*job)) for job in jobs)):
+        (compiled,) = compiler.compile_all([(kernel, name)]).values()
     (tmp_path / "kernel.cubin").write_bytes(compiled.cubin)
     command = [toolchain.find_tool("nvdisasm"), "--print-code", tmp_path / "kernel.cubin"]
     listing = subprocess.check_output(command, text=True)

@@ -108,13 +108,15 @@ def _cached(kernel: Kernel, architecture: str) -> Compiled | None:
 
 
 def emit(kernel: Kernel) -> Emitted:
-    if emitted := _cached_source(kernel):
-        return emitted
+    if (emitted := _cached_source(kernel)) is None:
+        _store_source(kernel, emitted := _lower(kernel))
+    return emitted
+
+
+def _lower(kernel: Kernel) -> Emitted:
     from precast_build.emit.lowering import lower  # importing TVM takes seconds
 
-    emitted = Emitted(*lower(kernel))
-    _store_source(kernel, emitted)
-    return emitted
+    return Emitted(*lower(kernel))
 
 
 def _store_source(kernel: Kernel, emitted: Emitted) -> None:
@@ -125,7 +127,7 @@ def emit_all(kernels: Iterable[Kernel]) -> dict[Kernel, Emitted]:
     cached = {kernel: _cached_source(kernel) for kernel in dict.fromkeys(kernels)}
     done = {kernel: emitted for kernel, emitted in cached.items() if emitted}
     missing = [(kernel,) for kernel in cached if kernel not in done]
-    for (kernel,), emitted in on_every_core(emit, missing, "emitted"):
+    for (kernel,), emitted in on_every_core(_lower, missing, "emitted"):
         _store_source(kernel, emitted)
         done[kernel] = emitted
     return done
@@ -133,11 +135,11 @@ def emit_all(kernels: Iterable[Kernel]) -> dict[Kernel, Emitted]:
 
 def _build(
     kernel: Kernel, architectures: list[str], optional: bool = False
-) -> dict[Target, Compiled]:
-    emitted, built = emit(kernel), {}
+) -> tuple[Emitted, dict[str, bytes]]:
+    """Gives the source even if there is no cubin, so that it is not emitted again."""
+    emitted, cubins = _cached_source(kernel) or _lower(kernel), {}
     for architecture in architectures:
-        path = cubin_path(emitted.source, architecture)
-        if (cubin := read_entry(path)) is None:
+        if (cubin := read_entry(cubin_path(emitted.source, architecture))) is None:
             instruction = kernel.matrix_instruction(architecture)
             try:
                 cubin = toolchain.compile_cubin(
@@ -148,9 +150,8 @@ def _build(
                     raise
                 report(f"left out a specialist: {error.cause}")
                 continue
-            write_entry(path, cubin)
-        built[kernel, architecture] = Compiled(emitted, cubin)
-    return built
+        cubins[architecture] = cubin
+    return emitted, cubins
 
 
 def compile_all(
@@ -167,11 +168,11 @@ def compile_all(
             missing[kernel].append(architecture)
     report(f"{len(wanted)} kernels, {len(done)} of them cached")
     jobs = [(*item, item[0] in optional) for item in missing.items()]
-    for _, built in on_every_core(_build, jobs, "compiled"):
-        for (kernel, architecture), compiled in built.items():
-            _store_source(kernel, compiled.emitted)
-            write_entry(cubin_path(compiled.emitted.source, architecture), compiled.cubin)
-        done |= built
+    for (kernel, *_), (emitted, cubins) in on_every_core(_build, jobs, "compiled"):
+        _store_source(kernel, emitted)
+        for architecture, cubin in cubins.items():
+            write_entry(cubin_path(emitted.source, architecture), cubin)
+            done[kernel, architecture] = Compiled(emitted, cubin)
     return done
 
 
@@ -180,7 +181,7 @@ def on_every_core(
 ) -> Iterator[tuple[tuple[Any, ...], _Result]]:
     """Each job's arguments with its result, in the order that they finish.
 
-    The cores may be a cluster's, so the caller puts each result in this machine's cache.
+    The cores may be a cluster's, so only the caller puts results in the cache.
     """
     if jobs:
         yield from with_progress(_runner.get()(work, jobs), len(jobs), verb)

@@ -174,7 +174,7 @@ def _left_out(name: str, error: BuildError) -> BuildError:
 
 def _emit(program: Program) -> Module | BuildError:
     try:
-        return emit(program)
+        return program.emit()
     except BuildError as error:
         return _left_out(program.name, error)
 
