@@ -1,5 +1,6 @@
 """`--scheduler`, on a real scheduler and workers. A launch takes 11 us, or 6 if it is FAST."""
 
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -9,6 +10,8 @@ import pytest
 from precast_build.build import build_pack
 from precast_build.catalog import load_catalog, render_catalog
 from precast_build.cli import main
+from precast_build.cluster import tuning as cluster_tuning
+from precast_build.pack import serialize
 from precast_build.tune.database import read_database
 from support import ROOT, tuning
 from support.cluster import Cluster, kill, wait_until
@@ -94,6 +97,38 @@ def test_without_dask_the_error_names_the_extra(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "dask", None)
     assert main(["tune", "--scheduler", "tcp://127.0.0.1:1"]) == 1
     assert "its `cluster` extra" in capsys.readouterr().err
+
+
+def test_a_weight_without_candidates_is_no_part(tmp_path):
+    """It would have no file of results to merge."""
+    problems = [{"format": "a", "n": n, "k": 1, "candidates": [{}] * n} for n in (0, 1)]
+    pack = serialize([], {}, {"problems": problems, "routine_problems": []})
+    assert [part.name for part in cluster_tuning._parts(pack, "", tmp_path)] == ["a at N=1 K=1"]
+
+
+@pytest.mark.slow
+def test_a_scheduler_without_the_builder_is_named(fake_driver, catalog, tmp_path):
+    (hidden := tmp_path / "hidden").mkdir()
+    (hidden / "precast_build.py").touch()
+    with Cluster(tmp_path, fake_driver, hidden) as cluster:
+        assert cluster.client("tune", catalog, cache=tmp_path / "cold").wait(PATIENCE) == 1
+    assert f"the scheduler at {cluster.address} cannot import" in cluster.log("client")
+
+
+@pytest.mark.slow
+def test_broken_workers_are_named_without_a_traceback(cluster, catalog, tmp_path):
+    (hidden := tmp_path / "hidden").mkdir()
+    (hidden / "precast_build.py").touch()
+    broken = shutil.copytree(ROOT / "generator", tmp_path / "broken")
+    (broken / "tvm.py").write_text("raise RuntimeError('no library')")
+    cluster.worker("bare", generator=hidden)
+    cluster.worker("tvm", generator=broken)
+    cluster.wait_for("bare", "tvm")
+    run = cluster.client("build", catalog, "-o", tmp_path / "pack", cache=tmp_path / "cold")
+    assert run.wait(PATIENCE) == 1
+    log = cluster.log("client")
+    assert re.search("will not compile: .*ModuleNotFoundError", log)
+    assert log.endswith(": RuntimeError: no library\n") and "Traceback" not in log
 
 
 @pytest.mark.slow

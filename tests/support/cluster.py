@@ -23,12 +23,14 @@ def wait_until(condition):
 
 
 class Cluster(ExitStack):
-    def __init__(self, folder, driver):
+    def __init__(self, folder, driver, generator=ROOT / "generator"):
+        """The generator is the scheduler's."""
         super().__init__()
         self.folder, self._driver = folder, driver
         file = folder / "scheduler.json"
         options = ("--port=0", f"--scheduler-file={file}", *LOOPBACK)
-        self.scheduler = self._start("scheduler", ["-m", "dask", "scheduler", *options])
+        command = ["-m", "dask", "scheduler", *options]
+        self.scheduler = self._start("scheduler", command, generator=generator)
         wait_until(lambda: file.exists() and file.read_text().rstrip().endswith("}"))
         self.address = json.loads(file.read_text())["address"]
 

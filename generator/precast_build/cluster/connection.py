@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from precast_build.cluster.compiling import Compilers
+from precast_build.cluster.versions import versions
 from precast_build.emit import compiler
 from precast_build.errors import BuildError
 
@@ -36,4 +37,16 @@ def connect(address: str) -> Iterator[Any]:
                 "`dask scheduler`, or correct the address"
             ) from None
         with contextlib.closing(client), compiler.running_jobs_with(Compilers(client).run):
+            _check_scheduler(client, address)
             yield client
+
+
+def _check_scheduler(client: Any, address: str) -> None:
+    """It runs no job, but it unpickles each one."""
+    try:
+        client.run_on_scheduler(versions, compiles=False)
+    except ImportError as error:
+        raise BuildError(
+            f"the scheduler at {address} cannot import precast-build ({error}): "
+            "install it there too, and start the scheduler again"
+        ) from None

@@ -117,7 +117,7 @@ class Crew:
 
     def _dismiss(self, worker: str, error: BaseException) -> None:
         self._seats.pop(worker, None)
-        self._unfit[worker] = str(error) if isinstance(error, BuildError) else repr(error)
+        self._unfit[worker] = _cause(error)
         report(f"{worker} will not {self._purpose}: {self._unfit[worker]}")
 
     def _nobody(self, kind: str = "") -> BuildError:
@@ -163,8 +163,8 @@ class Crew:
                 report(f"{worker} was lost during {job.name}")
                 job.losses += 1
                 self._seats.pop(worker, None)  # whatever answers there next is examined anew
-            except (BuildError, OSError) as error:
-                job.errors[seat.identity] = f"{job.name} failed on {worker}: {error}"
+            except Exception as error:  # whatever the job raised; the worker logs its traceback
+                job.errors[seat.identity] = f"{job.name} failed on {worker}: {_cause(error)}"
             else:
                 yield job, result
                 continue
@@ -176,3 +176,7 @@ class Crew:
             return True
         able = (seat for seats in self._seats.values() for seat in seats if seat.kind == job.kind)
         return bool(job.errors) and all(seat.identity in job.errors for seat in able)
+
+
+def _cause(error: BaseException) -> str:
+    return str(error) if isinstance(error, BuildError) else f"{type(error).__name__}: {error}"

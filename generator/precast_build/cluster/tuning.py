@@ -33,6 +33,10 @@ class Part:
         self.name, self.gpu, self.problems, self.path = name, gpu, problems, path
         self._lock = threading.Lock()  # results also arrive on the client's own thread
 
+    @property
+    def size(self) -> int:
+        return sum(len(p["candidates"]) for problems in self.problems.values() for p in problems)
+
     def results(self) -> str:
         return self.path.read_text() if self.path.exists() else ""
 
@@ -44,7 +48,7 @@ class Part:
     def is_finished(self) -> bool:
         results = map(json.loads, self.results().splitlines())
         tried = {json.dumps(r | {"microseconds": 0, "error": ""}, sort_keys=True) for r in results}
-        return len(tried) >= sum(len(p["candidates"]) for ps in self.problems.values() for p in ps)
+        return len(tried) >= self.size
 
 
 def tune(client: Any, catalog: Catalog, top: int, database: Path, folder: Path) -> None:
@@ -91,7 +95,9 @@ def _parts(candidates: bytes, gpu: str, folder: Path) -> Iterator[Part]:
         kind = description["routines"][problem["routine"]]["identity"]["kind"]
         groups[f"routine {problem['routine']} ({kind})"]["routine_problems"].append(problem)
     for name, problems in groups.items():
-        yield Part(name, gpu, problems, folder / f"{compiler.digest(pack, gpu, name)[:16]}.jsonl")
+        path = folder / f"{compiler.digest(pack, gpu, name)[:16]}.jsonl"
+        if (part := Part(name, gpu, problems, path)).size:  # its candidates may all have spilled
+            yield part
 
 
 def _measure(client: Any, crew: Crew, packs: dict[Part, Any]) -> list[BuildError]:
