@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -195,14 +196,12 @@ def _read_catalog(document: dict[str, object]) -> Catalog:
     names = read_list(table["architectures"], "architectures", _ARCHITECTURES.read)
     catalog_limits.check_tables(table["operator"])
     operators = read_list(table["operator"], "operator", _read_operator)
-    catalog = Catalog(
-        architectures=tuple(ARCHITECTURES[name] for name in names),
-        operators=tuple(item for item in operators if isinstance(item, Operator)),
-        routines=merge_routines(item for item in operators if isinstance(item, Routine)),
-    )
+    matmuls = tuple(item for item in operators if isinstance(item, Operator))
     catalog_limits.check_problems(
-        sum(len(item.formats) * len(item.shapes) * len(item.m) for item in catalog.operators)
+        sum(len(item.formats) * len(item.shapes) * len(item.m) for item in matmuls)
     )
+    routines = merge_routines(read() for read in operators if not isinstance(read, Operator))
+    catalog = Catalog(tuple(ARCHITECTURES[name] for name in names), matmuls, routines)
     for format in catalog.formats:
         if all(is_refused(format, architecture) for architecture in catalog.architectures):
             able = [name for name in TABLE if support(format, name).instructions]
@@ -223,14 +222,16 @@ def _check_version(value: object) -> None:
         raise BuildError(f"version: {as_toml(value)} is not valid; write `version = {VERSION}`")
 
 
-def _read_operator(value: object, key: str) -> Operator | Routine:
+def _read_operator(value: object, key: str) -> Operator | Callable[[], Routine]:
+    """Reading a routine may take seconds, so it waits until the catalog is within its limits."""
     if not isinstance(value, dict):
         raise BuildError(f"{key}: expected an [[operator]] table, not {as_toml(value)}")
     # The kind comes first, because it decides which keys are valid.
     for spelling, written in value.items():
         if spelling.strip().lower() == "kind":
-            kind = _KINDS.read(written, f"{key}.kind")
-            return read_routine(kind, value, key) if kind in KINDS else _read_matmul(value, key)
+            if (kind := _KINDS.read(written, f"{key}.kind")) in KINDS:
+                return functools.partial(read_routine, kind, value, key)
+            break
     return _read_matmul(value, key)
 
 

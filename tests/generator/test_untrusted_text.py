@@ -37,10 +37,12 @@ def load(folder, text):
 
 
 SHAPES = [[n, 1] for n in range(1, 1001)]
+LONG_CHAIN = CHAIN + f"steps = {[f'neg v{number}' for number in range(limits.MOST_STEPS)]}\n"
+LONG_CHAIN += "cases = [" + "{ a = 1 }," * (limits.MOST_CASES // 4) + "]\n"
 OVERSIZED = {
     "over the limit of 1,048,576 bytes": "#" * limits.MOST_BYTES,
     "2,001 operators": "[[operator]]\n" * (limits.MOST_OPERATORS + 1),
-    "matmul problems": f"{MATMUL}shapes = {SHAPES}\nm = {list(range(1, 1001))}",
+    "matmul problems": f"{LONG_CHAIN}{MATMUL}shapes = {SHAPES}\nm = {list(range(1, 1001))}",
     "10,001 cases": CHAIN + "cases = [" + "{ a = 1 }," * (limits.MOST_CASES + 1) + "]",
     "257 steps": CHAIN + f"steps = {['neg v0'] * (limits.MOST_STEPS + 1)}",
     "nest too deeply|not valid TOML": "operator = " + "[" * 100_000,
