@@ -28,6 +28,7 @@ from precast_build.report import page
 from precast_build.routines import programs
 from precast_build.toml_values import unique
 from precast_build.tune import steps
+from precast_build.tune.database import database_files
 from precast_build.tune.winners import build_winners
 
 DEFAULT_TOP = 6
@@ -70,9 +71,8 @@ def _build(arguments: argparse.Namespace) -> None:
 def _pack(arguments: argparse.Namespace) -> None:
     name = pack_wheel.pack_name(arguments.name or arguments.catalog.stem)
     catalog, folder = load_catalog(arguments.catalog), arguments.database
-    if not folder.is_dir() and folder != own_records.user_database():
-        notice = f"there is no database at {folder}, so only the shipped records count"
-        print(f"precast-build: {notice}", file=sys.stderr)
+    if not database_files(folder) and folder != own_records.user_database():
+        compiler.report(f"there is no database at {folder}, so only the shipped records count")
     pack = build_pack(catalog, own_records.on_top_of_shipped(folder))
     print(pack_wheel.write_wheel(pack, name, arguments.version, arguments.output))
 
@@ -187,10 +187,14 @@ def _report(arguments: argparse.Namespace) -> None:
     is_own = subject == own_records.user_database()  # until it exists, the shipped records
     if not is_own and not subject.exists():
         raise BuildError(f"there is nothing at {subject}: give a wheel, a pack or a database")
+    if subject.is_dir() and any(subject.iterdir()) and not (is_own or database_files(subject)):
+        raise BuildError(
+            f"{subject} holds no GPU/FORMAT.jsonl: give a database's top folder, a wheel or a pack"
+        )
     if is_own or subject.is_dir():
         text = page.for_database(subject, own_records.read_records(subject))
-    else:
-        text = page.for_build(subject, own_records.read_records(arguments.database))
+    else:  # as `pack` reads them
+        text = page.for_build(subject, own_records.on_top_of_shipped(arguments.database))
     write_atomically(arguments.output, text.encode(errors="replace"))
 
 

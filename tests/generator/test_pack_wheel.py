@@ -91,6 +91,13 @@ def test_own_records_lie_on_top_of_the_shipped_ones(folder, monkeypatch):
     assert description["choices"] == {"sm_90a": {"measured": 1, "inherited": 1, "modelled": 0}}
 
 
+def test_a_folder_without_records_is_not_passed_over_in_silence(folder, capsys):
+    update_database(folder / "own", [record()])
+    for database, notices in (("own", 0), ("own/fake-hopper", 1), ("absent", 1)):
+        assert main(["pack", "mine.toml", "-o", "dist", "--database", database]) == 0
+        assert capsys.readouterr().err.count("only the shipped records count") == notices
+
+
 def test_an_installed_builder_keeps_records_out_of_its_own_folder(folder):
     assert own_records.default_database() == DEFAULT_DATABASE  # in the checkout
     site = folder / "site"

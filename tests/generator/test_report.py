@@ -10,6 +10,7 @@ from html.parser import HTMLParser
 
 import pytest
 
+from precast_build import own_records
 from precast_build.build import build_pack
 from precast_build.cli import main
 from precast_build.emit import toolchain
@@ -128,9 +129,29 @@ def test_a_build_shows_its_own_records_and_sizes(report, tmp_path, name):
     assert 24 + found.index_bytes + sum(size for _, size in set(found.images)) == len(pack)
 
 
+def test_a_users_pack_has_the_times_of_the_shipped_records_too(report, tmp_path, monkeypatch):
+    shipped, own = record(microseconds=7), record(m=2, microseconds=8)
+    update_database(tmp_path / "shipped", [shipped])
+    monkeypatch.setattr(own_records, "DEFAULT_DATABASE", tmp_path / "shipped")
+    (tmp_path / "a.pack").write_bytes(build_pack(tuning.catalog(m=(1, 2)), [shipped, own]))
+    text = report([own], tmp_path / "a.pack").text
+    assert re.findall(r"M = \d+: \S+", text) == ["M = 1: 7", "M = 2: 8"]
+    assert "sm_80" not in text
+
+
+def test_the_page_says_what_runs_where_sm_89_has_no_kernels(report, tmp_path):
+    (tmp_path / "a.pack").write_bytes(build_pack(tuning.FOR_ADA, []))
+    assert "its GPUs run those of sm_80" in report([], tmp_path / "a.pack").text
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("a.pack", "0 intact packs"), ("a.whl", "it is damaged"), ("absent", "there is nothing at")],
+    [
+        ("a.pack", "0 intact packs"),
+        ("a.whl", "it is damaged"),
+        ("absent", "there is nothing at"),
+        (".", "give a database's top folder"),
+    ],
 )
 def test_anything_else_is_refused(tmp_path, capsys, name, message):
     pack = build_pack(tuning.catalog(), [])

@@ -11,6 +11,7 @@ from precast_build.report.entries import Entry, routine_name
 from precast_build.report.markup import Markup, counted, section, table, tag
 
 _ORIGINS = ("measured", "inherited", "modelled")
+_LENT_TO_ADA = " Where sm_89 has no kernels, its GPUs run those of sm_80."
 
 Cell = tuple[str, str]  # an operator and an architecture
 
@@ -31,7 +32,8 @@ def of_build(contents: Contents, entries: Sequence[Entry]) -> Markup:
     return section(
         "Coverage",
         "A choice is measured if it was timed with this source and compiler, inherited if with "
-        "others, and modelled if never. A format marked +2 lends its kernels to two more.",
+        "others, and modelled if never. A format marked +2 lends its kernels to two more."
+        + _LENT_TO_ADA * ({"sm_80", "sm_89"} <= set(architectures)),
         tag("div.origins", (_origins(a, origins[a]) for a in architectures if a in origins)),
         _matrix(architectures, entries, built, guests),
     )

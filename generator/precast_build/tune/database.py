@@ -78,8 +78,12 @@ def sort_key(record: AnyRecord) -> tuple[bool, AnyRecord]:
     return isinstance(record, RoutineRecord), record
 
 
+def database_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*/*.jsonl"))
+
+
 def read_database(folder: Path) -> list[AnyRecord]:
-    return [record for path in sorted(folder.glob("*/*.jsonl")) for record in _read_file(path)]
+    return [record for path in database_files(folder) for record in _read_file(path)]
 
 
 def _read_file(path: Path) -> list[AnyRecord]:
