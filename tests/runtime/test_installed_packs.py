@@ -205,6 +205,14 @@ def test_check_takes_a_packs_name_and_passes_over_one_for_another_gpu(machine, s
     assert "pack mine: nothing to check on this GPU" in elsewhere.stdout.splitlines()
 
 
+def test_check_goes_on_when_only_a_packs_routines_run_on_the_gpu(machine, site, pack):
+    entry = routine(LINEAR, variant("only"), capability=80, exact=False)
+    install(site, mine=described(pack, routines=[entry]))
+    checked = machine.precast("check", "--pack", "mine", gpus=[AMPERE])
+    assert (checked.returncode, checked.stderr) == (0, "")
+    assert "routines were not checked: torch is not installed" in checked.stdout
+
+
 WATCHED = """
 import sys
 seen = []

@@ -34,7 +34,7 @@ def runnable_formats(pack: Pack, device: _driver.Device) -> list[Runnable]:
             refusal = error
         else:
             found.append(Runnable(format, family, all(family is not f.family for f in found)))
-    if refusal and not found:
+    if refusal and not found and not entries_for(pack, device):  # or its routines are to check
         raise refusal
     return found
 
