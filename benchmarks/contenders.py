@@ -15,16 +15,20 @@ from rounding import BF16, column_major, pack_words
 from timing import Call, copies_for_cold_l2
 
 
-def ours(layer: Layer, **options: bool) -> Contender:
+def prepared_copies(layer: Layer, **options: bool) -> list[precast.PreparedWeight]:
     format, weight = layer.format, layer.portable()
     groups = {"activation_group_size": format.activation_group_size}
-    copies = [
+    return [
         precast.prepare(weight, "cuda:0", format.activation, **groups, **options)
         for _ in range(copies_for_cold_l2(layer.n * layer.k * format.bits / 8))
     ]
 
+
+def ours(layer: Layer, **options: bool) -> Contender:
+    copies = prepared_copies(layer, **options)
+
     def bind(x: torch.Tensor, x_scales: torch.Tensor | None) -> list[list[Call]]:
-        if x_scales is not None and format.activation_group_size:
+        if x_scales is not None and layer.format.activation_group_size:
             x_scales = column_major(x_scales)
         return [[functools.partial(precast.matmul, x, copy, x_scale=x_scales) for copy in copies]]
 

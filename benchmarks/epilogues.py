@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import precast
 import timing
+from contenders import prepared_copies
 from formats import BATCHES, LLAMA_3_8B, SHAPES
 from heats import rough_microseconds
 from operands import TOLERANCE, Layer, WrongResultError
@@ -18,12 +19,6 @@ from records import Case, Outcome
 
 Way = Callable[[Any], torch.Tensor]  # from a copy of the weight to the result
 Ways = dict[str, tuple[Way, list[Any]]]
-
-
-def _prepared_copies(layer: Layer) -> list[precast.PreparedWeight]:
-    count = timing.copies_for_cold_l2(layer.n * layer.k * layer.format.bits / 8)
-    weight = layer.portable()
-    return [precast.prepare(weight, "cuda:0", layer.format.activation) for _ in range(count)]
 
 
 def _race(layer: Layer, m: int, ways: Ways, expected: torch.Tensor) -> Iterator[Outcome]:
@@ -45,7 +40,7 @@ def _race(layer: Layer, m: int, ways: Ways, expected: torch.Tensor) -> Iterator[
 
 def _dense_gelu(n: int, k: int) -> Iterator[Outcome]:
     layer = Layer("fp16", n, k, BATCHES)
-    prepared, bias = _prepared_copies(layer), torch.randn(n, device="cuda").half()
+    prepared, bias = prepared_copies(layer), torch.randn(n, device="cuda").half()
     plain = [layer.dequantized() for _ in prepared]
     for m in BATCHES:
         x = layer.wide_x[:m]
@@ -59,7 +54,7 @@ def _dense_gelu(n: int, k: int) -> Iterator[Outcome]:
 
 def _gated_w4a16(n: int, k: int) -> Iterator[Outcome]:
     layer = Layer("w4a16_fp16", n, k, BATCHES)
-    prepared, weight = _prepared_copies(layer), layer.dequantized().float()
+    prepared, weight = prepared_copies(layer), layer.dequantized().float()
     for m in BATCHES:
         x, up = layer.wide_x[:m], torch.randn(m, n, device="cuda").half()
 
