@@ -11,7 +11,6 @@ from precast_build.report.entries import Entry, routine_name
 from precast_build.report.markup import Markup, counted, section, table, tag
 
 _ORIGINS = ("measured", "inherited", "modelled")
-_LENT_TO_ADA = " Where sm_89 has no kernels, its GPUs run those of sm_80."
 
 Cell = tuple[str, str]  # an operator and an architecture
 
@@ -29,11 +28,15 @@ def of_build(contents: Contents, entries: Sequence[Entry]) -> Markup:
         guests[described["format"]] |= set(described["serves"]) - {described["format"]}
     architectures = contents.description["architectures"]
     origins = contents.description.get("choices", {})  # which a pack of candidates lacks
-    return section(
-        "Coverage",
+    lead = (
         "A choice is measured if it was timed with this source and compiler, inherited if with "
         "others, and modelled if never. A format marked +2 lends its kernels to two more."
-        + _LENT_TO_ADA * ({"sm_80", "sm_89"} <= set(architectures)),
+    )
+    if {"sm_80", "sm_89"} <= set(architectures):
+        lead += " Where sm_89 has no kernels, its GPUs run those of sm_80."
+    return section(
+        "Coverage",
+        lead,
         tag("div.origins", (_origins(a, origins[a]) for a in architectures if a in origins)),
         _matrix(architectures, entries, built, guests),
     )
