@@ -1,5 +1,6 @@
 """`--scheduler`, on a real scheduler and workers. A launch takes 11 us, or 6 if it is FAST."""
 
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -9,10 +10,12 @@ import pytest
 from precast_build.build import build_pack
 from precast_build.catalog import load_catalog, render_catalog
 from precast_build.cli import main
+from precast_build.cluster import tuning as cluster_tuning
+from precast_build.pack import serialize
 from precast_build.tune.database import read_database
 from support import ROOT, tuning
 from support.cluster import Cluster, kill, wait_until
-from support.machine import HOPPER, PATIENCE, Gpu
+from support.machine import ADA, HOPPER, PATIENCE, Gpu
 from support.tuning import SCHEDULES, read_lines, record
 
 SHAPES = [(tuning.N, 128), (2 * tuning.N, 128)]  # too short a K to split
@@ -96,6 +99,38 @@ def test_without_dask_the_error_names_the_extra(monkeypatch, capsys):
     assert "its `cluster` extra" in capsys.readouterr().err
 
 
+def test_a_weight_without_candidates_is_no_part(tmp_path):
+    """It would have no file of results to merge."""
+    problems = [{"format": "a", "n": n, "k": 1, "candidates": [{}] * n} for n in (0, 1)]
+    pack = serialize([], {}, {"problems": problems, "routine_problems": []})
+    assert [part.name for part in cluster_tuning._parts(pack, "", tmp_path)] == ["a at N=1 K=1"]
+
+
+@pytest.mark.slow
+def test_a_scheduler_without_the_builder_is_named(fake_driver, catalog, tmp_path):
+    (hidden := tmp_path / "hidden").mkdir()
+    (hidden / "precast_build.py").touch()
+    with Cluster(tmp_path, fake_driver, hidden) as cluster:
+        assert cluster.client("tune", catalog, cache=tmp_path / "cold").wait(PATIENCE) == 1
+    assert f"the scheduler at {cluster.address} cannot import" in cluster.log("client")
+
+
+@pytest.mark.slow
+def test_broken_workers_are_named_without_a_traceback(cluster, catalog, tmp_path):
+    (hidden := tmp_path / "hidden").mkdir()
+    (hidden / "precast_build.py").touch()
+    broken = shutil.copytree(ROOT / "generator", tmp_path / "broken")
+    (broken / "tvm.py").write_text("raise RuntimeError('no library')")
+    cluster.worker("bare", generator=hidden)
+    cluster.worker("tvm", generator=broken)
+    cluster.wait_for("bare", "tvm")
+    run = cluster.client("build", catalog, "-o", tmp_path / "pack", cache=tmp_path / "cold")
+    assert run.wait(PATIENCE) == 1
+    log = cluster.log("client")
+    assert re.search("will not compile: .*ModuleNotFoundError", log)
+    assert log.endswith(": RuntimeError: no library\n") and "Traceback" not in log
+
+
 @pytest.mark.slow
 def test_a_cluster_builds_the_same_pack_and_other_versions_stay_out(cluster, catalog, tmp_path):
     operator = replace(CATALOG.operators[0], search="minimal")
@@ -113,7 +148,7 @@ def test_a_cluster_builds_the_same_pack_and_other_versions_stay_out(cluster, cat
     succeeds(cluster.client(*arguments, cache=tmp_path / "cold"), cluster)
     assert "will not compile: its precast-build is " in cluster.log("client")
     assert "will not compile: its nvcc is 99.0.0" in cluster.log("client")
-    assert [path.parent.name for path in tmp_path.glob("*/cache")] == ["same"]
+    assert not list(tmp_path.glob("*/cache"))  # the workers'
     assert (tmp_path / "pack").read_bytes() == build_pack(load_catalog(catalog), [])
     succeeds(cluster.client(*arguments, cache=tmp_path / "cold"), cluster)
     assert " after " not in cluster.log("client")  # all came back to the client's cache
@@ -131,6 +166,15 @@ def test_each_model_measures_everything_with_one_job_to_a_card(cluster, tune, tm
     assert "none of the catalog's architectures runs on T4" in cluster.log("client")
     used = ["cuLaunchKernelEx" in path.read_text() for path in tmp_path.glob("*.calls")]
     assert sorted(used) == [False, True, True]
+
+
+@pytest.mark.slow
+def test_a_gpu_of_two_architectures_measures_both(cluster, tune, catalog, tmp_path):
+    catalog.write_text(render_catalog(tuning.FOR_ADA))
+    cluster.worker("ada", gpus=[ADA])
+    cluster.wait_for("ada")
+    succeeds(tune(), cluster)
+    assert [r.architecture for r in read_database(tmp_path / "database")] == ["sm_80", "sm_89"]
 
 
 @pytest.mark.slow

@@ -28,10 +28,15 @@ def of_build(contents: Contents, entries: Sequence[Entry]) -> Markup:
         guests[described["format"]] |= set(described["serves"]) - {described["format"]}
     architectures = contents.description["architectures"]
     origins = contents.description.get("choices", {})  # which a pack of candidates lacks
+    lead = (
+        "A choice is measured if it was timed with this source and compiler, inherited if with "
+        "others, and modelled if never. A format marked +2 lends its kernels to two more."
+    )
+    if {"sm_80", "sm_89"} <= set(architectures):
+        lead += " Where sm_89 has no kernels, its GPUs run those of sm_80."
     return section(
         "Coverage",
-        "A choice is measured if it was timed with this source and compiler, inherited if with "
-        "others, and modelled if never. A format marked +2 lends its kernels to two more.",
+        lead,
         tag("div.origins", (_origins(a, origins[a]) for a in architectures if a in origins)),
         _matrix(architectures, entries, built, guests),
     )
