@@ -74,6 +74,7 @@ def test_an_eager_call_takes_less_time_than_a_float16_linear():
 
 
 def test_a_million_calls_take_no_memory():
+    """The driver counts every process's memory, so this needs the card to itself."""
     k, warm_up, count = 128, 20_000, 1_000_000
     ready, pool = precast.prepare(random_weight(64, k)), random_x(8 * (warm_up + count) + 300 * k)
 

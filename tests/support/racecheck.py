@@ -31,9 +31,18 @@ def disassemble(pack_bytes, kernel, architecture, folder):
         if f".text.{kernel}\0".encode() in image:
             (cubin := folder / "kernel.cubin").write_bytes(ELF + image)
             text = subprocess.check_output(["nvdisasm", "-c", cubin], text=True)
-            if re.search(rf"\.target\s+{architecture}\b", text):
+            if architecture_of(text) == architecture:
                 return {int(a, 16): i for a, i in re.findall(r"/\*([0-9a-f]+)\*/\s+(.*);", text)}
     raise LookupError(f"{kernel} for {architecture} is not in the pack")
+
+
+def architecture_of(disassembly):
+    """CUDA 12 names it among the header's flags, up to Hopper."""
+    if target := re.search(r"\.target\s+(sm_\w+)", disassembly):
+        return target[1]
+    (flags,) = re.findall(r'\.headerflags\s+@"(.*\bEF_CUDA_64BIT.*)"', disassembly)
+    capability = re.search(r"EF_CUDA_SM(\d+)", flags)[1]
+    return f"sm_{capability}" + "a" * ("EF_CUDA_ACCELERATORS" in flags)
 
 
 def is_ordered(code, *accesses):
