@@ -14,9 +14,9 @@ from records import Case, Outcome
 
 FORMAT = "int4_g128_bfloat16"
 SHAPES = [
-    *[(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)],  # Qwen2.5 7B
-    *[(8192, 5376), (5376, 4096), (43008, 5376), (5376, 21504)],  # Gemma-3 27B
-    *[(1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584)],  # Llama-3 70B, a shard of eight
+    *[(9216, 3072), (3072, 3072), (16384, 3072), (3072, 8192)],  # Phi-3 mini
+    *[(8192, 6144), (6144, 6144), (32768, 6144), (6144, 16384)],  # Mixtral 8x22B
+    *[(1024, 6144), (6144, 768), (4096, 6144), (6144, 2048)],  # the same, a shard of eight
 ]
 BATCHES = (1, 16, 64, 256, 1024)
 MOST_BLOCKS_WITH_SPLIT = 600  # several waves: beyond that a split only adds work
@@ -36,6 +36,8 @@ def measure() -> Iterator[Outcome]:
     pack, device = built_in_pack(), _driver.device(0)
     for n, k in SHAPES:
         kind = pack.kind(FORMAT, n, k)
+        if pack.lists(kind, 0):
+            raise ValueError(f"the wheel's catalog has {n} x {k}: choose another shape here")
         schedules = pack.family(kind, 0)["schedules"]
         with device.current():
             trial = Trial(pack, kind, device, max(BATCHES), cold=True)

@@ -25,3 +25,10 @@ def test_a_load_then_that_barrier_then_a_store_is_excused_too():
     accesses = ("Write", 0x30), ("Read", 0x0)
     assert racecheck.is_ordered(code, *accesses)
     assert not racecheck.is_ordered(code | {0x10: BARRIER, 0x20: "@P0 BRA past"}, *accesses)
+
+
+def test_the_architecture_is_read_from_either_compilers_code():
+    flags = '.headerflags @"EF_CUDA_64BIT_ADDRESS {}EF_CUDA_SM90 EF_CUDA_VIRTUAL_SM(EF_CUDA_SM90)"'
+    assert racecheck.architecture_of(flags.format("EF_CUDA_ACCELERATORS ")) == "sm_90a"
+    assert racecheck.architecture_of(flags.format("")) == "sm_90"
+    assert racecheck.architecture_of("\t.target\tsm_100\n") == "sm_100"
