@@ -15,7 +15,7 @@ from tvm import tirx
 from tvm.s_tir import dlight
 
 from precast_build.emit.launch import Argument, Launch
-from precast_build.emit.lowering import _HostReader
+from precast_build.emit.lowering import HostReader, build_source
 from precast_build.errors import BuildError
 from precast_build.kernels.templates.overlap import _AWAIT
 from precast_build.routines.variant import Module
@@ -43,7 +43,9 @@ def lower(
         symbol: _schedule(call.function, rules).with_attr("global_symbol", symbol)
         for symbol, call in zip(symbols, calls, strict=True)
     }
-    source, split = _build(tvm.IRModule(functions))
+    # Storage rewriting would let each thread update a row's sum in place, in shared memory.
+    config = {"tirx.disable_storage_rewrite": True}
+    source, split = build_source(tvm.IRModule(functions), _target(threads=1024), "s_tir", config)
     kernels, launches = [], []
     for symbol, call in zip(symbols, calls, strict=True):
         reader = _CallReader(split, symbol, call)
@@ -76,27 +78,6 @@ def _target(threads: int) -> Any:
     return tvm.target.Target({"kind": "cuda", "arch": "sm_80", **limits})
 
 
-def _build(module: Any) -> tuple[str, Any]:
-    """The source, and the module as it is while its host functions can still be read."""
-    split_modules: list[Any] = []
-
-    class KeepHostFunctions:
-        def run_before_pass(self, module: Any, info: Any) -> None:
-            if info.name.endswith("MakePackedAPI"):
-                split_modules.append(module)
-
-    instrument = tvm.ir.instrument.pass_instrument(KeepHostFunctions)()
-    # Common subexpression elimination would add kernel arguments of its own. Storage rewriting
-    # would let each thread update a row's sum in place, where that sum is in shared memory.
-    with tvm.transform.PassContext(
-        disabled_pass=["tirx.CommonSubexprElim"],
-        config={"tirx.disable_storage_rewrite": True},
-        instruments=[instrument],
-    ):
-        built = tirx.build(module, target=_target(threads=1024), pipeline="s_tir")
-    return built.imports[0].inspect_source(), split_modules[-1]
-
-
 def _adapt(source: str, kernel: str, block: Sequence[int]) -> str:
     """Cuts one kernel out of TVM's file, and fits it to the launcher."""
     start = source.rindex('extern "C"', 0, source.rindex(f" {kernel}("))
@@ -113,7 +94,7 @@ def _adapt(source: str, kernel: str, block: Sequence[int]) -> str:
     return text.replace("{\n", "{\n  await_previous_kernel();\n", 1)
 
 
-class _CallReader(_HostReader):
+class _CallReader(HostReader):
     """Reads the launches of one host function, in terms of the routine's operands and sizes."""
 
     def __init__(self, module: Any, symbol: str, call: Call) -> None:
