@@ -93,8 +93,12 @@ def _named_pack(name: str) -> Pack:
     if name == BUILT_IN:
         return built_in_pack()
     packs, refusals = installed_packs()
-    paths = (path for path in (*(pack.path for pack in packs), *refusals) if path)
-    return Pack(next((path for path in paths if path.stem == name), Path(name)))
+    paths = {path.stem: path for path in (*(pack.path for pack in packs), *refusals) if path}
+    if name not in paths and Path(name).name == Path(name).stem and not Path(name).exists():
+        raise InputError(
+            f"no pack is named {name!r}: use {', '.join([BUILT_IN, *paths])}, or a file's path"
+        )
+    return Pack(paths.get(name, Path(name)))
 
 
 def _known_format(packs: Sequence[Pack], name: str) -> str:

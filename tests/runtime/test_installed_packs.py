@@ -201,6 +201,7 @@ def test_check_takes_a_packs_name_and_passes_over_one_for_another_gpu(machine, s
     assert alone.stdout.splitlines()[:-1] == [f"{FORMAT.name}: {len(SCHEDULES)} kernels ok"]
     assert alone.returncode == 0
     assert "torn.pack is damaged" in machine.precast("check", "--pack", "torn").stderr
+    assert "use built-in, mine, torn, or" in machine.precast("check", "--pack", "min").stderr
     elsewhere = machine.precast("check", "--format", FORMAT.name, gpus=[AMPERE])
     assert "pack mine: nothing to check on this GPU" in elsewhere.stdout.splitlines()
 
