@@ -49,6 +49,9 @@ def test_an_encoder_layer_has_the_catalog_of_its_program(options, masks, tmp_pat
     assert (tmp_path / "ran.toml").read_text() == catalog_text(problems, ["sm_90a"])
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.12", reason="Dynamo cannot trace the fused layer with dynamic sizes"
+)
 def test_an_encoder_layer_at_any_size_in_inference_mode():
     layer = encoder()
     compiled = compile_anew(layer, dynamic=True)
