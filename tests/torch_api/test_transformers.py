@@ -274,6 +274,13 @@ def test_files_that_do_not_fit_the_model(compressed, tmp_path, change, config, m
         load(tmp_path)
 
 
+@pytest.mark.parametrize("path", ["a-gptq-model/", "my models/llama", "./llama", "a/b/c"])
+def test_a_missing_folder_is_not_taken_for_a_hub_name(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(precast.InputError, match="does not exist: pass a model's folder"):
+        from_pretrained(path)
+
+
 def test_bad_arguments(compressed, tmp_path):
     with pytest.raises(precast.InputError, match="quantised already"):
         load(tmp_path, "int8")

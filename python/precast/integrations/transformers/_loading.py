@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from precast.torch._conversion import patterns_of
 from precast.torch._linear import Options
 from precast.torch._preparing import resolve_device
 from precast.torch._state import from_numpy
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def from_pretrained(
@@ -93,7 +96,7 @@ def _usual_device() -> str:
 def _local(path: str | os.PathLike[str], revision: str | None, with_code: bool) -> Path:
     if (place := as_path(path)).exists():
         return place
-    if not isinstance(path, str) or path.startswith(("/", ".", "~")) or path.count("/") > 1:
+    if not isinstance(path, str) or not _HUB_NAME.fullmatch(path):
         raise InputError(f"{place} does not exist: pass a model's folder, or its name on the Hub")
     wanted = ["*.json", "*.safetensors", *["*.py"] * with_code]
     return Path(
