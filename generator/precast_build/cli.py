@@ -79,7 +79,8 @@ def _pack(arguments: argparse.Namespace) -> None:
 
 def _emit(arguments: argparse.Namespace) -> None:
     if arguments.list is not None:
-        _list_kernels(load_catalog(arguments.list), arguments.database)
+        path = arguments.catalog if arguments.list is True else arguments.list
+        _list_kernels(load_catalog(path), arguments.database)
     elif arguments.kernel.startswith(("cutlass_", "dlight_")):
         _emit_program(arguments.kernel, arguments.catalog)
     else:
@@ -247,9 +248,9 @@ def _parser() -> argparse.ArgumentParser:
         "--list",
         nargs="?",
         type=Path,
-        const=default_catalog,
+        const=True,
         metavar="CATALOG",
-        help="list kernels",
+        help="list the kernels of CATALOG, or else of --catalog",
     )
     emit.add_argument("--catalog", type=Path, default=default_catalog, help="of a routine's kernel")
     candidates = command(_candidates, "compile a pack of candidates for `precast measure`")

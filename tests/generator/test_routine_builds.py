@@ -180,6 +180,8 @@ def test_emit_shows_a_listed_program(tmp_path, capsys):
     assert main(["emit", "--list", str(catalog), f"--database={tmp_path}"]) == 0
     program = shipped(linear()).programs()[0]
     assert program.name in capsys.readouterr().out.split()
+    assert main(["emit", "--list", f"--catalog={catalog}", f"--database={tmp_path}"]) == 0
+    assert program.name in capsys.readouterr().out.split()
     assert main(["emit", program.name, f"--catalog={catalog}"]) == 0
     assert program.emit().source in capsys.readouterr().out
     assert main(["emit", "cutlass_unknown", f"--catalog={catalog}"]) == 1
