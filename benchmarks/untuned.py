@@ -15,8 +15,8 @@ from records import Case, Outcome
 FORMAT = "int4_g128_bfloat16"
 SHAPES = [
     *[(9216, 3072), (3072, 3072), (16384, 3072), (3072, 8192)],  # Phi-3 mini
+    *[(1152, 3072), (3072, 384), (2048, 3072), (3072, 1024)],  # the same, a shard of eight
     *[(8192, 6144), (6144, 6144), (32768, 6144), (6144, 16384)],  # Mixtral 8x22B
-    *[(1024, 6144), (6144, 768), (4096, 6144), (6144, 2048)],  # the same, a shard of eight
 ]
 BATCHES = (1, 16, 64, 256, 1024)
 MOST_BLOCKS_WITH_SPLIT = 600  # several waves: beyond that a split only adds work
