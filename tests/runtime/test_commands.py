@@ -138,7 +138,8 @@ def test_bench_prints_the_drivers_time_and_the_choice(machine, process):
         ("check", {"gpus": []}, "no GPU is visible"),
         ("check", {"gpus": [Gpu("T4", 75, 40, 65536)]}, "use a GPU of sm_80"),
         ("check --device 1", {}, "there is no device cuda:1"),
-        ("check --pack absent", {}, "cannot read the kernel pack absent"),
+        ("check --pack absent", {}, "no pack is named 'absent': use built-in"),
+        ("check --pack absent.pack", {}, "cannot read the kernel pack absent.pack"),
         ("bench --format int3", {}, "there is no format 'int3': use int4_"),
         ("check --format int3", {}, "there is no format 'int3': use int4_"),
         (
