@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -115,6 +116,7 @@ def _fake_driver(folder: Path) -> Path:
         headers = Path(*package.submodule_search_locations, "include")
         source = Path(__file__).parents[2] / "tests" / "support" / "fake_driver.cc"
         options = ["-std=c++17", "-shared", "-fPIC", f"-I{headers}", f"-Wl,-soname,{library.name}"]
+        options += shlex.split(os.environ["LDFLAGS"])  # conda's specs break on a path with spaces
         _run([os.environ["CXX"], *options, str(source), "-o", str(library)], folder)
     return library.parent
 
