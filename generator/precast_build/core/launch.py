@@ -21,8 +21,10 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class Argument:
+    """The value of a float is exactly the name of one of its operator's float scalars."""
+
     name: str
-    type: str  # int32, int64 (addresses too) or tensormap
+    type: str  # int32, int64 (addresses too), float32, float64 or tensormap
     value: str | TensorMap
 
 
@@ -32,8 +34,12 @@ class Launch:
     arguments: list[Argument]
     grid: list[str]
     cluster: list[str]
-    threads: int
-    shared_bytes: int
+    threads: int | list[str]  # a count along one axis, or an expression for each of three
+    shared_bytes: int | str
+
+    @property
+    def block(self) -> list[str]:
+        return [str(self.threads), "1", "1"] if isinstance(self.threads, int) else self.threads
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Launch:

@@ -18,6 +18,7 @@ from precast_build.operators.case import Case
 from precast_build.operators.variant import Variant
 from precast_build.spec.catalog_text import as_toml
 from precast_build.spec.expression import evaluate
+from precast_build.spec.signature import Signature
 from precast_build.targets.cuda.architectures import Architecture
 
 Failures = Mapping[Program, BuildError]  # the programs that one architecture cannot have
@@ -116,6 +117,14 @@ class Request(ABC):
     @abstractmethod
     def search(self, architecture: Architecture, failures: Failures) -> Search:
         """Its variants on one architecture."""
+
+    def signature(self) -> Signature:
+        """How it is called. Only the matmul, which has an entry of its own in C, lacks one."""
+        raise NotImplementedError
+
+    def checks(self) -> dict[str, Any]:
+        """JSON values that tell the runtime how to find a right result, if it cannot know."""
+        return {}
 
     @property
     def key(self) -> tuple[str, str]:

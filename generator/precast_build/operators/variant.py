@@ -26,6 +26,10 @@ class Variant:
     group: str = ""  # shared by variants that differ only in how they split K
     copy_cost: str = "0"  # postfix: the nanoseconds of laying the weight out for it
     is_optional: bool = True  # whether a build may go on without it
+    needs: str = ""  # `unfit` in words, such as `n % 8 == 0`, for a caller whom no variant fits
+    # Without a model of its time, `cost` only ranks it for the builder. A call then takes the
+    # variant that was chosen for the nearest case.
+    has_model: bool = True
 
     def source_hash(self, modules: Sequence[Module]) -> str:
         """A hash of all that decides its speed but the compiler, given its programs' modules."""

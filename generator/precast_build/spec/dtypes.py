@@ -16,6 +16,13 @@ DTYPE_CODES = {
     "int4": 8,
     "fp8_e8m0": 9,
 }
+# The types of operators' operands, under NumPy's names, with the bytes of an element.
+OPERAND_BYTES = {
+    **dict.fromkeys(("bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2"), 1),
+    **dict.fromkeys(("float16", "bfloat16", "int16", "uint16"), 2),
+    **dict.fromkeys(("float32", "int32", "uint32"), 4),
+    **dict.fromkeys(("float64", "int64", "uint64"), 8),
+}
 # The codes of the types that scales may have, under NumPy's names.
 SCALE_CODES = {
     "float16": DTYPE_CODES["float16"],

@@ -119,8 +119,8 @@ class Multiply(Program):
         shapes = {"Shape": self.tile.shape, "Warp": self.tile.warp, "Instruction": instruction}
         constants = {
             "kStages": self.tile.stages,
-            "kThreads": launch.threads,
-            "kSharedBytes": launch.shared_bytes,
+            "kThreads": int(launch.block[0]),
+            "kSharedBytes": int(launch.shared_bytes),
             "kPadding": STAGING_PADDING,
             "kAlignment": self.alignment,
             "kVector": self.vector,
