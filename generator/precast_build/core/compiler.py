@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from precast_build.core.cache import cache_folder, digest, read_entry, write_entry
-from precast_build.core.errors import BuildError
+from precast_build.core.errors import BuildError, UnsuitedError
 from precast_build.core.folders import code_digest
 from precast_build.core.program import Module, Program, Target
 from precast_build.core.workers import on_every_core, report
@@ -53,7 +53,7 @@ def emit_all(
         modules[program] = result
         if isinstance(result, Module):
             _store_module(program, result)
-        else:
+        elif not isinstance(result, UnsuitedError):
             _report_failure(program, result)
     return modules
 

@@ -7,6 +7,10 @@ class BuildError(PrecastError):
     """A mistake in the input or a failed build step. The message names the cause and the fix."""
 
 
+class UnsuitedError(BuildError):
+    """A schedule does not apply to its function. That is no fault, so it is not reported."""
+
+
 class SlowCodeError(BuildError):
     """The compiler made a kernel that would be right, but slower than it was written."""
 

@@ -1,0 +1,55 @@
+"""One way to run a user's TVM function, as plain data. TVM is imported only to emit it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from precast_build.core.errors import BuildError
+from precast_build.core.program import Module, Program
+from precast_build.operators.custom.tvm.definition import Definition
+
+Method = Literal[
+    "default",  # the first of the next four that suits the function
+    "fused",  # one kernel, with the rule Rows or Vectors
+    "loops",  # one kernel, which loads a row again for each pass, and so takes any width
+    "dlight",  # dlight's default rules, and as few kernels as they allow
+    "plain",  # a kernel for each stage, and a thread for each of its elements
+    "scheduled",  # as the user wrote it
+]
+
+
+@dataclass(frozen=True)
+class FunctionProgram(Program):
+    definition: Definition
+    method: Method
+    fixed: tuple[tuple[str, int], ...] = ()  # the sizes that are built in
+    threads: int = 0  # for each row, or without reductions for each block
+    vector: int = 1  # the most elements that one load or store takes
+    multiple: str | None = None  # a run-time size that `vector` divides
+    knobs: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def variant_name(self) -> str:
+        parts: list[str] = [] if self.knobs else [self.method]
+        parts += [f"{name}{value}" for name, value in (*self.knobs, *self.fixed)]
+        if self.threads:
+            parts.append(f"t{self.threads}")
+        if self.vector > 1:
+            parts.append(f"v{self.vector}{self.multiple or ''}")
+        return _identifier("_".join(parts))
+
+    @property
+    def name(self) -> str:
+        definition = self.definition
+        operator = _identifier(definition.signature.name)
+        return f"{operator}_{self.variant_name}_{definition.fingerprint}"
+
+    def emit(self) -> Module:
+        raise BuildError("TVM functions cannot be emitted yet")
+
+
+def _identifier(text: str) -> str:
+    """The text with only the characters of a C name. Signs and points stay distinct."""
+    return re.sub(r"\W", "_", text.replace("-", "m").replace(".", "p"), flags=re.ASCII)
