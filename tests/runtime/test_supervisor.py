@@ -1,5 +1,7 @@
 """The pipe between `precast check` or `precast measure` and its worker."""
 
+import os
+
 import pytest
 
 from precast import DriverError
@@ -9,7 +11,7 @@ from precast._bench.supervisor import supervise
 @pytest.fixture
 def run_worker(tmp_path, monkeypatch):
     """Runs a worker whose `main` has these statements. Gives whether it ended, and its results."""
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
     def run(*statements):
         lines = ["import os", "from precast._bench.supervisor import serve", "def main(channel):"]
@@ -34,3 +36,10 @@ def test_a_crash_is_blamed_on_the_announced_work(run_worker):
 def test_a_crash_after_a_result_is_blamed_on_no_kernel(run_worker):
     with pytest.raises(DriverError, match=r"outside any kernel \(it crashed with status 3\)"):
         run_worker("channel.announce({'m': 1})", "channel.report({'m': 1})", "os._exit(3)")
+
+
+def test_a_file_in_the_working_folder_is_not_imported(run_worker, tmp_path, monkeypatch):
+    (project := tmp_path / "project").mkdir()
+    (project / "numpy.py").write_text("raise SystemExit('the wrong module')")
+    monkeypatch.chdir(project)
+    assert run_worker("import numpy", "channel.report({'m': numpy.ndim(0)})") == (True, [{"m": 0}])

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import json
 import subprocess
-import sys
-import tempfile
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from precast_build.core.errors import BuildError
 from precast_build.spec.catalog_text import Problem, catalog_text, tables_of
-from precast_build.spec.processes import ending_with_this_process
+from precast_build.spec.processes import ending_with_this_process, module_command
 
 SUFFIX = ".pt2"
 
@@ -39,15 +37,12 @@ def catalog_for_program(
 
 
 def _run_precast(arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
-    # `python -m` imports from its folder first, and a model's folder may hold Python files.
-    with tempfile.TemporaryDirectory(prefix="precast-") as empty_folder:
-        return subprocess.run(
-            [sys.executable, "-m", "precast", *arguments],
-            cwd=empty_folder,
-            capture_output=True,
-            text=True,
-            preexec_fn=ending_with_this_process(),
-        )
+    return subprocess.run(
+        [*module_command("precast"), *arguments],
+        capture_output=True,
+        text=True,
+        preexec_fn=ending_with_this_process(),
+    )
 
 
 def _why_it_failed(path: Path, result: subprocess.CompletedProcess[str]) -> str:

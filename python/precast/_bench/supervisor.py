@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from precast._spec.errors import DriverError, PrecastError
-from precast._spec.processes import ending_with_this_process
+from precast._spec.processes import ending_with_this_process, module_command
 
 SETUP_SECONDS = 300  # for anything that was not announced, such as making a large weight
 
@@ -56,7 +56,7 @@ def supervise(
     receiver, sender = multiprocessing.Pipe(duplex=False)
     with sender:  # The pipe ends only when the worker's is the last copy of this end.
         worker = subprocess.Popen(
-            [sys.executable, "-m", module, str(sender.fileno()), *arguments],
+            [*module_command(module), str(sender.fileno()), *arguments],
             pass_fds=[sender.fileno()],
             preexec_fn=ending_with_this_process(),
         )

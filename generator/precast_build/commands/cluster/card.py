@@ -6,7 +6,6 @@ import fcntl
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,8 +16,9 @@ from precast_build.commands.cluster.crew import Seat
 from precast_build.commands.cluster.versions import UnfitWorkerError
 from precast_build.core.errors import BuildError
 from precast_build.packing.pack import with_description
+from precast_build.spec.processes import module_command
 
-_PRECAST = (sys.executable, "-m", "precast")
+_PRECAST = module_command("precast")
 _FORWARD_SECONDS = 0.1
 
 
