@@ -133,3 +133,13 @@ def test_a_mistake_names_the_key_and_the_fix(load, clean, written, message):
     with pytest.raises(BuildError) as raised:
         load(CLEAN.replace(clean, written))
     assert f"catalog.toml: operator{message}" in str(raised.value)
+
+
+def test_a_name_is_read_rendered_and_pooled(load):
+    named = CHAIN.replace('kind = "chain"', 'kind = "chain"\nname = "Softmax"')
+    assert render_catalog(load(CLEAN.replace(CHAIN, named))) == CLEAN.replace(CHAIN, named)
+    assert [request.name for request in load(CLEAN + named).requests] == [None, None, "Softmax"]
+    with pytest.raises(BuildError, match="have the names Softmax and other; give them the same"):
+        load(CLEAN + named + named.replace("Softmax", "other"))
+    with pytest.raises(BuildError, match=r'operator\[3\].name: "a b" cannot be a name'):
+        load(CLEAN + named.replace("Softmax", "a b"))

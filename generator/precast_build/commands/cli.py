@@ -34,7 +34,6 @@ from precast_build.spec.errors import PrecastError
 from precast_build.spec.files import write_atomically
 from precast_build.targets.cuda.architectures import ARCHITECTURES
 
-DEFAULT_TOP = 6
 _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".pt", ".pth")
 
 
@@ -279,7 +278,9 @@ def _parser() -> argparse.ArgumentParser:
     groups = unique(operator.group for operator in OPERATORS.values())
     for item in (candidates, tune):
         item.add_argument(
-            "--top", type=_positive, default=DEFAULT_TOP, help="candidates per problem and source"
+            "--top",
+            type=_positive,
+            help="candidates per problem and source; by default 6, or all of your own kernel's",
         )
         item.add_argument("--only", choices=groups, help="of the catalog")
     for item in (build, pack, candidates, emit, merge, tune, report):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import keyword
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from difflib import SequenceMatcher
@@ -11,6 +13,8 @@ from precast_build.core.errors import BuildError
 from precast_build.spec.catalog_text import as_toml
 
 LARGEST_SIZE = 2**31 - 256  # still a 32-bit integer when rounded up to a whole tile
+
+LONGEST_IDENTIFIER = 64
 
 _COMPARED_CHARACTERS = 64  # of an unknown name, since comparing long ones is slow
 
@@ -76,6 +80,19 @@ def read_size(value: object, key: str, least: int = 1, most: int = LARGEST_SIZE)
     with suppress(ValueError, OverflowError):  # only a finite number has a nearest size
         message += f"; did you mean {min(max(round(float(str(value))), least), most)}?"
     raise BuildError(message)
+
+
+def read_identifier(value: object, key: str) -> str:
+    """A name that Python and C both take. Its letter case counts."""
+    pattern = rf"[A-Za-z][A-Za-z0-9_]{{0,{LONGEST_IDENTIFIER - 1}}}"
+    if not isinstance(value, str) or not re.fullmatch(pattern, value):
+        raise BuildError(
+            f"{key}: {as_toml(value)} cannot be a name; start with a letter, and use up to "
+            f"{LONGEST_IDENTIFIER} ASCII letters, digits and underscores"
+        )
+    if keyword.iskeyword(value):
+        raise BuildError(f"{key}: {as_toml(value)} is a keyword of Python; choose another name")
+    return value
 
 
 def read_flag(value: object, key: str) -> bool:

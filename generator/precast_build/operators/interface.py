@@ -157,6 +157,8 @@ class Search(ABC):
     Nothing here emits or compiles. `held` is the programs that earlier cases have put in the pack.
     """
 
+    usual_top = 6  # how many candidates a case gets, unless `--top` says
+
     def __init__(self, request: Request, architecture: Architecture, failures: Failures) -> None:
         self.request, self.architecture, self.failures = request, architecture, failures
 
@@ -188,6 +190,10 @@ class Search(ABC):
 
     def general(self, case: Case, chosen: Sequence[Variant]) -> Sequence[Variant]:
         """The variants that ship beside those chosen for the case, so that other sizes work."""
+        return ()
+
+    def yardsticks(self) -> Sequence[Variant]:
+        """The variants whose results the others' are compared with. Every pack holds them."""
         return ()
 
     def helpers(self, is_shipped: bool) -> Sequence[Program]:

@@ -17,7 +17,7 @@ def build_pack(catalog: Catalog, database: Iterable[Record]) -> bytes:
     return description.shipped_pack(built, catalog)
 
 
-def build_candidates(catalog: Catalog, architecture: Architecture, top: int) -> bytes:
+def build_candidates(catalog: Catalog, architecture: Architecture, top: int | None) -> bytes:
     """Has only what a build has on this architecture, since a build ignores other records."""
     built = planner.build(catalog, planner.for_tuning(top), [architecture])
     return description.candidates_pack(built)

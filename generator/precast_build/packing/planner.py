@@ -88,12 +88,12 @@ def for_shipping(database: Iterable[Record]) -> Policy:
     return line_up
 
 
-def for_tuning(top: int) -> Policy:
+def for_tuning(top: int | None) -> Policy:
     """Each case gets the candidates that the model expects most of."""
 
     def line_up(search: Search) -> Lineup:
-        cases = search.request.cases
-        return _of_candidates(search, {case: search.candidates(case, top) for case in cases})
+        cases, most = search.request.cases, top or search.usual_top
+        return _of_candidates(search, {case: search.candidates(case, most) for case in cases})
 
     return line_up
 
@@ -148,6 +148,7 @@ def plan(
         for request in catalog.requests_for(architecture):
             lineup = policy(request.search(architecture, own_failures))
             if lineup.cases:
+                lineup.add(lineup.search.yardsticks())
                 lineups[architecture, request.key] = lineup
     for lineup in list(lineups.values()):
         for variant in lineup.sorted_variants():

@@ -51,7 +51,7 @@ class Part:
         return len(tried) >= self.size
 
 
-def tune(client: Any, catalog: Catalog, top: int, database: Path, folder: Path) -> None:
+def tune(client: Any, catalog: Catalog, top: int | None, database: Path, folder: Path) -> None:
     """The results in `folder` let an interrupted run resume."""
     crew = Crew(client, "measure", versions(compiles=False), card.find_cards)
     packs: dict[Part, Any] = {}

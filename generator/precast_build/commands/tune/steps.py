@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from precast_build.core.errors import BuildError
 from precast_build.packing.build import build_candidates
 from precast_build.packing.catalog import Catalog
 from precast_build.spec.files import write_atomically
-from precast_build.spec.processes import ending_with_this_process
+from precast_build.spec.processes import ending_with_this_process, module_command
 from precast_build.targets.cuda.architectures import ARCHITECTURES, Architecture
 
 
@@ -39,7 +38,7 @@ def merge(results: Sequence[Path], database: Path) -> None:
         print(f"{removed} stored winners and {withdrawn} shipped ones failed, and no longer count")
 
 
-def tune(catalog: Catalog, top: int, device: int, database: Path, folder: Path) -> None:
+def tune(catalog: Catalog, top: int | None, device: int, database: Path, folder: Path) -> None:
     """All three on this machine. The results in `folder` let an interrupted run resume."""
     candidates, results = folder / "candidates.pack", []
     for architecture in architectures_for(_gpu(device), catalog):
@@ -66,7 +65,7 @@ def merge_and_discard(results: Sequence[Path], database: Path) -> None:
 
 
 def _runtime(*arguments: str, capture: bool = False) -> str:
-    command = [sys.executable, "-m", "precast", *arguments]
+    command = [*module_command("precast"), *arguments]
     result = subprocess.run(
         command,
         stdout=subprocess.PIPE if capture else None,

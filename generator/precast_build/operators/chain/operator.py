@@ -16,6 +16,7 @@ from precast_build.operators.routines.catalog import (
     check_operands,
     read_case,
     read_keys,
+    read_name,
     read_options,
 )
 from precast_build.operators.routines.request import Routine, RoutineSearch, Source
@@ -55,6 +56,7 @@ class ChainOperator(RoutineOperator):
             ChainIdentity(self.name, dtype, tuple(inputs), tuple(steps)),
             read_list(table["cases"], f"{key}.cases", read_sizes),
             read_options(table, chain.symbols, key),
+            read_name(table, key),
         )
 
     def caption(self, record: Record) -> Caption:

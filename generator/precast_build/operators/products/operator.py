@@ -21,6 +21,7 @@ from precast_build.operators.routines.catalog import (
     check_operands,
     read_case,
     read_keys,
+    read_name,
     read_options,
 )
 from precast_build.spec.catalog_text import CASE_DEFAULTS, as_toml
@@ -40,6 +41,7 @@ class ProductOperator(RoutineOperator):
             ProductIdentity(self.name, table["dtype"], transposed),
             read_list(table["cases"], f"{key}.cases", self._read_case),
             read_options(table, SIZES[self.name], key),
+            read_name(table, key),
         )
 
     def _read_case(self, value: object, key: str) -> Case:

@@ -13,6 +13,7 @@ from precast_build.core.record import Record
 from precast_build.core.toml_values import (
     Vocabulary,
     read_flag,
+    read_identifier,
     read_list,
     read_size,
     read_table,
@@ -57,9 +58,16 @@ def read_keys(
         "cases": "`cases = [{ ... }]` with the sizes to tune for",
     }
     optional = [item.name for item in fields(Options) if item.name != "dynamic" or has_dynamic]
-    keys = Vocabulary("key", ("kind", *required, *optional))
+    keys = Vocabulary("key", ("kind", *required, *optional, "name"))
     table = read_table(written, f"{key}.", keys, required)
     return table | {"dtype": _DTYPES.read(table["dtype"], f"{key}.dtype")}
+
+
+def read_name(table: Mapping[str, object], key: str) -> str | None:
+    """The name by which an operator is called, if its table gives one."""
+    if "name" not in table:
+        return None
+    return read_identifier(table["name"], f"{key}.name")
 
 
 def read_options(table: Mapping[str, object], sizes: Iterable[str], key: str) -> Options:

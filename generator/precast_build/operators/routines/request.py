@@ -29,6 +29,7 @@ class Routine(Table, Request, Generic[_Identity]):
     identity: _Identity
     listed_cases: tuple[Case, ...]
     options: Options
+    name: str | None = None  # by which `precast.operator` also finds it
 
     @property
     def operator(self) -> str:
@@ -64,14 +65,27 @@ class Routine(Table, Request, Generic[_Identity]):
                     f"{', '.join(differing)}; give them the same options"
                 )
         cases = unique(case for routine in routines for case in routine.cases)
-        return replace(self, listed_cases=cases, options=options)
+        names = unique(routine.name for routine in routines if routine.name)
+        if len(names) > 1:
+            raise BuildError(
+                f"operator: two tables for {as_toml(self.identity.to_json())} have the names "
+                f"{' and '.join(names)}; give them the same"
+            )
+        return replace(self, listed_cases=cases, options=options, name=next(iter(names), None))
 
     def written(self) -> dict[str, Any]:
         """Leaves out the options that have their defaults."""
         usual = asdict(Options())
         options = {name: v for name, v in asdict(self.options).items() if v != usual[name]}
         cases = [self.written_case(case) for case in self.cases]
-        return {**self.identity.to_json(), **options, "cases": cases}
+        named = {"name": self.name} if self.name else {}
+        return {
+            "kind": self.operator,
+            **named,
+            **self.identity.to_json(),
+            **options,
+            "cases": cases,
+        }
 
     def written_case(self, case: Case) -> dict[str, Any]:
         """The entries of a case in the order in which a catalog shows them."""
