@@ -11,9 +11,9 @@ from precast_build.spec.quantization import (
     KV_CACHE,
     choose_settings,
     find_settings,
-    layout_of,
     method_of,
 )
+from precast_build.spec.quantization.methods import METHODS
 from precast_build.spec.quantization.patterns import Patterns
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
@@ -112,7 +112,7 @@ def test_the_keys_of_the_installed_writers_are_all_known(caplog):
     ],
 )
 def test_spellings_of_methods(settings, layout):
-    assert layout_of(chosen(settings)) == layout
+    assert type(method_of(chosen(settings))) is METHODS[layout]
 
 
 def test_mlx_is_refused_by_name():

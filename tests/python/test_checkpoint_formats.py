@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from precast import InputError, UnsupportedError, load_checkpoint
 from precast._arrays.safetensors import SafetensorsFile
+from precast._spec.quantization.methods import METHODS
+from precast.checkpoints._readers import READERS
 from support import GOLDEN
 from support.checkpoints import (
     LAYER,
@@ -24,6 +26,10 @@ from support.checkpoints import (
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 GPTQMODEL = {"meta": {"quantizer": ["gptqmodel:7.7.0"]}}
+
+
+def test_every_method_has_a_reader():
+    assert set(READERS) == set(METHODS.values())
 
 
 def assert_close(weight, values):

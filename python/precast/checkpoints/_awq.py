@@ -11,8 +11,6 @@ from precast.checkpoints._tensors import FLOATS, Layer
 
 
 class Awq(Reader[integers.Awq]):
-    method_type = integers.Awq
-
     def layer_names(self) -> set[str]:
         return self.tensors.layers_with(".qweight", ".qzeros")
 

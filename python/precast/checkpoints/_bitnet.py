@@ -20,8 +20,6 @@ _SMALLEST_STEP = 1e-5
 
 
 class BitNet(Reader[methods.BitNet]):
-    method_type = methods.BitNet
-
     def layer_names(self) -> set[str]:
         if self._is_online():
             matrices = self.tensors.layers_with_weight(FLOATS)

@@ -19,8 +19,6 @@ _STATES = tuple(f".weight.quant_state.bitsandbytes__{kind}" for kind in ("nf4", 
 
 
 class Bitsandbytes(Reader[methods.Bitsandbytes]):
-    method_type = methods.Bitsandbytes
-
     def layer_names(self) -> set[str]:
         return self.tensors.layers_with(*_STATES, ".weight.absmax", ".SCB")
 

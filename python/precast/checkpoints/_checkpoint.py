@@ -9,33 +9,13 @@ from numpy.typing import NDArray
 
 from precast._arrays.safetensors import as_path
 from precast._spec.errors import InputError, blaming, blaming_layer
-from precast._spec.quantization import KV_CACHE, Settings, find_settings, layout_of, own_form
+from precast._spec.quantization import KV_CACHE, Settings, find_settings, own_form
 from precast._weights import QuantizedWeight
 from precast.checkpoints._activation import Activation
-from precast.checkpoints._awq import Awq
-from precast.checkpoints._bitnet import BitNet
-from precast.checkpoints._bitsandbytes import Bitsandbytes
-from precast.checkpoints._compressed_tensors import CompressedTensors
-from precast.checkpoints._fp8 import Fp8
-from precast.checkpoints._gptq import Gptq
-from precast.checkpoints._modelopt import ModelOpt
-from precast.checkpoints._mxfp4 import Mxfp4
-from precast.checkpoints._own_form import OwnForm
 from precast.checkpoints._reader import Reader
+from precast.checkpoints._readers import reader_of
 from precast.checkpoints._tensors import Layer, Tensors
 from precast.checkpoints._unclaimed import refuse_quantized
-
-READERS: dict[str, type[Reader[Any]]] = {
-    "awq": Awq,
-    "bitnet": BitNet,
-    "bitsandbytes": Bitsandbytes,
-    "compressed-tensors": CompressedTensors,
-    "fp8": Fp8,
-    "gptq": Gptq,
-    "modelopt": ModelOpt,
-    "mxfp4": Mxfp4,
-    "precast": OwnForm,
-}
 
 
 class Checkpoint(Mapping[str, QuantizedWeight]):
@@ -77,7 +57,7 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
                     "for a model that is not quantised, use precast.quantize"
                 )
             settings = Settings({"quant_method": "mxfp4"})
-        return READERS[layout_of(settings)](settings, self._tensors)
+        return reader_of(settings, self._tensors)
 
     def __getitem__(self, name: str) -> QuantizedWeight:
         with self._reading(name) as layer:

@@ -28,8 +28,6 @@ _INPUT_SUFFIXES = (".input_scale", ".input_zero_point", ".input_global_scale")
 
 
 class CompressedTensors(Reader[compressed_tensors.CompressedTensors]):
-    method_type = compressed_tensors.CompressedTensors
-
     def layer_names(self) -> set[str]:
         unpacked = {name for name, _ in self.tensors.layers_with_weight(("I8", *FP8))}
         return unpacked | self.tensors.layers_with(".weight_packed", ".weight_scale")

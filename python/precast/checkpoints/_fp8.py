@@ -16,8 +16,6 @@ _PACKED = ("U8", "I8")
 
 
 class Fp8(Reader[floats.Fp8]):
-    method_type = floats.Fp8
-
     def layer_names(self) -> set[str]:
         tensors = self.tensors
         stacks = {name for name in tensors.layers_with(_STACKED_SCALE) if name in tensors}

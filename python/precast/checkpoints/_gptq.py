@@ -26,8 +26,6 @@ _OLD_3_BIT_STEPS = np.array([0x24924924, 0x92492492, 0x49249249], np.uint32)
 
 
 class Gptq(Reader[integers.Gptq]):
-    method_type = integers.Gptq
-
     def layer_names(self) -> set[str]:
         return self.tensors.layers_with(".qweight", ".qzeros")
 

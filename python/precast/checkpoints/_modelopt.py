@@ -13,8 +13,6 @@ _CALIBRATION = (".weight_quantizer._amax", ".input_quantizer._amax")  # the scal
 
 
 class ModelOpt(Reader[floats.ModelOpt]):
-    method_type = floats.ModelOpt
-
     def layer_names(self) -> set[str]:
         unscaled = {name for name, _ in self.tensors.layers_with_weight(("U8", *FP8))}
         return unscaled | self.tensors.layers_with(".weight_scale", _GLOBAL_SCALE, _STACKED_SCALE)

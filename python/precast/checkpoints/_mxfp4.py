@@ -11,8 +11,6 @@ _SUFFIXES = ("_blocks", ".blocks", "_scales", ".scales")
 
 
 class Mxfp4(Reader[methods.Mxfp4]):
-    method_type = methods.Mxfp4
-
     def layer_names(self) -> set[str]:
         return self.tensors.layers_with(*_SUFFIXES)
 

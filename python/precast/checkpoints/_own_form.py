@@ -9,8 +9,6 @@ from precast.checkpoints._tensors import Layer
 
 
 class OwnForm(Reader[own_form.OwnForm]):
-    method_type = own_form.OwnForm
-
     def layer_names(self) -> set[str]:
         return self.tensors.layers_with(f".{FORMAT}")
 

@@ -20,11 +20,8 @@ M = TypeVar("M", bound=Method)
 
 
 class Reader(ABC, Generic[M]):
-    method_type: type[M]
-
-    def __init__(self, settings: Settings, tensors: TensorSource) -> None:
-        self.settings, self.tensors = settings, tensors
-        self.method = self.method_type(settings)
+    def __init__(self, method: M, tensors: TensorSource) -> None:
+        self.method, self.settings, self.tensors = method, method.settings, tensors
         self.module_names: Mapping[str, str] = {}  # by layer, where a caller knows the model
 
     @abstractmethod

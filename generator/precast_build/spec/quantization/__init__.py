@@ -3,7 +3,7 @@
 from .finding import CONFIG, SIDE_FILES, choose_settings, find_settings
 from .keys import KV_CACHE
 from .method import Inputs, Method, Weights
-from .methods import layout_of, method_of
+from .methods import method_of
 from .values import Settings, read_json
 
 __all__ = [
@@ -16,7 +16,6 @@ __all__ = [
     "Weights",
     "choose_settings",
     "find_settings",
-    "layout_of",
     "method_of",
     "read_json",
 ]

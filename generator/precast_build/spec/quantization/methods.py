@@ -43,7 +43,7 @@ class Mxfp4(Method):
         return MXFP4
 
 
-_METHODS: dict[str, type[Method]] = {
+METHODS: dict[str, type[Method]] = {
     "awq": Awq,
     "bitnet": BitNet,
     "bitsandbytes": Bitsandbytes,
@@ -56,17 +56,13 @@ _METHODS: dict[str, type[Method]] = {
 }
 
 
-def layout_of(settings: Settings) -> str:
+def method_of(settings: Settings) -> Method:
     """The method whose tensors a checkpoint has. Only auto-round borrows another's."""
     if settings.method == "auto-round":
-        return "awq" if auto_round_layout(settings) == "gemm" else "gptq"
-    if settings.method not in _METHODS:
+        return Awq(settings) if auto_round_layout(settings) == "gemm" else Gptq(settings)
+    if settings.method not in METHODS:
         raise UnsupportedError(
             f"quant_method {settings.method!r} is not supported: "
-            f"use a checkpoint in one of auto-round, {', '.join(_METHODS)}"
+            f"use a checkpoint in one of auto-round, {', '.join(METHODS)}"
         )
-    return settings.method
-
-
-def method_of(settings: Settings) -> Method:
-    return _METHODS[layout_of(settings)](settings)
+    return METHODS[settings.method](settings)

@@ -16,7 +16,7 @@ from precast._spec.errors import InputError, UnsupportedError, blaming_layer
 from precast._spec.quantization import Settings, own_form
 from precast._spec.weight_types import INTEGER_BITS
 from precast.checkpoints._arrangements import Arrangement
-from precast.checkpoints._checkpoint import READERS
+from precast.checkpoints._readers import reader_of
 from precast.checkpoints._tensors import Layer, TensorSource
 from precast.integrations.vllm._fusing import Shard
 from precast.integrations.vllm._unpacking import portable_rows
@@ -99,7 +99,7 @@ class Index:
             if name != "__metadata__"
         }
         self.settings, self._headers = settings, _Headers(entries)
-        self._reader = READERS[settings.method](settings, self._headers)
+        self._reader = reader_of(settings, self._headers)
         self.quantised = self._reader.layer_names()
         self.unquantised = self._headers.layers_with(".weight") - self.quantised
         if not self.quantised:
