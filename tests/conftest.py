@@ -28,3 +28,12 @@ def no_driver(tmp_path):
     (folder := tmp_path / "no-driver").mkdir()
     (folder / "libcuda.so.1").touch()
     return folder
+
+
+@pytest.fixture
+def no_gradients():
+    import torch
+
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield

@@ -14,12 +14,7 @@ from support.compiling import compile_anew, conv_norm, error, left, taken
 
 nn, F = torch.nn, torch.nn.functional
 
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from support.gpu import families, outside, random_x, torch, type_name
+from support.gpu import bits_that_differ, families, outside, random_x, torch, type_name
 from support.layers import Layer, assert_all_zero
 
 SPLITS = (1, 2, 3, 8)
@@ -50,6 +50,6 @@ def test_tile_edges(format):
         frame = bias.new_full((m + 2 * MARGIN, n + 2 * MARGIN), torch.nan)
         y = layer.multiply(x, bias, out=frame[MARGIN:-MARGIN, MARGIN:-MARGIN])
         counts["wrong", run] = outside(y, *bounds)
-        counts["unrepeatable", run] = (layer.multiply(x, bias) != y).sum()
+        counts["unrepeatable", run] = bits_that_differ(layer.multiply(x, bias), y)
         counts["stray", run] = (~frame.isnan()).sum() - m * n
     assert_all_zero(counts)

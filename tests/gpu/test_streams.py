@@ -10,7 +10,16 @@ import pytest
 import precast
 from precast._spec.dtypes import DTYPE_CODES
 from support.epilogues import FUNCTIONS, keywords
-from support.gpu import assert_product, assert_same, on_gpu, random_weight, random_x, require, torch
+from support.gpu import (
+    assert_product,
+    assert_same,
+    bits_that_differ,
+    on_gpu,
+    random_weight,
+    random_x,
+    require,
+    torch,
+)
 from support.layers import Layer, one_format_for_each_narrow_activation
 
 pytestmark = pytest.mark.usefixtures("plain_format")
@@ -29,7 +38,7 @@ def test_the_first_call_can_be_captured(m, k, dependent):
     for seed in (1, 2, 3):
         x.copy_(random_x(m, k, seed=seed))
         graph.replay()
-        assert torch.equal(y, precast.matmul(x, ready))
+        assert not bits_that_differ(y, precast.matmul(x, ready))
     assert_product(y, x, weight)
 
 
@@ -81,7 +90,7 @@ def test_one_layer_on_many_threads_and_streams():
 
     def differences(x, y):
         with torch.cuda.stream(torch.cuda.Stream()):
-            return int(sum((precast.matmul(x, ready) != y).sum() for _ in range(100)))
+            return int(sum(bits_that_differ(precast.matmul(x, ready), y) for _ in range(100)))
 
     with ThreadPoolExecutor(len(inputs)) as pool:
         assert list(pool.map(differences, inputs, expected)) == [0] * len(inputs)
@@ -93,12 +102,7 @@ def test_results_repeat_bit_for_bit(n, k):
     for m in BATCHES:
         x = random_x(m, k)
         first = precast.matmul(x, ready)
-        assert int(sum((precast.matmul(x, ready) != first).sum() for _ in range(200))) == 0
-
-
-def bits_that_differ(y, expected):
-    """The number of such elements. Compared as floats, zeros of both signs would be equal."""
-    return (y.view(torch.int16) != expected.view(torch.int16)).sum()
+        assert int(sum(bits_that_differ(precast.matmul(x, ready), first) for _ in range(200))) == 0
 
 
 def assert_batch_invariant(layer):
@@ -166,7 +170,7 @@ def test_a_chain_of_dependent_launches(m):
             graph.replay()
             results.append(pair[0].clone())
     assert results[0].isfinite().all()
-    assert all(torch.equal(result, results[0]) for result in results)
+    assert not any(bits_that_differ(result, results[0]) for result in results)
 
 
 @pytest.mark.parametrize("m", BATCHES)
@@ -185,7 +189,7 @@ def test_a_dependent_launch_sees_weights_that_were_just_written(m):
             ready._site.plan.prepare(addresses, DTYPE_CODES["float32"], ready._address, stream)
             results.append(precast.matmul(x, ready))
     graph.replay()
-    assert all(torch.equal(y, expected[turn % 2]) for turn, y in enumerate(results))
+    assert not any(bits_that_differ(y, expected[turn % 2]) for turn, y in enumerate(results))
 
 
 FORK_AFTER_IMPORT = """

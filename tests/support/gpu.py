@@ -76,6 +76,11 @@ def type_name(tensor):
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def bits_that_differ(y, expected):
+    """Counts such 16-bit elements. Compared as floats, zeros of both signs would be equal."""
+    return (y.view(torch.int16) != expected.view(torch.int16)).sum()
+
+
 def outside(y, exact, slack):
     """How many outputs are wrong. The count stays on the GPU, since waiting for it is slow."""
     assert y.shape == exact.shape

@@ -58,10 +58,3 @@ def kernels(monkeypatch):
     stand_in = StandInKernels()
     monkeypatch.setattr(_routines, "find", stand_in.find)
     return stand_in
-
-
-@pytest.fixture
-def no_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield

@@ -25,11 +25,7 @@ UP, DOWN, NORM = nn.Linear(16, 16), nn.Linear(16, 16, bias=False), nn.LayerNorm(
 STEM, CONV = conv_norm(padding=1), conv_norm(8, 8, padding=1, bias=False)
 ROW = nn.Parameter(torch.randn(16))
 
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def calls_of(function, *inputs):
