@@ -39,9 +39,8 @@ HEIGHTS = {
     for part in line.split()
 }
 EXCEPTIONS = {
-    # `quantize_model` gives a transformers model a `save_pretrained`, which imports the writer
-    # when it is called.
-    ("torch._pretrained", "integrations.transformers._saving"),
+    # A transformers model's `save_pretrained` imports the writer if it has quantised layers.
+    ("torch._pretrained_methods", "integrations.transformers._saving"),
 }
 # The libraries that each part may import, besides NumPy, ml_dtypes and the standard library.
 LIBRARIES = {

@@ -10,6 +10,7 @@ from precast._weights.slicing import take_columns, take_rows
 from precast.checkpoints import _arrangements
 from precast.checkpoints._arrangements import Arrangement
 from precast.integrations.vllm._unpacking import portable_rows
+from precast.torch import Linear
 from precast.torch._blank import USUAL, quantize_with
 from precast.torch._device_weight import DeviceWeight
 from precast.torch._quantizing import quantize_on_device
@@ -46,6 +47,32 @@ def test_quantising_on_the_device(device, dtype, monkeypatch):
             found = quantize_on_device(w.to(device), dtype, group_size)
             assert found.codes.device.type == device
             assert_same_parts(found.on_host(), quantize_with(w, dtype, group_size)._parts)
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint3", "int8", "nvfp4", "float16"])
+def test_quantising_a_transposed_matrix_on_the_device(device, dtype):
+    w = awkward_floats(64, 40, torch.bfloat16).T
+    found = quantize_on_device(w.to(device), dtype, USUAL).on_host()
+    assert_same_parts(found, precast.quantize(w, dtype)._parts)
+
+
+@pytest.mark.parametrize("float_type", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_layer_is_quantised_where_it_lies(device, float_type, is_full, monkeypatch, caplog):
+    devices = []
+
+    def spy(w, *arguments):
+        devices.append(w.device.type)
+        if is_full:
+            raise torch.cuda.OutOfMemoryError
+        return quantize_on_device(w, *arguments)
+
+    monkeypatch.setattr("precast.torch._quantizing.quantize_on_device", spy)
+    linear = torch.nn.Linear(256, 48, device=device, dtype=float_type)
+    layer = Linear.from_linear(linear, "int4", device="cpu")
+    assert_same_parts(layer.weight._parts, precast.quantize(linear.weight, "int4")._parts)
+    assert devices == ([] if device == "cpu" else [device])
+    assert ("the GPU is full" in caplog.text) == (is_full and device != "cpu")
 
 
 def test_quantising_extremes_on_the_device(device):

@@ -37,6 +37,13 @@ def llama4():
     return transformers.Llama4ForCausalLM(config).half().eval()
 
 
+def gpt_neox_japanese():
+    config = transformers.GPTNeoXJapaneseConfig(
+        intermediate_multiple_size=1, bos_token_id=0, eos_token_id=1, **_SIZES
+    )
+    return transformers.GPTNeoXJapaneseForCausalLM(config).half().eval()
+
+
 def result_of(model):
     with torch.no_grad():
         return model(TOKENS)[0]

@@ -289,7 +289,7 @@ def test_load_checkpoint_reads_our_own_form(saved, case):
     ],
 )
 def test_a_model_that_would_not_come_back_is_refused(change, message, tmp_path):
-    model = quantize_model(model_of())
+    model = quantize_model(tiny_model("llama", num_hidden_layers=2))
     model.save_pretrained(tmp_path)
     before = content_of(tmp_path)
     change(model)

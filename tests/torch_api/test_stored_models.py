@@ -45,3 +45,21 @@ def test_after_from_pretrained(tmp_path, caplog):
     assert isinstance(model.model.layers[0].feed_forward.experts.down[0][0], Linear)
     assert_opens(model, "llama4")
     assert "feed_forward.experts as floats" in caplog.text
+
+
+@pytest.mark.parametrize("route", ["from_pretrained", "quantize_model", "meta"])
+def test_a_bias_that_was_stored_twice_is_added_once(route, tmp_path, caplog):
+    state = load_file(STORED / "torch" / "doubled_bias.safetensors")
+    extra = "gpt_neox_japanese.layers.0.attention.dense.bias"
+    if route == "from_pretrained":
+        stored_models.gpt_neox_japanese().save_pretrained(tmp_path)
+        model = from_pretrained(tmp_path, "int4", 32, device="cpu")
+    else:
+        with torch.device("meta" if route == "meta" else "cpu"):
+            model = quantize_model(stored_models.gpt_neox_japanese(), "int4", 32)
+    model.load_state_dict(state, assign=route == "meta")
+    assert "attention.dense twice" in caplog.text
+    once = {key: tensor for key, tensor in state.items() if key != extra}
+    torch.testing.assert_close(model.state_dict(), once, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match=f'Unexpected key.*"{extra}"'):
+        model.load_state_dict(state | {extra: state[extra] + 1})

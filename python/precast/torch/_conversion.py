@@ -13,13 +13,13 @@ from precast._spec.errors import InputError, blaming_layer
 from precast.torch._blank import USUAL
 from precast.torch._float_layers import check_replaceable, hand_over_handles, is_plain_linear
 from precast.torch._linear import Linear
-from precast.torch._migration import accept_stored_codes, accept_stored_floats
+from precast.torch._migration import accept_stored_biases, accept_stored_codes, accept_stored_floats
 from precast.torch._name_patterns import NamePatterns
 from precast.torch._pretrained import (
     compute_buffers_on_loading,
-    enable_saving,
     folder_of,
     kept_in_float32,
+    note_original,
     pretrained_models,
 )
 
@@ -74,8 +74,9 @@ def quantize_model(
     for name in wide:
         sizes = {} if group_size is USUAL else {"group_size": group_size}
         accept_stored_codes(model, name, {"dtype": dtype, **sizes, **options})
+    accept_stored_biases(model)
     _disable_fused_encoders(model)
-    enable_saving(model, original=folder_of(model))
+    note_original(model, folder_of(model))
     return model if device is None else model.to(device)
 
 

@@ -18,7 +18,7 @@ from precast._spec.errors import InputError, PrecastError
 from precast._weights import QuantizedWeight
 from precast._weights.state import FORMAT, NAMES, REQUIRED
 from precast.torch._binding import parts_of
-from precast.torch._blank import USUAL, blank_weight, quantize_with
+from precast.torch._blank import USUAL, blank_weight
 from precast.torch._float_layers import (
     check_replaceable,
     copy_hooks,
@@ -28,6 +28,8 @@ from precast.torch._float_layers import (
 from precast.torch._layout import parse_layout
 from precast.torch._operators import HALVES, _is_compiling, _operator, matmul
 from precast.torch._preparing import prepare, reload, resolve_device
+from precast.torch._pretrained_methods import adapt_transformers
+from precast.torch._quantizing import quantize_tensor
 from precast.torch._stand_in import StandIn, is_inside_forward, untraced
 from precast.torch._state import from_numpy, from_state, to_state
 
@@ -118,7 +120,7 @@ class Linear(nn.Module):  # type: ignore[misc]
             place = bias is not None, device or "meta", values.dtype
             layer = cls(k, n, *place, weight_dtype=dtype, group_size=group_size, **options)
         else:
-            weight = quantize_with(values, dtype, group_size)
+            weight = quantize_tensor(values, dtype, group_size)
             device = values.device if device is None else device
             layer = cls.from_weight(weight, bias, device, values.dtype, **options)
         layer._replaces_transposed = is_transposed(linear)
@@ -218,6 +220,7 @@ class Linear(nn.Module):  # type: ignore[misc]
         self.out_features, self.in_features = weight.shape
 
     def _adopt(self, weight: QuantizedWeight, device: Any, dtype: torch.dtype) -> None:
+        adapt_transformers()  # here, since every layer comes this way, an unpickled one too
         options = self._options.resolved(weight, dtype)
         prepared, self.layout = prepare(weight, device, **asdict(options))
         self.register_buffer("prepared", prepared, persistent=False)

@@ -33,6 +33,28 @@ def accept_stored_codes(model: nn.Module, name: str, arguments: dict[str, Any]) 
     _add_hook(model, name, _ToCodes(name.rpartition(".")[2], arguments))
 
 
+def accept_stored_biases(model: nn.Module) -> None:
+    """For layers with a bias beside them, as "dense_bias", which 0.1.0 also gave to the layer."""
+    for name, layer in model.named_modules():
+        parent, _, child = name.rpartition(".")
+        if isinstance(layer, Linear) and f"{child}_bias" in model.get_submodule(parent)._parameters:
+            _add_hook(model, name, _WithOneBias(child))
+
+
+@dataclass
+class _WithOneBias:
+    child: str
+
+    def __call__(self, parent: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        name = prefix + self.child
+        inside, beside = state.get(f"{name}.bias"), state.get(f"{name}_bias")
+        if inside is None or beside is None or parent.get_submodule(self.child).bias is not None:
+            return
+        if inside.is_meta or torch.equal(inside, beside):
+            log.warning("The state dict holds the bias of %s twice, and it is added once", name)
+            del state[f"{name}.bias"]  # from torch's own copy of the caller's dict
+
+
 @dataclass
 class _ToFloats:
     child: str

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from precast.torch._linear import Linear
+from precast.torch._pretrained_methods import pretrained_class
 
 
 def pretrained_models(model: nn.Module) -> dict[str, Any]:
     """The transformers models among a model's modules by name, the outer ones first."""
-    # Whoever holds such a model has imported its base class already.
-    modeling = sys.modules.get("transformers.modeling_utils")
-    if modeling is None:
+    base = pretrained_class()
+    if base is None:  # whoever holds such a model has imported it
         return {}
-    modules = model.named_modules()
-    return {name: inner for name, inner in modules if isinstance(inner, modeling.PreTrainedModel)}
+    return {name: inner for name, inner in model.named_modules() if isinstance(inner, base)}
 
 
 def kept_in_float32(model: Any) -> tuple[str, ...]:
@@ -32,21 +28,19 @@ def kept_in_float32(model: Any) -> tuple[str, ...]:
     return tuple(patterns)
 
 
-def enable_saving(model: nn.Module, original: Path | None) -> None:
-    """Gives the transformers models in `model` a `save_pretrained` that knows quantised layers.
-
-    `original` is the folder that the model came from, if saving over it would lose something.
-    """
+def note_original(model: nn.Module, original: Path | None) -> None:
+    """`original` is the folder that the model came from, if saving over it would lose something."""
     for pretrained in pretrained_models(model).values():
-        if any(isinstance(module, Linear) for module in pretrained.modules()):
-            pretrained.save_pretrained = partial(save_pretrained, pretrained, original)
+        pretrained._precast_original = original
 
 
-def save_pretrained(model: Any, original: Path | None, *arguments: Any, **options: Any) -> None:
-    """Pickled models name this function. Only a call to it needs transformers 5."""
-    from precast.integrations.transformers._saving import save_pretrained
-
-    save_pretrained(model, original, *arguments, **options)
+def originals_of(model: nn.Module) -> list[Path]:
+    """The folders whose models this one, or a part of it, was made from and cannot restore."""
+    folders = [
+        getattr(pretrained, "_precast_original", folder_of(pretrained))
+        for pretrained in pretrained_models(model).values()
+    ]
+    return [folder for folder in folders if folder is not None and folder.is_dir()]
 
 
 def folder_of(model: nn.Module) -> Path | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from typing import Any
 
@@ -12,13 +13,27 @@ from torch.nn import functional
 
 from precast._arrays.host import to_numpy
 from precast._spec.weight_types import WeightType
+from precast._weights import QuantizedWeight
 from precast._weights.formats import field_values, packed_bytes
 from precast._weights.quantize import nvfp4_global_scale, sorted_levels
 from precast.torch._blank import blank_weight, quantize_with
 from precast.torch._device_weight import DeviceWeight
 
+log = logging.getLogger("precast")
+
 _CHUNK_ELEMENTS = 2**24  # whose temporaries take about 600 MB
+_FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 _LARGEST_ORDINARY = 2.0**100  # below this, no level can overflow float32
+
+
+def quantize_tensor(w: Tensor, dtype: str, group_size: int | None) -> QuantizedWeight:
+    """`precast.quantize` of a matrix, which a GPU works out if the matrix lies there."""
+    if w.is_cuda and w.numel() and w.dtype in _FLOAT_TYPES:
+        try:
+            return QuantizedWeight._of(quantize_on_device(w.detach(), dtype, group_size).on_host())
+        except torch.cuda.OutOfMemoryError:  # as when the float model all but fills the GPU
+            log.warning("Quantising a weight %s on the host, since the GPU is full", list(w.shape))
+    return quantize_with(w, dtype, group_size)
 
 
 def quantize_on_device(w: Tensor, dtype: str, group_size: int | None) -> DeviceWeight:
@@ -34,7 +49,8 @@ def quantize_on_device(w: Tensor, dtype: str, group_size: int | None) -> DeviceW
     groups, width = blank.scales.shape[1], min(blank.group_size or k, k)
     packed, scales, zeros = [], [], []
     for rows in w.split(max(_CHUNK_ELEMENTS // k, 1)):
-        values = functional.pad(rows.float(), (0, groups * width - k)).view(-1, groups, width)
+        padded = functional.pad(rows.contiguous().float(), (0, groups * width - k))
+        values = padded.view(-1, groups, width)
         if code_type.is_integer:
             fields, chunk_scales, chunk_zeros = _round_to_integers(values, code_type)
             zeros.append(chunk_zeros)

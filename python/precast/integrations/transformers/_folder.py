@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -33,11 +33,11 @@ def write_model(
     *,
     stem: str,
     max_shard_size: int | str,
-    original: Path | None,
+    originals: Iterable[Path],
 ) -> None:
     """Replaces the model in a folder, and leaves its other files, such as a tokenizer's.
 
-    `original` is a folder whose model must not be replaced.
+    `originals` are folders whose models must not be replaced.
     """
     try:
         split = split_state_dict_into_shards_factory(
@@ -59,7 +59,7 @@ def write_model(
         if split.is_sharded or set(folder.glob(f"*{SUFFIX}")).difference(earlier):
             index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
             small_files[stem + INDEX_SUFFIX] = json.dumps(index, indent=2).encode()
-        if original is not None and original.is_dir():
+        for original in originals:
             _check_spared(earlier, original)
         # No file takes its place until all are written.
         with ExitStack() as stack:

@@ -26,10 +26,10 @@ from precast.integrations.transformers._sources import Source
 from precast.torch._blank import USUAL
 from precast.torch._conversion import USUAL_SKIP, checked_patterns
 from precast.torch._linear import Options
-from precast.torch._migration import accept_stored_floats
+from precast.torch._migration import accept_stored_biases, accept_stored_floats
 from precast.torch._name_patterns import NamePatterns
 from precast.torch._preparing import resolve_device
-from precast.torch._pretrained import enable_saving
+from precast.torch._pretrained import note_original
 
 
 def from_pretrained(
@@ -89,6 +89,7 @@ def from_pretrained(
     for name in plan.experts:
         if is_llama4(experts := outline.get_submodule(name)):
             accept_stored_floats(model, name, experts)
+    accept_stored_biases(model)
     model.name_or_path = model.config.name_or_path = os.fsdecode(path)
     if generation_config is not None:
         model.generation_config = generation_config
@@ -100,7 +101,7 @@ def from_pretrained(
     )
     holds_everything = source.is_quantized and not (plan.unused or has_other_types)
     is_downloaded = place != as_path(path)
-    enable_saving(model, original=None if holds_everything and not is_downloaded else folder)
+    note_original(model, None if holds_everything and not is_downloaded else folder)
     return model.to(device).eval()
 
 

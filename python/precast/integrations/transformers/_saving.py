@@ -21,6 +21,7 @@ from precast.integrations.transformers._folder import USUAL_STEM, write_model
 from precast.integrations.transformers._own_form import to_own_form
 from precast.integrations.transformers._restorable import check_restorable
 from precast.integrations.transformers._stored import take_apart
+from precast.torch._pretrained import originals_of
 
 log = logging.getLogger("precast")
 
@@ -38,7 +39,6 @@ _USUAL_ARGUMENTS = {
 
 def save_pretrained(
     model: Any,
-    original: Path | None,
     save_directory: str | os.PathLike[str],
     is_main_process: bool = True,
     *,
@@ -72,7 +72,12 @@ def save_pretrained(
     outline.config.quantization_config = settings
     small_files = _small_files(model, outline.config)
     write_model(
-        folder, small_files, tensors, stem=stem, max_shard_size=max_shard_size, original=original
+        folder,
+        small_files,
+        tensors,
+        stem=stem,
+        max_shard_size=max_shard_size,
+        originals=originals_of(model),
     )
 
 
