@@ -151,7 +151,9 @@ SIZE = "expected an integer from 1 to 2147483392, not"
 def test_a_mistake_names_the_file_the_key_and_the_fix(load, tmp_path, clean, written, message):
     with pytest.raises(BuildError) as raised:
         load(CLEAN.replace(clean, written))
-    assert str(raised.value).startswith(f"{tmp_path / 'catalog.toml'}: {message}")
+    place, _, text = str(raised.value).partition(": ")
+    assert place.partition(":")[0] == str(tmp_path / "catalog.toml")
+    assert text.startswith(message)
 
 
 def test_unreadable_files(load, tmp_path):

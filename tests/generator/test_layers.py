@@ -13,6 +13,7 @@ import pytest
 from precast_build.core import folders
 from precast_build.core.folders import PACKAGE
 from precast_build.packing.operator_table import OPERATORS
+from support import own_kernels
 
 LAYERS = ("spec", "core", "targets", "operators", "packing", "commands")  # from the bottom
 SHARED_BY_OPERATORS = {"operators", "operators/matmul", "operators/routines"}
@@ -21,6 +22,7 @@ FOLDERS = sorted(
         folders.folder_of(".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts))
         for path in PACKAGE.glob("*/**/*.py")
     }
+    - {"starter"}  # which is copied, and never imported
 )
 
 # Emits one program of each class, and prints the files that were imported or read for it.
@@ -51,6 +53,7 @@ TABLES = {
     },
     "products": {"dtype": "float32", "cases": {"m": 8, "n": 64, "k": 512}},
     "chain": {"dtype": "fp16", "inputs": ["float16[a]"], "steps": ["neg v0"], "cases": {"a": 8}},
+    "custom": own_kernels.EXAMPLE_TABLES["greedy_token"],
 }
 
 
@@ -99,7 +102,9 @@ def test_every_operators_folder_is_watched_below():
 def test_a_key_covers_every_file_that_emitting_reads(name):
     arguments = [f"precast_build.operators.{name}.operator", json.dumps(TABLES[name])]
     environment = os.environ | {"PYTHONPATH": str(PACKAGE.parent)}
-    output = subprocess.check_output([sys.executable, "-c", WATCHING, *arguments], env=environment)
+    output = subprocess.check_output(
+        [sys.executable, "-c", WATCHING, *arguments], env=environment, cwd=own_kernels.EXAMPLES
+    )
     modules, files = json.loads(output)
     used = {
         path
@@ -117,10 +122,10 @@ def test_a_key_covers_every_file_that_emitting_reads(name):
     [
         ("operators/chain/new.py", {"chain"}),
         ("operators/products/cutlass/add.cuh", {"products"}),
-        ("operators/routines/stages.py", {"products", "chain"}),
+        ("operators/routines/stages.py", {"products", "chain", "custom"}),
         ("operators/matmul/templates/decoder.py", {"matmul", "products"}),
-        ("targets/cuda/functions.cuh", {"matmul", "products", "chain"}),
-        ("spec/expression.py", {"matmul", "products", "chain"}),
+        ("targets/cuda/functions.cuh", {"matmul", "products", "chain", "custom"}),
+        ("spec/expression.py", {"matmul", "products", "chain", "custom"}),
         ("packing/planner.py", set()),
     ],
 )

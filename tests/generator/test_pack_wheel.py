@@ -19,6 +19,7 @@ from precast_build.core.database import DEFAULT_DATABASE, read_database, update_
 from precast_build.packing import pack_wheel
 from precast_build.packing.catalog import render_catalog
 from precast_build.packing.pack import serialize
+from precast_build.packing.wheel_facts import WheelFacts
 from precast_build.spec.pack_index import read_description
 from support import ROOT, tuning
 from support.tuning import line, record
@@ -43,6 +44,10 @@ def contents(wheel):
 def only_wheel(folder):
     (wheel,) = Path(folder).iterdir()
     return wheel
+
+
+def write_wheel(pack, name, version, folder):
+    return pack_wheel.write_wheel(pack, name, WheelFacts(version=version), folder)
 
 
 def made_up(*sources):
@@ -77,7 +82,7 @@ def test_the_wheel_repeats_and_holds_only_data(folder, monkeypatch):
 
 @pytest.mark.parametrize(("source", "more"), [("cutlass", ["LICENSE.cutlass.txt"]), ("dlight", [])])
 def test_kernels_bring_their_licences(folder, source, more):
-    files = contents(pack_wheel.write_wheel(made_up("template", source), "a", "1", folder))
+    files = contents(write_wheel(made_up("template", source), "a", "1", folder))
     info = "precast_pack_a-1.dist-info"
     names = email.message_from_bytes(files[f"{info}/METADATA"]).get_all("License-File")
     assert names == NOTICES + more
@@ -88,8 +93,8 @@ def test_kernels_bring_their_licences(folder, source, more):
 
 def test_other_kernels_get_another_version_and_replace_the_earlier_wheel(folder):
     dist = folder / "dist"
-    kept = [pack_wheel.write_wheel(made_up(), *name, dist) for name in (("a", "1"), ("a_b", None))]
-    old, new = (pack_wheel.write_wheel(made_up(s), "a", None, dist) for s in ("dlight", "template"))
+    kept = [write_wheel(made_up(), *name, dist) for name in (("a", "1"), ("a_b", None))]
+    old, new = (write_wheel(made_up(s), "a", None, dist) for s in ("dlight", "template"))
     assert old != new
     assert set(dist.iterdir()) == {*kept, new}
 
@@ -155,3 +160,26 @@ def test_an_installed_builder_keeps_records_out_of_its_own_folder(folder):
     own, shipped = folder / "data" / "precast-build" / "tuning", read_database(DEFAULT_DATABASE)
     assert (read_database(own), read_database(package / "tuning")) == ([record()], shipped)
     assert set(own_records.read_records(own)) == {record(), *shipped}
+
+
+@pytest.mark.parametrize(
+    ("options", "file", "name", "pack_file"),
+    [
+        ([], "acme_kernels-2.1", "Acme.Kernels", "acme_kernels"),
+        (["--distribution", "a-b", "--version", "3"], "a_b-3", "a-b", "a_b"),
+        (["--name", "small"], "precast_pack_small-2.1", "precast-pack-small", "small"),
+    ],
+)
+def test_a_wheel_may_have_its_own_name(options, file, name, pack_file):
+    table = '[wheel]\nname = "Acme.Kernels"\nversion = "2.1"\nsummary = "Ours"\nlicense = "MIT"\n'
+    Path("mine.toml").write_text(Path("mine.toml").read_text() + table)
+    assert main(["pack", "mine.toml", "-o", "dist", *options]) == 0
+    assert only_wheel("dist").name == f"{file}-py3-none-any.whl"
+    files = contents(only_wheel("dist"))
+    assert f"precast_packs/{pack_file}.pack" in files
+    metadata = email.message_from_bytes(files[f"{file}.dist-info/METADATA"])
+    assert [metadata[key] for key in ("Name", "Summary", "License-Expression")] == [
+        name,
+        "Ours",
+        "MIT",
+    ]

@@ -15,6 +15,7 @@ from precast_build.operators.matmul.catalog import MatmulTable
 from precast_build.packing import pack_wheel
 from precast_build.packing.catalog import DEFAULT_CATALOG, Catalog, load_catalog
 from precast_build.packing.pack import serialize
+from precast_build.packing.wheel_facts import WheelFacts
 from precast_build.targets.cuda import toolchain
 from releasing import smoke
 from support import ROOT, tuning
@@ -89,7 +90,9 @@ def test_a_wrong_option_is_refused_at_once(arguments, message):
 
 def test_a_leftover_egg_info_does_not_pass_for_the_wheel(tmp_path, monkeypatch):
     pack = serialize({"routines": []}, rows=[])
-    wheel = pack_wheel.write_wheel(pack, "a", "1", tmp_path)
+    wheel = pack_wheel.write_wheel(
+        pack, "a", WheelFacts(version="1", license="Apache-2.0"), tmp_path
+    )
     (tmp_path / "precast_pack_a.egg-info").mkdir()
     (tmp_path / "precast_pack_a.egg-info" / "PKG-INFO").write_text(
         "Name: precast-pack-a\nVersion: 1\n"

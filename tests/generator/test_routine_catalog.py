@@ -1,5 +1,7 @@
 """Routines in a catalog."""
 
+import re
+
 import pytest
 
 from precast_build.core.errors import BuildError
@@ -132,7 +134,7 @@ def test_a_mistake_names_the_key_and_the_fix(load, clean, written, message):
     assert clean in CLEAN
     with pytest.raises(BuildError) as raised:
         load(CLEAN.replace(clean, written))
-    assert f"catalog.toml: operator{message}" in str(raised.value)
+    assert re.search(rf"catalog.toml:\d+: operator{re.escape(message)}", str(raised.value))
 
 
 def test_a_name_is_read_rendered_and_pooled(load):

@@ -56,7 +56,7 @@ OVERSIZED = {
 @pytest.mark.parametrize("message", OVERSIZED)
 def test_an_oversized_catalog_is_refused_at_once(folder, message):
     start = time.process_time()
-    with pytest.raises(BuildError, match=f"catalog.toml: .*({message})"):
+    with pytest.raises(BuildError, match=rf"catalog.toml(:\d+)?: .*({message})"):
         load(folder, HEAD + OVERSIZED[message])
     assert time.process_time() - start < 2
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from precast_build import __version__
-from precast_build.commands import emitting, exported, formats_page
+from precast_build.commands import emitting, exported, formats_page, new_project
 from precast_build.commands.cluster import tuning as cluster_tuning
 from precast_build.commands.cluster.connection import connect
 from precast_build.commands.models import DEFAULT_ARCHITECTURES, catalog_for_model
@@ -30,6 +30,7 @@ from precast_build.packing.catalog import DEFAULT_CATALOG, Catalog, load_catalog
 from precast_build.packing.notices import write_notices
 from precast_build.packing.operator_table import OPERATORS
 from precast_build.packing.pack_origins import Origin, write_own_wheel
+from precast_build.packing.wheel_facts import WheelFacts, read_distribution, read_version
 from precast_build.spec.errors import PrecastError
 from precast_build.spec.files import write_atomically
 from precast_build.targets.cuda.architectures import ARCHITECTURES
@@ -89,6 +90,10 @@ def _catalog(arguments: argparse.Namespace) -> None:
     write_atomically(arguments.output, render_catalog(catalog).encode())
 
 
+def _new(arguments: argparse.Namespace) -> None:
+    print(new_project.write_project(arguments.folder))
+
+
 def _formats(arguments: argparse.Namespace) -> None:
     print(formats_page.support_table(), formats_page.weights_table(), sep="\n\n")
 
@@ -98,6 +103,7 @@ def _build(arguments: argparse.Namespace) -> None:
     if arguments.notices:
         check_output_folder(arguments.notices, "--notices")
     catalog = _narrowed(load_catalog(arguments.catalog), arguments)
+    check_output_file(arguments.output, catalog.files)
     records = own_records.read_records(arguments.database)
     if not records and not arguments.database.is_dir():  # `tune` may be about to create it
         notice = f"there is no database at {arguments.database}, so every choice is modelled"
@@ -108,15 +114,30 @@ def _build(arguments: argparse.Namespace) -> None:
         write_notices(pack, arguments.notices)
 
 
+def _wheel_facts(catalog: Catalog, arguments: argparse.Namespace) -> WheelFacts:
+    """The catalog's [wheel], with the command line's name and version in the place of its own."""
+    facts = catalog.wheel
+    if arguments.name:
+        facts = replace(facts, name=None)
+    if arguments.distribution is not None:
+        facts = replace(facts, name=read_distribution(arguments.distribution, "--distribution"))
+    if facts.license is None and not catalog.has_own_kernels:
+        facts = replace(facts, license="Apache-2.0")  # of Precast's own kernels
+    return replace(facts, version=arguments.version or facts.version)
+
+
 def _pack(arguments: argparse.Namespace) -> None:
-    origin = Origin.of(arguments.catalog, arguments.name)
-    pack_wheel.pack_name(origin.title)  # which refuses a useless name before anything is compiled
+    if arguments.name:
+        pack_wheel.pack_name(arguments.name)
     check_output_folder(arguments.output, "-o")
     catalog, folder = _narrowed(load_catalog(arguments.catalog), arguments), arguments.database
+    facts = _wheel_facts(catalog, arguments)
+    origin = Origin.of(arguments.catalog, arguments.name or arguments.distribution, facts)
+    pack_wheel.pack_name(origin.title)  # which refuses a useless name before anything is compiled
     if not database_files(folder) and folder != own_records.user_database():
         workers.report(f"there is no database at {folder}, so only the shipped records count")
     pack = build_pack(catalog, own_records.on_top_of_shipped(folder))
-    print(write_own_wheel(pack, origin, arguments.version, arguments.output))
+    print(write_own_wheel(pack, origin, facts, arguments.output))
 
 
 def _emit(arguments: argparse.Namespace) -> None:
@@ -140,6 +161,7 @@ def _catalog_to_tune(arguments: argparse.Namespace) -> Catalog:
 def _candidates(arguments: argparse.Namespace) -> None:
     check_output_file(arguments.output, [arguments.catalog, *_record_files(arguments.database)])
     catalog, architecture = _catalog_to_tune(arguments), ARCHITECTURES[arguments.architecture]
+    check_output_file(arguments.output, catalog.files)
     if arguments.winners:
         pack = build_winners(catalog, architecture, own_records.read_records(arguments.database))
         write_atomically(arguments.output, pack)
@@ -202,6 +224,14 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _version(text: str) -> str:
+    try:
+        return read_version(text, "--version")
+    except BuildError:
+        message = f"{text!r} is not a version: write one such as 1.2"
+        raise argparse.ArgumentTypeError(message) from None
+
+
 def _positives(text: str) -> list[int]:
     return [_positive(item) for item in text.split(",")]
 
@@ -230,14 +260,18 @@ def _parser() -> argparse.ArgumentParser:
     catalog.add_argument("--format", action="append", default=[], help="such as int4_g128")
     catalog.add_argument("--activation", action="append", default=[], help="such as int8")
     catalog.add_argument("--tp", type=_positives, default=[1], help="such as 1,2,4,8")
+    new = command(_new, "write a small project for a kernel of your own")
+    new.add_argument("folder", type=Path)
     command(_formats, "show what each architecture runs, and the bits that each format takes")
     build = command(_build, "compile a catalog's kernels into a pack file")
     build.add_argument("--notices", type=Path, help="a folder for the licences that the pack needs")
     pack = command(_pack, "compile a catalog's kernels into a wheel that adds them to precast")
     pack.add_argument("catalog", type=Path)
     pack.add_argument("-o", "--output", type=Path, required=True, help="a folder")
-    pack.add_argument("--name", help="by default the catalog's file name")
-    pack.add_argument("--version", type=pack_wheel.parse_version, help="such as 1.2")
+    naming = pack.add_mutually_exclusive_group()
+    naming.add_argument("--name", help="NAME in precast-pack-NAME; by default the catalog's")
+    naming.add_argument("--distribution", help="the wheel's whole name, such as my-kernels")
+    pack.add_argument("--version", type=_version, help="such as 1.2")
     emit = command(_emit, "show a kernel's launch facts and CUDA source")
     what = emit.add_mutually_exclusive_group(required=True)
     what.add_argument("kernel", nargs="?", help="a name from --list or from precast.explain")
@@ -249,7 +283,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="CATALOG",
         help="list the kernels of CATALOG, or else of --catalog",
     )
-    emit.add_argument("--catalog", type=Path, default=default_catalog, help="of a routine's kernel")
+    emit.add_argument("--catalog", type=Path, default=default_catalog, help="that has the kernel")
     candidates = command(_candidates, "compile a pack of candidates for `precast measure`")
     candidates.add_argument("--architecture", choices=ARCHITECTURES, default="sm_90a")
     candidates.add_argument(

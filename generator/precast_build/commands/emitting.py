@@ -49,8 +49,8 @@ def _offered_as(name: str, catalog: Catalog) -> Iterator[Program]:
         for request in catalog.requests_for(architecture):
             search = request.search(architecture, failures={})
             yield from (item for item in search.helpers(is_shipped=True) if item.name == name)
-            variants = {item.name: item for case in request.cases for item in search.offered(case)}
-            for variant in variants.values():
+            offered = [item for case in request.cases for item in search.offered(case)]
+            for variant in {item.name: item for item in (*offered, *search.yardsticks())}.values():
                 yield from (item for item in variant.programs if name in (variant.name, item.name))
 
 
@@ -58,9 +58,10 @@ def _launch_facts(launch: Launch) -> list[str]:
     def listed(expressions: Sequence[str]) -> str:
         return f"[{', '.join(map(expression.readable, expressions))}]"
 
+    threads = launch.threads if isinstance(launch.threads, int) else listed(launch.threads)
     lines = [f"symbol: {launch.symbol}", f"grid: {listed(launch.grid)}"]
-    lines += [f"cluster: {listed(launch.cluster)}", f"threads: {launch.threads}"]
-    lines += [f"shared memory: {launch.shared_bytes} bytes", "arguments:"]
+    lines += [f"cluster: {listed(launch.cluster)}", f"threads: {threads}"]
+    lines += [f"shared memory: {expression.readable(str(launch.shared_bytes))} bytes", "arguments:"]
     for argument in launch.arguments:
         value = argument.value
         if isinstance(value, TensorMap):

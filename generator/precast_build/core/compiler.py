@@ -132,7 +132,7 @@ def _compile(
     program: Program, target: Target, module: Module, is_optional: bool
 ) -> bytes | BuildError:
     try:
-        return target.compile(program, module)
+        return program.compile(module, target)
     except program.excusable_error as error:
         if not is_optional:
             raise

@@ -60,6 +60,10 @@ class Program(ABC):
         """The machine instruction that this target's image of the module must contain."""
         return module.instruction
 
+    def compile(self, module: Module, target: Target) -> bytes:
+        """The module's image. All that decides it must show in the module's source or flags."""
+        return target.compile(self, module)
+
 
 class Target(Protocol):
     """One kind of device, as the compile loop sees it. It is hashable, and sent to workers."""

@@ -55,8 +55,9 @@ def read_table(
     for spelling, value in written.items():
         key = prefix + (spelling if spelling.isprintable() else as_toml(spelling))
         name = keys.read(spelling, key)
-        if table.setdefault(name, value) != value:
+        if name in table and table[name] != value:
             raise BuildError(f"{key}: conflicts with an earlier `{name}`; keep one")
+        table[name] = value
     for name, example in required.items():
         if name not in table:
             raise BuildError(f"{prefix}{name}: missing; add {example}")

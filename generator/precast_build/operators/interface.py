@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from precast_build.core.errors import BuildError
@@ -46,6 +47,11 @@ class Operator(ABC):
 
     name: str  # a catalog's `kind`, and a record's `operator`
     group: str  # the value of `--only` that selects it
+    is_defined_by_catalogs = False  # If so, a record alone does not say what its kernel was.
+
+    def for_catalog_in(self, folder: Path) -> Operator:
+        """The operator that reads one catalog's tables, whose paths start from this folder."""
+        return self
 
     @abstractmethod
     def read_table(self, written: dict[str, object], key: str) -> Table:
@@ -86,6 +92,15 @@ class Table(ABC):
     @abstractmethod
     def written(self) -> dict[str, Any]:
         """The keys and values that `Operator.read_table` reads back as this table."""
+
+    @property
+    def called(self) -> str | None:
+        """The name that it gives its operator, if it gives one."""
+        return None
+
+    def files(self) -> Sequence[Path]:
+        """The source files that were read with it."""
+        return ()
 
     def narrowed(self, architectures: Sequence[Architecture]) -> Table | None:
         """The part of the table that runs on any of these architectures, if there is one."""
@@ -134,6 +149,11 @@ class Request(ABC):
     def recorded_attributes(self) -> list[dict[str, Any]]:
         """All the attributes under which a database may have its records."""
         return [self.attributes]
+
+    @property
+    def title(self) -> str:
+        """How a message names it."""
+        return self.operator
 
     def runs_on(self, architecture: Architecture) -> bool:
         return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from precast_build.core.errors import BuildError
@@ -44,7 +45,7 @@ def for_cards(catalog: Catalog, cards: Sequence[Card]) -> Catalog:
         _require_kernels(catalog, card)
     architectures = tuple(architectures_on(cards, catalog.architectures))
     parts = (table.narrowed(architectures) for table in catalog.tables)
-    return Catalog(architectures, tuple(table for table in parts if table))
+    return replace(catalog, architectures=architectures, tables=tuple(filter(None, parts)))
 
 
 def what_is_kept(whole: Catalog, part: Catalog) -> str:

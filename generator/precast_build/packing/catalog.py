@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import tomli
@@ -15,12 +15,14 @@ from precast_build.core.toml_values import Vocabulary, read_list, read_table, un
 from precast_build.operators.interface import Request, Table
 from precast_build.packing import catalog_limits
 from precast_build.packing.operator_table import OPERATORS
+from precast_build.packing.toml_lines import line_of
+from precast_build.packing.wheel_facts import WheelFacts, read_wheel_table
 from precast_build.spec.catalog_text import VERSION, as_toml, catalog_text
 from precast_build.targets.cuda.architectures import ARCHITECTURES, Architecture
 
 DEFAULT_CATALOG = Path(__file__).parents[1] / "catalogs" / "default.toml"
 
-_CATALOG_KEYS = Vocabulary("key", ("version", "architectures", "operator"))
+_CATALOG_KEYS = Vocabulary("key", ("version", "architectures", "operator", "wheel"))
 _ARCHITECTURES = Vocabulary(
     "architecture", ARCHITECTURES, {name.replace("_", ""): name for name in ARCHITECTURES}
 )
@@ -30,6 +32,16 @@ _ARCHITECTURES = Vocabulary(
 class Catalog:
     architectures: tuple[Architecture, ...]
     tables: tuple[Table, ...]
+    wheel: WheelFacts = field(default_factory=WheelFacts)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The source files of its own kernels."""
+        return unique(path for table in self.tables for path in table.files())
+
+    @property
+    def has_own_kernels(self) -> bool:
+        return any(OPERATORS[table.operator].is_defined_by_catalogs for table in self.tables)
 
     @functools.cached_property
     def requests(self) -> list[Request]:
@@ -62,25 +74,31 @@ class Catalog:
 
 
 def load_catalog(path: Path) -> Catalog:
-    """Read a catalog, or raise a BuildError that names the file, the key and the fix."""
+    """Read a catalog, or raise a BuildError that names the file, line, key and fix."""
+    text = ""
     try:
-        return _read_catalog(_read_toml(path))
+        content = catalog_limits.read_text(path)
+        document = _read_toml(content)
+        text = content  # Only valid TOML is searched for a key's line.
+        return _read_catalog(document, path.parent)
     except OSError as error:
         raise BuildError(f"{path}: cannot read the catalog: {error.strerror}") from None
     except UnicodeDecodeError:
         raise BuildError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     except BuildError as error:
-        raise BuildError(f"{path}: {error}") from None
+        line = line_of(text, key=str(error).partition(": ")[0])
+        place = f"{path}:{line}" if line else path
+        raise BuildError(f"{place}: {error}") from None
 
 
 def render_catalog(catalog: Catalog) -> str:
     """The TOML text that `load_catalog` reads back as this catalog."""
     names = [architecture.name for architecture in catalog.architectures]
-    return catalog_text(names, [table.written() for table in catalog.tables], one_shape_a_line=True)
+    tables = [table.written() for table in catalog.tables]
+    return catalog_text(names, tables, one_shape_a_line=True) + catalog.wheel.as_table()
 
 
-def _read_toml(path: Path) -> dict[str, object]:
-    text = catalog_limits.read_text(path)
+def _read_toml(text: str) -> dict[str, object]:
     try:
         # Python's own tomllib takes time and memory by the square of a dotted key's parts.
         document: dict[str, object] = tomli.loads(text)
@@ -93,7 +111,7 @@ def _read_toml(path: Path) -> dict[str, object]:
     return document
 
 
-def _read_catalog(document: dict[str, object]) -> Catalog:
+def _read_catalog(document: dict[str, object], folder: Path) -> Catalog:
     # The version comes first, because it explains the unknown keys of a newer file.
     for key, value in document.items():
         if key.strip().lower() == "version":
@@ -111,7 +129,8 @@ def _read_catalog(document: dict[str, object]) -> Catalog:
     names = read_list(table["architectures"], "architectures", _ARCHITECTURES.read)
     catalog_limits.check_tables(table["operator"])
     architectures = tuple(ARCHITECTURES[name] for name in names)
-    catalog = Catalog(architectures, _read_tables(table["operator"], architectures))
+    tables = _read_tables(table["operator"], architectures, folder)
+    catalog = Catalog(architectures, tables, read_wheel_table(table.get("wheel", {}), "wheel"))
     _ = catalog.requests  # Pooling them refuses tables that contradict each other.
     return catalog
 
@@ -126,7 +145,9 @@ def _check_version(value: object) -> None:
         raise BuildError(f"version: {as_toml(value)} is not valid; write `version = {VERSION}`")
 
 
-def _read_tables(value: object, architectures: Sequence[Architecture]) -> tuple[Table, ...]:
+def _read_tables(
+    value: object, architectures: Sequence[Architecture], folder: Path
+) -> tuple[Table, ...]:
     """Each operator's limits are checked before the next reads its tables, which may be slow."""
     written: dict[str, dict[str, object]] = {}
 
@@ -138,11 +159,24 @@ def _read_tables(value: object, architectures: Sequence[Architecture]) -> tuple[
     read_list(value, "operator", note)
     kinds = {key: _kind_of(item, key) for key, item in written.items()}
     tables: dict[str, Table] = {}
-    for name, operator in OPERATORS.items():
+    for name in OPERATORS:
+        operator = OPERATORS[name].for_catalog_in(folder)
         own = {key: operator.read_table(written[key], key) for key in kinds if kinds[key] == name}
         operator.check_tables(unique(own.values()), architectures)
         tables |= own
+    _check_names(tables)
     return unique(tables[key] for key in written)
+
+
+def _check_names(tables: Mapping[str, Table]) -> None:
+    """A call gives a name, so no two kinds may share one. Every kind is a name too."""
+    kinds = {name: name for name in OPERATORS}
+    for key, table in tables.items():
+        if table.called and kinds.setdefault(table.called, table.operator) != table.operator:
+            raise BuildError(
+                f"{key}.name: {table.called} already names an operator of the kind "
+                f'"{kinds[table.called]}"; choose another name'
+            )
 
 
 def _kind_of(written: Mapping[str, object], key: str) -> str:

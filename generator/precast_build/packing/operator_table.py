@@ -1,6 +1,7 @@
 """The table of operators, which has a line for each folder of `operators`."""
 
 from precast_build.operators.chain import operator as chain
+from precast_build.operators.custom import operator as custom
 from precast_build.operators.interface import Operator
 from precast_build.operators.matmul import operator as matmul
 from precast_build.operators.products import operator as products
@@ -9,5 +10,6 @@ _IN_ORDER: list[Operator] = [
     *matmul.OPERATORS,  # The first also reads a table that lacks its `kind`, to say what is wrong.
     *products.OPERATORS,
     *chain.OPERATORS,
+    *custom.OPERATORS,
 ]
 OPERATORS = {operator.name: operator for operator in _IN_ORDER}

@@ -16,27 +16,29 @@ from precast_build.core import cache
 from precast_build.core.errors import BuildError
 from precast_build.core.outputs import locked
 from precast_build.packing import pack_wheel
+from precast_build.packing.wheel_facts import WheelFacts
 
 
 class Origin(NamedTuple):
     catalog: str  # its real path
     title: str  # the pack's name as it was written
-    is_named: bool  # whether --name gave the title
+    is_named: bool  # whether the command line gave the title
 
     @classmethod
-    def of(cls, catalog: Path, name: str | None) -> Origin:
-        return cls(os.path.realpath(catalog), name or catalog.stem, is_named=bool(name))
+    def of(cls, catalog: Path, name: str | None, facts: WheelFacts) -> Origin:
+        title = name or facts.name or catalog.stem
+        return cls(os.path.realpath(catalog), title, is_named=bool(name))
 
     def is_same_pack(self, other: Origin) -> bool:
         both_named = self.is_named and other.is_named
         return self.title == other.title and (both_named or self.catalog == other.catalog)
 
 
-def write_own_wheel(pack: bytes, origin: Origin, version: str | None, folder: Path) -> Path:
+def write_own_wheel(pack: bytes, origin: Origin, facts: WheelFacts, folder: Path) -> Path:
     """Writes the wheel, unless it would replace other kernels that came from elsewhere."""
     name, owner = pack_wheel.pack_name(origin.title), origin
     with locked(folder):
-        for earlier in pack_wheel.replaced_wheels(name, version, folder):
+        for earlier in pack_wheel.replaced_wheels(name, facts, folder):
             known = _recall(earlier)
             if known and known.is_same_pack(origin):
                 continue
@@ -47,7 +49,7 @@ def write_own_wheel(pack: bytes, origin: Origin, version: str | None, folder: Pa
                     "give it another --name or -o, or delete that wheel"
                 )
             owner = known or origin
-        wheel = pack_wheel.write_wheel(pack, name, version, folder)
+        wheel = pack_wheel.write_wheel(pack, name, facts, folder)
         cache.write_entry(_entry_of(wheel), json.dumps(owner).encode())
     return wheel
 

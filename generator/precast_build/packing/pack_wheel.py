@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import hashlib
 import os
 import re
@@ -15,10 +14,11 @@ from pathlib import Path
 
 from precast_build.core.errors import BuildError
 from precast_build.packing.notices import notices_of
+from precast_build.packing.wheel_facts import LONGEST_NAME, WheelFacts
 from precast_build.spec.files import write_atomically
 from precast_build.spec.pack_files import PACK_FOLDER, PACK_SUFFIX
 
-LONGEST_NAME = 64
+_SUMMARY = "Compiled CUDA kernels for Precast"
 _TAG = "py3-none-any"
 _BY_CONTENT = "0+h"  # and a hash, since pip skips a wheel whose version it has installed already
 _EARLIEST_ZIP_TIME = "315532800"  # the start of 1980
@@ -35,21 +35,15 @@ def pack_name(text: str) -> str:
     return name
 
 
-def parse_version(text: str) -> str:
-    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9}){0,3}", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a version: write one such as 1.2")
-    return ".".join(str(int(part)) for part in text.split("."))
-
-
-def write_wheel(pack: bytes, name: str, version: str | None, folder: Path) -> Path:
+def write_wheel(pack: bytes, name: str, facts: WheelFacts, folder: Path) -> Path:
     """Without a version, it replaces the folder's earlier wheel of that name that had none."""
-    project = f"precast_pack_{name}"
-    release = version or _BY_CONTENT + hashlib.sha256(pack).hexdigest()[:12]
+    project = _project(name, facts)
+    release = facts.version or _BY_CONTENT + hashlib.sha256(pack).hexdigest()[:12]
     info, notices = f"{project}-{release}.dist-info", notices_of(pack)
     # It requires nothing: the runtime's distribution has several names.
-    metadata = ["Metadata-Version: 2.4", f"Name: {project.replace('_', '-')}"]
-    metadata += [f"Version: {release}", "Summary: Compiled CUDA kernels for Precast"]
-    metadata += ["License-Expression: Apache-2.0"]
+    metadata = ["Metadata-Version: 2.4", f"Name: {facts.name or project.replace('_', '-')}"]
+    metadata += [f"Version: {release}", f"Summary: {facts.summary or _SUMMARY}"]
+    metadata += [f"License-Expression: {facts.license}"] if facts.license else []
     metadata += [f"License-File: {notice}" for notice in notices]
     files = {
         _path_in_wheel(name): pack,
@@ -58,14 +52,15 @@ def write_wheel(pack: bytes, name: str, version: str | None, folder: Path) -> Pa
         f"{info}/WHEEL": _WHEEL.encode(),
     }
     write_atomically(wheel := folder / f"{project}-{release}-{_TAG}.whl", _packed(files))
-    for earlier in set(replaced_wheels(name, version, folder)) - {wheel}:
+    for earlier in set(replaced_wheels(name, facts, folder)) - {wheel}:
         earlier.unlink()
     return wheel
 
 
-def replaced_wheels(name: str, version: str | None, folder: Path) -> list[Path]:
+def replaced_wheels(name: str, facts: WheelFacts, folder: Path) -> list[Path]:
     """The wheels in the folder whose place a new one of this name and version takes."""
-    return sorted(folder.glob(f"precast_pack_{name}-{version or _BY_CONTENT + '*'}-{_TAG}.whl"))
+    version = facts.version or f"{_BY_CONTENT}*"
+    return sorted(folder.glob(f"{_project(name, facts)}-{version}-{_TAG}.whl"))
 
 
 def holds(wheel: Path, pack: bytes, name: str) -> bool:
@@ -75,6 +70,11 @@ def holds(wheel: Path, pack: bytes, name: str) -> bool:
             return archive.read(_path_in_wheel(name)) == pack
     except (zipfile.BadZipFile, zlib.error, KeyError):
         return False
+
+
+def _project(name: str, facts: WheelFacts) -> str:
+    """The distribution's name as a wheel's file name spells it."""
+    return pack_name(facts.name) if facts.name else f"precast_pack_{name}"
 
 
 def _path_in_wheel(name: str) -> str:

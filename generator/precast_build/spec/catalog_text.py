@@ -108,4 +108,13 @@ def _matmul_tables(problems: Sequence[Problem]) -> list[Table]:
 
 
 def _assignments(table: Mapping[str, Any]) -> list[str]:
-    return [f"{key} = {as_toml(value)}" for key, value in table.items()]
+    return [f"{key} = {_inline(value)}" for key, value in table.items()]
+
+
+def _inline(value: object) -> str:
+    """Like `as_toml`, but a table is written as TOML writes one."""
+    if isinstance(value, dict):
+        return f"{{ {', '.join(_assignments(value))} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    return as_toml(value)

@@ -64,7 +64,8 @@ def ceil_div(dividend: Any, divisor: Any) -> Any:
     return (dividend + (divisor - 1)) // divisor
 
 
-def _fold(postfix: str, leaf: Callable[[str], Any], join: Callable[[str, Any, Any], Any]) -> Any:
+def fold(postfix: str, leaf: Callable[[str], Any], join: Callable[[str, Any, Any], Any]) -> Any:
+    """Gives each word to `leaf`, and each operator with the results of its sides to `join`."""
     stack: list[Any] = []
     for token in postfix.split():
         if token in OPERATORS:
@@ -77,11 +78,11 @@ def _fold(postfix: str, leaf: Callable[[str], Any], join: Callable[[str, Any, An
 
 
 def evaluate(postfix: str, variables: Mapping[str, int]) -> int:
-    return int(_fold(postfix, lambda t: variables[t] if t in variables else int(t), combine))
+    return int(fold(postfix, lambda t: variables[t] if t in variables else int(t), combine))
 
 
 def readable(postfix: str) -> str:
     def join(symbol: str, left: str, right: str) -> str:
         return f"{symbol}({left}, {right})" if symbol.isalpha() else f"({left} {symbol} {right})"
 
-    return str(_fold(postfix, str, join))
+    return str(fold(postfix, str, join))

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from precast_build.commands.cluster.versions import UnfitWorkerError, Versions, run_checked
 from precast_build.core.errors import BuildError
 from precast_build.core.workers import report
+from precast_build.spec.errors import PrecastError
 
 ATTEMPTS = 3
 PATIENCE_SECONDS = 30  # for a worker to start or restart, when no job can run without one
@@ -179,4 +180,4 @@ class Crew:
 
 
 def _cause(error: BaseException) -> str:
-    return str(error) if isinstance(error, BuildError) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, PrecastError) else f"{type(error).__name__}: {error}"

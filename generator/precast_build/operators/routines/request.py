@@ -49,6 +49,10 @@ class Routine(Table, Request, Generic[_Identity]):
         """A pack has one entry for each identity, whatever its precision."""
         return self.operator, json_text(self.identity.to_json())
 
+    @property
+    def called(self) -> str | None:
+        return self.name
+
     def requests(self) -> list[Request]:
         return [self]
 

@@ -11,7 +11,7 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from elftools.elf.constants import SH_FLAGS
@@ -39,6 +39,7 @@ OPCODES = {
     "QGMMA": 0x1F3,
 }
 _OPCODE_MASK = 0x1FF
+HEADER_LINK = "headers"  # the folder under which a message may name a header
 
 
 @functools.cache
@@ -97,18 +98,28 @@ def compile_cubin(
     instruction: str | None,
     flags: Sequence[str] = (),
     allows_stack: bool = False,
+    allows_spills: bool = False,
+    headers: Mapping[str, str] | None = None,
+    header_folder: str = ".",
 ) -> bytes:
-    """A stack frame without a spill may be allowed, since CUDA's sinf keeps one for rare inputs."""
-    flags = [*flags_for(source), *_FIXED_PATH, *flags]
-    if "#include <cutlass/" in source:
+    """A stack frame without a spill may be allowed, since CUDA's sinf keeps one for rare inputs.
+
+    `headers` are texts by their relative paths, and the source includes them from `header_folder`.
+    """
+    flags, headers = [*flags_for(source), *_FIXED_PATH, *flags], headers or {}
+    if any(map(includes_cutlass, [source, *headers.values()])):
         flags += ["-I", str(tvm_file("3rdparty/cutlass/include"))]
     with tempfile.TemporaryDirectory(prefix="precast-") as folder:
-        Path(folder, "kernel.cu").write_text(source)
+        Path(folder, "kernel.cu").write_text(source, encoding="utf-8")
+        if headers:
+            _write_headers(Path(folder), headers, header_folder)
+            flags += ["-I", HEADER_LINK]
         target = f"-gencode=arch={architecture.replace('sm_', 'compute_')},code={architecture}"
         what = f"{name} for {architecture}"
         report = _run_nvcc(what, folder, *flags, target, "kernel.cu", "-o", "kernel.cubin")
         slow = "spill" if allows_stack else "stack frame|spill"
-        if any(int(size) for size in re.findall(rf"(\d+) bytes (?:{slow})", report)):
+        sizes = re.findall(rf"(\d+) bytes (?:{slow})", report)
+        if any(map(int, sizes)) and not allows_spills:
             raise SlowCodeError(
                 f"{what} spills registers", f"give its schedule smaller tiles\n{report}"
             )
@@ -120,6 +131,19 @@ def compile_cubin(
     if instruction and not count_instructions(cubin, instruction):
         raise BuildError(f"{what} lacks the matrix instruction {instruction}: fix its template")
     return cubin
+
+
+def includes_cutlass(source: str) -> bool:
+    return bool(re.search(r'#\s*include\s*[<"](cutlass|cute)/', source))
+
+
+def _write_headers(folder: Path, headers: Mapping[str, str], searched: str) -> None:
+    """nvcc hands its options to a shell, so a link with a plain name stands for `searched`."""
+    for path, text in headers.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(text, encoding="utf-8")
+    (folder / searched).mkdir(parents=True, exist_ok=True)
+    (folder / HEADER_LINK).symlink_to(searched)
 
 
 def count_instructions(cubin: bytes, instruction: str) -> int:
@@ -142,6 +166,7 @@ def _run_nvcc(what: str, folder: str, *arguments: str) -> str:
         env=environment,
         capture_output=True,
         text=True,
+        errors="replace",
         preexec_fn=ending_with_this_process(),
     )
     if result.returncode:

@@ -1,0 +1,1 @@
+"""Users' operators that are written in CUDA."""
