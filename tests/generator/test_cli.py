@@ -166,7 +166,7 @@ def test_the_number_of_jobs(monkeypatch, option, variable, most):
     monkeypatch.setattr(workers, "in_processes", lambda work, jobs, most: [(jobs[0], most)])
     limits = []
 
-    def build_pack(catalog, records):
+    def build_pack(catalog, records, rejected):
         limits.extend(limit for _, limit in workers.on_every_core(print, [()], "done"))
         return b""
 

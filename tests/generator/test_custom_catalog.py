@@ -147,6 +147,11 @@ MISTAKES = [
     (toml("[128, 256]", '["a b"]'), "catalog.toml:10", "cannot be a name"),
     (toml("[128, 256]", str([*range(257)])), "catalog.toml:10", "the limit is 256"),
     (toml("[1000, 4096]", str([*range(1, 10_002)])), "catalog.toml:12", "the limit is 10,000"),
+    (
+        [*toml("[1000, 4096]", str([*range(1, 1001)])), *toml("[128, 256]", str([*range(1, 102)]))],
+        "catalog.toml:10",
+        "over 100,000 pairs",
+    ),
     (added("attributes = { Threads = 1 }"), "catalog.toml:10", "already makes the macro THREADS"),
     (added('requires = "n % threads == 0"'), "catalog.toml:13", "no variant meets `n % threads"),
     (added('scratch = "-n"'), "catalog.toml:11", "it is negative at n = 1000"),

@@ -1,6 +1,7 @@
 """Users' CUDA files: their launches, their headers, and what the compiler says about them."""
 
 import pickle
+import re
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from precast_build.core.errors import SlowCodeError
 from precast_build.operators.custom.tvm import DefinitionError
 from precast_build.packing.catalog import load_catalog
 from precast_build.spec.expression import evaluate
+from support import ROOT
 from support.own_kernels import (
     EXAMPLES,
     SCALE,
@@ -169,3 +171,13 @@ def test_emit_shows_the_launch_and_the_source(capsys):
     assert "// grid: [((n + 255) / 256), 1, 1]\n" in shown
     assert "#define DTYPE float\n#define THREADS 256\n" in shown
     assert SCALE[CUDA] in shown
+
+
+@slow
+def test_the_manuals_example_compiles_for_each_dtype():
+    page = (ROOT / "docs/kernels.md").read_text().partition("### A CUDA file")[2]
+    table, source = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:2]
+    files = SCALE | {TOML: f'version = 1\narchitectures = "sm_90a"\n{table}', CUDA: source}
+    for request in load_catalog(write_project(".", files=files)).requests:
+        (program,) = offered(request)[0].programs
+        assert program.compile(program.emit(), SM_90A)

@@ -19,7 +19,7 @@ from precast_build.commands.models import DEFAULT_ARCHITECTURES, catalog_for_mod
 from precast_build.commands.report import page
 from precast_build.commands.tune import steps
 from precast_build.core import cache, own_records, workers
-from precast_build.core.database import DEFAULT_DATABASE, all_files, database_files
+from precast_build.core.database import DEFAULT_DATABASE, all_files, database_files, read_rejected
 from precast_build.core.errors import BuildError
 from precast_build.core.outputs import check_output_file, check_output_folder
 from precast_build.core.toml_values import unique
@@ -108,7 +108,7 @@ def _build(arguments: argparse.Namespace) -> None:
     if not records and not arguments.database.is_dir():  # `tune` may be about to create it
         notice = f"there is no database at {arguments.database}, so every choice is modelled"
         print(f"precast-build: {notice}", file=sys.stderr)
-    pack = build_pack(catalog, records)
+    pack = build_pack(catalog, records, read_rejected(arguments.database))
     write_atomically(arguments.output, pack)
     if arguments.notices:
         write_notices(pack, arguments.notices)
@@ -136,7 +136,7 @@ def _pack(arguments: argparse.Namespace) -> None:
     pack_wheel.pack_name(origin.title)  # which refuses a useless name before anything is compiled
     if not database_files(folder) and folder != own_records.user_database():
         workers.report(f"there is no database at {folder}, so only the shipped records count")
-    pack = build_pack(catalog, own_records.on_top_of_shipped(folder))
+    pack = build_pack(catalog, own_records.on_top_of_shipped(folder), read_rejected(folder))
     print(write_own_wheel(pack, origin, facts, arguments.output))
 
 

@@ -16,6 +16,7 @@ from precast_build.spec.files import write_atomically
 
 DEFAULT_DATABASE = Path(__file__).parent.parent / "tuning"
 _WITHDRAWN = "withdrawn.txt"  # the shipped records that failed where this database was measured
+REJECTED = "rejected.txt"  # the variants of users' own kernels that failed their last check
 
 
 def database_files(folder: Path) -> list[Path]:
@@ -24,7 +25,7 @@ def database_files(folder: Path) -> list[Path]:
 
 def all_files(folder: Path) -> list[Path]:
     """Every file that reading the folder's records may open."""
-    return [*database_files(folder), folder / _WITHDRAWN]
+    return [*database_files(folder), folder / _WITHDRAWN, folder / REJECTED]
 
 
 def read_database(folder: Path) -> list[Record]:
@@ -34,6 +35,10 @@ def read_database(folder: Path) -> list[Record]:
 def read_withdrawn(folder: Path) -> list[Record]:
     """The shipped records that do not count beneath this database's."""
     return _read_file(folder / _WITHDRAWN)
+
+
+def read_rejected(folder: Path) -> list[Record]:
+    return _read_file(folder / REJECTED)
 
 
 def _read_file(path: Path) -> list[Record]:
@@ -83,6 +88,23 @@ def withdraw_shipped(folder: Path, failed: Collection[Record]) -> int:
         with locked(folder):
             _write_file(folder / _WITHDRAWN, withdrawn.union(read_withdrawn(folder)))
     return len(withdrawn)
+
+
+def update_rejected(folder: Path, failed: Collection[Record], passed: Iterable[Record]) -> None:
+    """Notes the variants that failed, and forgets the failures of those that have now passed."""
+    if not failed and not (folder / REJECTED).exists():
+        return
+    cleared = {_trial(record) for record in passed}
+    with locked(folder):
+        kept = [record for record in read_rejected(folder) if _trial(record) not in cleared]
+        if latest := {_trial(record): record for record in (*kept, *failed)}:
+            _write_file(folder / REJECTED, latest.values())
+        else:
+            (folder / REJECTED).unlink(missing_ok=True)
+
+
+def _trial(record: Record) -> tuple[str, ...]:
+    return record.architecture, record.operator, record.attributes, record.case, record.variant
 
 
 def _file_of(record: Record) -> Path:

@@ -7,17 +7,18 @@ from dataclasses import replace
 
 from precast_build.core.errors import BuildError
 from precast_build.core.record import Record
-from precast_build.core.toml_values import unique
-from precast_build.core.workers import report
-from precast_build.packing import description, planner
+from precast_build.packing import description, own_kernels, planner
 from precast_build.packing.catalog import Catalog
-from precast_build.packing.operator_table import OPERATORS
 from precast_build.targets.cuda.architectures import Architecture
 
 
-def build_pack(catalog: Catalog, database: Iterable[Record]) -> bytes:
-    built = planner.build(catalog, planner.for_shipping(database), catalog.architectures)
-    _report_untuned(built)
+def build_pack(
+    catalog: Catalog, database: Iterable[Record], rejected: Iterable[Record] = ()
+) -> bytes:
+    """`rejected` are the variants of users' kernels that failed their checks."""
+    left_out = own_kernels.rejected_units(catalog, rejected)
+    built = planner.build(catalog, planner.for_shipping(database), catalog.architectures, left_out)
+    own_kernels.report_untuned(built.lineups)
     return description.shipped_pack(built, catalog)
 
 
@@ -39,16 +40,3 @@ def build_winners(
             "check --database and --architecture, or leave out --winners"
         )
     return description.candidates_pack(built)
-
-
-def _report_untuned(built: planner.Built) -> None:
-    """No model ranks a user's variants, and an edit to the kernel leaves its records behind."""
-    own = [
-        item for item in built.lineups if OPERATORS[item.request.operator].is_defined_by_catalogs
-    ]
-    tuned = {lineup.request.key for lineup in own if any(lineup.winners.values())}
-    if titles := unique(item.request.title for item in own if item.request.key not in tuned):
-        report(
-            f"the database has no records for today's source of {'; '.join(titles)}, so the first "
-            "variant that fits is packed: `precast-build tune` checks and times them all"
-        )

@@ -188,10 +188,15 @@ class Built:
         return record.source == self.source_hash(lineup, variant)
 
 
-def build(catalog: Catalog, policy: Policy, architectures: Sequence[Architecture]) -> Built:
+def build(
+    catalog: Catalog,
+    policy: Policy,
+    architectures: Sequence[Architecture],
+    left_out: Mapping[Unit, BuildError] | None = None,
+) -> Built:
     """The next best takes the place of a variant that fails, until a case has none left."""
     compiled: dict[Unit, Compiled] = {}
-    failures: dict[Unit, BuildError] = {}
+    failures = dict(left_out or {})
     while True:
         lineups = plan(catalog, policy, architectures, failures)
         missing = [unit for unit in units_of(lineups) if unit not in compiled]

@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from precast_build.commands.tune.merge import pick_winners, read_results
-from precast_build.core.database import update_database, withdraw_shipped
+from precast_build.core.database import update_database, update_rejected, withdraw_shipped
 from precast_build.core.errors import BuildError
 from precast_build.packing.build import build_candidates
 from precast_build.packing.catalog import Catalog
+from precast_build.packing.operator_table import OPERATORS
 from precast_build.spec.files import write_atomically
 from precast_build.spec.processes import ending_with_this_process, module_command
 from precast_build.targets.cuda.architectures import ARCHITECTURES, Architecture
@@ -27,6 +28,8 @@ def merge(results: Sequence[Path], database: Path) -> None:
     winners = pick_winners(timed)
     removed = update_database(database, winners, rejected)
     withdrawn = withdraw_shipped(database, rejected)
+    users = {name for name, operator in OPERATORS.items() if operator.is_defined_by_catalogs}
+    update_rejected(database, [record for record in rejected if record.operator in users], timed)
     if not (timed or removed or withdrawn):
         raise NothingTimedError(
             f"the results hold no timed candidate ({len(rejected)} were rejected): "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -81,6 +82,7 @@ def is_file(path: Path) -> bool:
     return os.path.isfile(path)  # noqa: PTH113 - Path.is_file raises for a name that is too long
 
 
+@functools.lru_cache(maxsize=MOST_FILES)
 def parse_python(file: File) -> ast.Module:
     try:
         return ast.parse(file.text, str(file.path))

@@ -34,6 +34,7 @@ from precast_build.spec.signature import MOST_OPERANDS, MOST_SCALARS, Signature
 from precast_build.targets.cuda.architectures import Architecture
 
 MOST_COMBINATIONS = 64  # of one table's attributes
+MOST_CANDIDATES = 100_000  # over a catalog's operators
 _MOST_NAMES = 16  # of attributes, and of knobs
 
 # The key that names each kind of kernel, with the keys that only some kinds take.
@@ -64,7 +65,7 @@ class CustomOperator(Operator):
 
     def __init__(self, folder: Path = Path()) -> None:
         self._folder = Folder(folder)
-        self._case_count = 0
+        self._case_count = self._candidate_count = 0
 
     def for_catalog_in(self, folder: Path) -> CustomOperator:
         return CustomOperator(folder)
@@ -89,8 +90,7 @@ class CustomOperator(Operator):
         attributes = combinations(choices, f"{key}.attributes", MOST_COMBINATIONS)
         choices = read_choices(declared("knobs", "a knob", _MOST_NAMES), f"{key}.knobs")
         knobs = combinations(choices, f"{key}.knobs", MOST_SETTINGS)
-        self._case_count += len(cases) * len(attributes)
-        declaration.check_case_count(self._case_count, f"{key}.cases")
+        self._count(len(cases) * len(attributes), len(knobs), key)
 
         whole = table | {"operands": operands, "scalars": scalars}
         requests = [
@@ -127,6 +127,16 @@ class CustomOperator(Operator):
             operator=" ".join(str(part) for part in title if part),
             case=f"{caption.case} ({version})",
         )
+
+    def _count(self, cases: int, settings: int, key: str) -> None:
+        self._case_count += cases
+        declaration.check_case_count(self._case_count, f"{key}.cases")
+        self._candidate_count += cases * settings
+        if self._candidate_count > MOST_CANDIDATES:
+            raise BuildError(
+                f"{key}.knobs: with these the catalog has over {MOST_CANDIDATES:,} pairs of a case "
+                "and a combination of knobs, which is the limit; list fewer"
+            )
 
     def _request(
         self, table: Mapping[str, object], word: str, declared: Declaration, knobs: list[Values]
