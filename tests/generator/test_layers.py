@@ -122,7 +122,7 @@ def test_a_key_covers_every_file_that_emitting_reads(name):
     [
         ("operators/chain/new.py", {"chain"}),
         ("operators/products/cutlass/add.cuh", {"products"}),
-        ("operators/routines/stages.py", {"products", "chain", "custom"}),
+        ("operators/routines/stages.py", {"products", "chain"}),
         ("operators/matmul/templates/decoder.py", {"matmul", "products"}),
         ("targets/cuda/functions.cuh", {"matmul", "products", "chain", "custom"}),
         ("spec/expression.py", {"matmul", "products", "chain", "custom"}),

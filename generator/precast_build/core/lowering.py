@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"  # keep the source, even where a driver is present
@@ -11,8 +11,9 @@ os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"  # keep the source, even where a 
 import tvm
 import tvm_ffi
 from tvm import tirx
+from tvm.tirx.build import codegen_build
 
-from precast_build.core.errors import BuildError
+from precast_build.core.errors import BuildError, UnsuitedError
 from precast_build.core.launch import Argument, Launch, TensorMap
 
 _OPERATORS = {
@@ -24,13 +25,36 @@ _OPERATORS = {
     tirx.Min: "min",
     tirx.Max: "max",
 }
-_TENSOR_MAP_DTYPES = {"uint8": 0}  # CUtensorMapDataType
+# CUtensorMapDataType
+_TENSOR_MAP_DTYPES = {
+    "uint8": 0,
+    "uint16": 1,
+    "uint32": 2,
+    "int32": 3,
+    "uint64": 4,
+    "int64": 5,
+    "float16": 6,
+    "float32": 7,
+    "float64": 8,
+    "bfloat16": 9,
+}
+
+# Otherwise, one that a callback of TVM's raises would come back as a RuntimeError.
+tvm_ffi.register_error(BuildError)
+tvm_ffi.register_error(UnsuitedError)
 
 
 def build_source(
-    module: Any, target: Any, pipeline: str, config: dict[str, Any] | None = None
+    module: Any,
+    target: Any,
+    pipeline: str,
+    config: dict[str, Any] | None = None,
+    kernel_pass: Callable[[Any], Any] | None = None,
 ) -> tuple[str, Any]:
-    """The device source, and the module as it is while its host functions can still be read."""
+    """The device source, and the module as it is while its host functions can still be read.
+
+    `kernel_pass` rewrites each kernel after TVM's own passes.
+    """
     split_modules: list[Any] = []
 
     class KeepHostFunctions:
@@ -43,8 +67,20 @@ def build_source(
     with tvm.transform.PassContext(
         disabled_pass=["tirx.CommonSubexprElim"], config=config, instruments=[instrument]
     ):
-        built = tirx.build(module, target=target, pipeline=pipeline)
-    return built.imports[0].inspect_source(), split_modules[-1]
+        passes, _, final_passes = tirx.get_tir_pipeline(pipeline)
+        lowered = passes(tirx.transform.BindTarget(target.with_host("llvm"))(module))
+        kernels = final_passes()(tirx.transform.Filter(is_kernel)(lowered))
+        if not kernels.functions:
+            raise BuildError("it launches no kernel")
+        if kernel_pass:
+            for name, kernel in kernels.functions_items():
+                kernels[name] = kernel_pass(kernel)
+        source = codegen_build(kernels, target).inspect_source()
+    return source, split_modules[-1]
+
+
+def is_kernel(function: Any) -> bool:
+    return "tirx.kernel_launch_params" in function.attrs
 
 
 class HostReader:
@@ -58,11 +94,7 @@ class HostReader:
         self._launches: list[Launch] = []
 
     def read(self) -> Launch:
-        (host,) = (
-            function
-            for function in self._module.functions.values()
-            if "tirx.kernel_launch_params" not in function.attrs
-        )
+        (host,) = (item for item in self._module.functions.values() if not is_kernel(item))
         tvm_ffi.structural_walk(host.body, [(tirx.Bind, self._bind), (tvm.ir.Call, self._call)])
         (launch,) = self._launches
         return launch
@@ -77,6 +109,8 @@ class HostReader:
             self._launches.append(self._launch(call))
 
     def _tensor_map(self, call: Any) -> TensorMap:
+        if str(call.attrs.descriptor_dtype) not in _TENSOR_MAP_DTYPES:
+            raise BuildError(f"a tensor map must have one of {', '.join(_TENSOR_MAP_DTYPES)}")
         rank, operands = int(call.attrs.rank), [self._postfix(a) for a in call.args[1:]]
         return TensorMap(
             data=operands[0],

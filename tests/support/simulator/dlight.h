@@ -5,23 +5,33 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #define CUDART_INF_F INFINITY
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline unsigned __activemask() { return ~0u >> (simulator::kLanes - simulator::lanes_in_warp()); }
 
 // A lane that the mask leaves out gives no number.
-inline float shuffle(unsigned mask, float value, unsigned lane) {
+template <typename Number>
+Number shuffle(unsigned mask, Number value, unsigned lane) {
   simulator::faults += !(mask >> threadIdx.x % 32 & 1);
   const auto offers = simulator::exchange(value);
-  return (mask & __activemask()) >> lane & 1 ? offers(lane) : NAN;
+  if ((mask & __activemask()) >> lane & 1) return offers(lane);
+  std::memset(&value, 0xFF, sizeof value);
+  return value;
 }
-inline float __shfl_sync(unsigned mask, float value, unsigned lane, unsigned width) {
+template <typename Number>
+Number __shfl_sync(unsigned mask, Number value, unsigned lane, unsigned width) {
   return shuffle(mask, value, threadIdx.x % 32 / width * width + lane % width);
 }
-inline float __shfl_down_sync(unsigned mask, float value, unsigned distance, unsigned width) {
+template <typename Number>
+Number __shfl_down_sync(unsigned mask, Number value, unsigned distance, unsigned width) {
   const unsigned lane = threadIdx.x % 32;
   return shuffle(mask, value, lane % width + distance < width ? lane + distance : lane);
+}
+template <typename Number>
+Number __shfl_xor_sync(unsigned mask, Number value, unsigned bits) {
+  return shuffle(mask, value, threadIdx.x % 32 ^ bits);
 }
 
 // A warp's first lane does all the work of its matrix instructions.
@@ -70,3 +80,11 @@ void store_matrix_sync(float* to, const Sums& sums, int step, layout_t) {
 }
 
 }  // namespace nvcuda::wmma
+
+// The simulator numbers a block's threads along one axis, and kernels see three.
+inline uint3 block_shape;
+inline uint3 thread_in_block() {
+  const unsigned number = threadIdx.x, line = number / block_shape.x;
+  return {number % block_shape.x, line % block_shape.y, line / block_shape.y};
+}
+#define threadIdx thread_in_block()

@@ -1,4 +1,4 @@
-"""Runs the modules that dlight emits on the CPU, by their launch facts, in a child process.
+"""Runs the modules that TVM emits on the CPU, by their launch facts, in a child process.
 
 Each array ends at a page that may not be touched, so an access beyond it ends that process.
 """
@@ -7,6 +7,7 @@ import ctypes
 import mmap
 import os
 import re
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from precast_build.targets.cuda import toolchain
 from support.simulator import compile_for_cpu
 
 _PTX_FUNCTIONS = Path(toolchain.__file__).with_name("functions.cuh")
+_ARGUMENT_TYPES = {"int": "int32", "float": "float32", "double": "float64"}
 _CHECKS = ("-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error")
 
 
@@ -27,8 +29,12 @@ class Simulator:
 
     def run(self, module, variables, operands, shape, dtype):
         """Returns y. An operand that is None has the address 0."""
+        operands = operands | {"y": np.full(shape, np.nan, dtype)}
+        return self.run_on(module, variables, operands)["y"]
+
+    def run_on(self, module, variables, operands):
+        """Returns copies of the operands, as the kernels leave them."""
         arrays = {name: _guarded(array) for name, array in operands.items() if array is not None}
-        arrays["y"] = _guarded(np.full(shape, np.nan, dtype))
         arrays["scratch"] = _guarded(np.full(evaluate(module.scratch, variables), 0xFF, np.uint8))
         variables = variables | dict.fromkeys(operands, 0)
         variables |= {name: array.ctypes.data for name, array in arrays.items()}
@@ -39,30 +45,36 @@ class Simulator:
                 os._exit(2)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert status == 0, f"{module.launches[0].symbol} ended with status {status}"
-        return arrays["y"].copy()
+        return {name: array.copy() for name, array in arrays.items()}
 
     def _launch(self, launch, variables):
         """Returns the number of faults."""
         x, y, z = launch.grid
-        facts = [y, x, z, 1, launch.threads, launch.shared_bytes]
-        facts += [argument.value for argument in launch.arguments]
-        values = np.array([evaluate(str(fact), variables) for fact in facts])
-        return getattr(self._library, f"launch_{launch.symbol}")(values.ctypes)
+        threads = "{} {} * {} *".format(*launch.block)
+        facts = [*launch.block, y, x, z, 1, threads, launch.shared_bytes]
+        values = [evaluate(str(fact), variables) for fact in facts]
+        for argument in launch.arguments:
+            if argument.type.startswith("float"):
+                values += struct.unpack("q", struct.pack("d", variables[argument.value]))
+            else:
+                values.append(evaluate(argument.value, variables))
+        return getattr(self._library, f"launch_{launch.symbol}")(np.array(values).ctypes)
 
 
 def _for_the_cpu(module, number):
     source = module.source.replace(_PTX_FUNCTIONS.read_text(), "").replace('extern "C" ', "")
     source = re.sub(r"#include <.*>", "", source)
     source = re.sub(r"extern __shared__ .* (\w+)\[\];", r"char* \1 = shared_memory;", source)
-    source = re.sub(r"__shared__ (alignas\(\d+\))?", r"\1 static", source)
+    source = re.sub(r"__shared__ (alignas\(\d+\))?", r"\1 static ", source)
     for launch in module.launches:
         signature = re.search(rf"{launch.symbol}\((.*)\) {{", source)[1].split(", ")
-        types = ["int32" if part.startswith("int ") else "int64" for part in signature]
+        types = [_ARGUMENT_TYPES.get(part.split()[0], "int64") for part in signature]
         assert types == [argument.type for argument in launch.arguments]
         source += f"""extern "C" int launch_{launch.symbol}(const int64_t* facts) {{
             int faults = 0;
-            for (blockIdx.y = 0; blockIdx.y < facts[0]; ++blockIdx.y)
-                faults += simulator::launch({launch.symbol}, facts + 1, nullptr, 0);
+            block_shape = {{unsigned(facts[0]), unsigned(facts[1]), unsigned(facts[2])}};
+            for (blockIdx.y = 0; blockIdx.y < facts[3]; ++blockIdx.y)
+                faults += simulator::launch({launch.symbol}, facts + 4, nullptr, 0);
             return faults; }}\n"""
     return f"namespace module{number} {{\nusing std::max, std::min;\n{source}}}\n"
 

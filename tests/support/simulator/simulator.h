@@ -144,6 +144,18 @@ inline void run_cluster(unsigned first_z, int size, int shared_bytes) {
   faults += unfinished;
 }
 
+// A float is given as the bits of a double.
+template <typename Parameter>
+Parameter argument(const int64_t* fact) {
+  if constexpr (std::is_floating_point_v<Parameter>) {
+    double number;
+    std::memcpy(&number, fact, sizeof number);
+    return number;
+  } else {
+    return (Parameter)*fact;
+  }
+}
+
 // `facts` holds grid.x, grid.z, cluster.z, threads, shared bytes, and then the arguments.
 // Returns the number of forbidden reads and of threads that hang.
 template <typename... Parameters>
@@ -155,7 +167,7 @@ int launch(void (*kernel)(Parameters...), const int64_t* facts, const uintptr_t*
   blockDim = {unsigned(facts[3]), 1, 1};
   body = [=] {
     const int64_t* next = facts + 5;
-    std::apply(kernel, std::tuple<Parameters...>{(Parameters)*next++...});
+    std::apply(kernel, std::tuple<Parameters...>{argument<Parameters>(next++)...});
   };
   faults = 0;
   for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {

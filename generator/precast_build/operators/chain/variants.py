@@ -12,12 +12,12 @@ from precast_build.operators.case import Case
 from precast_build.operators.chain.chain import SYMBOLS, Axis, Chain, ChainIdentity, Shape
 from precast_build.operators.chain.chain_program import ChainProgram
 from precast_build.operators.chain.primitives import count_reductions, inlined_size
-from precast_build.operators.routines.limits import MOST_ELEMENTS, distance
+from precast_build.operators.routines.limits import distance
 from precast_build.operators.routines.problem import DTYPE_BYTES
 from precast_build.operators.routines.request import Routine
 from precast_build.operators.variant import Variant
 from precast_build.spec.expression import Expression, ceil_div, combine
-from precast_build.targets.cuda.architectures import Architecture
+from precast_build.targets.cuda.architectures import MOST_ELEMENTS, Architecture
 
 _WARP = 32
 _WIDEST_BYTES = 16

@@ -10,6 +10,7 @@ from precast_build.spec import capabilities
 from precast_build.targets.cuda import hazards, toolchain
 
 KIB = 1024
+MOST_ELEMENTS = 2**31 - 2**16  # of an array, so that a 32-bit index can run past its end
 SMALLEST_SHARED_MEMORY = 99 * KIB  # sm_86, sm_89 and sm_120
 # A cluster cannot span groups of SMs. These sizes reproduce what an H100 SXM can place.
 _H100_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)

@@ -6,13 +6,12 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from precast_build.core.errors import BuildError
 from precast_build.core.program import Module, Program
 from precast_build.operators.custom.tvm.definition import Definition
 
 Method = Literal[
     "default",  # the first of the next four that suits the function
-    "fused",  # one kernel, with the rule Rows or Vectors
+    "fused",  # one kernel, which holds a row in registers if its width is built in
     "loops",  # one kernel, which loads a row again for each pass, and so takes any width
     "dlight",  # dlight's default rules, and as few kernels as they allow
     "plain",  # a kernel for each stage, and a thread for each of its elements
@@ -47,7 +46,9 @@ class FunctionProgram(Program):
         return f"{operator}_{self.variant_name}_{definition.fingerprint}"
 
     def emit(self) -> Module:
-        raise BuildError("TVM functions cannot be emitted yet")
+        from precast_build.operators.custom.tvm import emitting
+
+        return emitting.emit(self)
 
 
 def _identifier(text: str) -> str:

@@ -12,11 +12,10 @@ from dataclasses import replace
 from precast_build.operators.case import Case
 from precast_build.operators.custom.tvm.definition import Definition
 from precast_build.operators.custom.tvm.program import FunctionProgram
-from precast_build.operators.routines.limits import MOST_ELEMENTS
 from precast_build.operators.variant import Variant
 from precast_build.spec.expression import readable
 from precast_build.spec.signature import LARGEST_INT32, Operand, Signature
-from precast_build.targets.cuda.architectures import Architecture
+from precast_build.targets.cuda.architectures import MOST_ELEMENTS, Architecture
 
 WIDEST_BYTES = 16  # of one load or store
 _FUSED_THREADS = (256, 512, 128, 1024, 64, 32)
@@ -72,7 +71,7 @@ def _schedules(
     return [
         default,
         *(replace(default, method="fused", threads=count) for count in _FUSED_THREADS),
-        replace(by_element, method="dlight"),
+        replace(default, method="dlight"),
         *(replace(default, method="loops", threads=count) for count in _LOOPING_THREADS),
     ]
 

@@ -9,11 +9,11 @@ from precast_build.core.program import Module, Program
 from precast_build.operators.case import Case
 from precast_build.operators.products.problem import ProductCase, ProductIdentity
 from precast_build.operators.products.sizes import sizes_of
-from precast_build.operators.routines.limits import MOST_ELEMENTS, distance
+from precast_build.operators.routines.limits import distance
 from precast_build.operators.routines.request import Routine
 from precast_build.operators.variant import Variant
 from precast_build.spec.expression import Expression, ceil_div, evaluate
-from precast_build.targets.cuda.architectures import Architecture
+from precast_build.targets.cuda.architectures import MOST_ELEMENTS, Architecture
 
 _RUN_TIME_SIZES = ("m", "batch")
 _MOST_BLOCKS_IN_Y = 65535  # and in z
@@ -61,8 +61,8 @@ class ProductProgram(Program):
     def emit(self) -> Module:
         from tvm.s_tir.dlight.gpu.matmul import Matmul, MatmulTensorization
 
-        from precast_build.operators.products.dlight import intrinsics, product_function
-        from precast_build.targets.cuda import scheduling
+        from precast_build.operators.products.dlight import product_function
+        from precast_build.targets.cuda import intrinsics, scheduling
 
         if self.has_tensor_cores:
             intrinsics.load_tensor_core_intrinsics()
