@@ -1,6 +1,9 @@
 """Users' operators in a catalog: what they declare, their mistakes, and their records."""
 
 import json
+import random
+import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -288,3 +291,26 @@ def test_a_record_serves_only_the_kernel_that_was_measured(edit, is_shared):
     (lineup,) = lineups_of(catalog, [record])
     assert bool(lineup.winners[Case.of({"n": 1000})]) == is_shared
     assert (record_of(catalog.requests[0]).place == record.place) == is_shared
+
+
+ODD_VALUES = ["0", "-1", "1.5", "inf", "true", '""', '"rows"', '"x.y"', '"1 % 0"', "2026-01-01"]
+ODD_VALUES += ["[]", "[[]]", '["a", 1]', "{}", "{ a = [] }", "[{}]", "9" * 30, '"\\u0000"']
+
+
+def test_an_odd_value_anywhere_is_read_or_refused_with_a_line():
+    shutil.copytree(EXAMPLES, "project")
+    text, rng, refused = (EXAMPLES / TOML).read_text(), random.Random(0), 0
+    values = [
+        found
+        for pattern in (r'"[^"]*"', r"(?<== )[\w.-]+", r"(?<== )\[[^][]*\]", r"\{[^{}]*\}")
+        for found in re.finditer(pattern, text)
+    ]
+    for _ in range(300):
+        start, end = rng.choice(values).span()
+        Path("project", TOML).write_text(text[:start] + rng.choice(ODD_VALUES) + text[end:])
+        try:
+            lineups_of(load_catalog(Path("project", TOML)))
+        except PrecastError as error:
+            assert re.match(r"project/\w+\.\w+(:\d+: |: not valid TOML.* line)", str(error))
+            refused += 1
+    assert 200 < refused < 300
