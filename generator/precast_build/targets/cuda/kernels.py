@@ -34,7 +34,12 @@ class Call:
     values: dict[Any, str]  # the postfix of its buffers and sizes. Other buffers are intermediates
 
 
-def target(threads: int = MOST_THREADS, architecture: str = "sm_80") -> Any:
+def dlight_target() -> Any:
+    """dlight's fallback gives a block as many threads as the target allows."""
+    return _target(threads=256)
+
+
+def _target(threads: int = MOST_THREADS, architecture: str = "sm_80") -> Any:
     """One source serves all architectures. With a name like sm_90a, dlight drops tensor cores."""
     limits = {"max_threads_per_block": threads, "max_shared_memory_per_block": 49152}
     return tvm.target.Target({"kind": "cuda", "arch": architecture, **limits})
@@ -82,10 +87,10 @@ def _build(functions: dict[str, Any], vectorizes: bool) -> tuple[str, Any]:
 
     module = tvm.IRModule(functions)
     if not all(function.attrs.get("s_tir", False) for function in functions.values()):
-        return build_source(module, target(architecture="sm_90a"), "tirx", kernel_pass=fit)
+        return build_source(module, _target(architecture="sm_90a"), "tirx", kernel_pass=fit)
     # Storage rewriting would let each thread update a row's sum in place, in shared memory.
     config = {"tirx.disable_storage_rewrite": True, "tirx.disable_vectorize": not vectorizes}
-    return build_source(module, target(), "s_tir", config, kernel_pass=fit)
+    return build_source(module, _target(), "s_tir", config, kernel_pass=fit)
 
 
 class _CallReader(HostReader):

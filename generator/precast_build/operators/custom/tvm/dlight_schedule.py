@@ -14,7 +14,6 @@ from precast_build.operators.custom.tvm.stages import Stage
 from precast_build.targets.cuda import intrinsics, kernels
 
 _RULES = (gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.GeneralReduction, gpu.Fallback)
-_THREADS = 256  # dlight's fallback gives a block as many threads as the target allows.
 
 
 def schedules(function: Any, stages: Sequence[Stage]) -> Iterator[Any]:
@@ -33,7 +32,7 @@ def schedules(function: Any, stages: Sequence[Stage]) -> Iterator[Any]:
         function = function.with_attr("dlight.do_not_tensorize", True)
     for rule in _RULES:
         try:
-            with kernels.target(_THREADS) as target:
+            with kernels.dlight_target() as target:
                 schedule = rule().apply(function, target, False)
         except Exception:  # Many rules refuse a function by failing.
             continue
