@@ -62,7 +62,8 @@ def check(simulator, name, variant, sizes):
     example = EXAMPLES[name]
     before = example.random_operands(sizes)
     assert evaluate(variant.unfit, sizes | dict.fromkeys(before, 0)) == 0
-    after = simulator.run_on(module_of(variant), sizes | example.scalars, before)
+    variables = sizes | example.scalars | {"processors": 3}
+    after = simulator.run_on(module_of(variant), variables, before)
     for operand, right in example.right_results(before).items():
         tolerance = USUAL_TOLERANCES.get(str(after[operand].dtype), 0)
         typical = np.sqrt(np.mean(np.square(right)))
@@ -158,5 +159,5 @@ def test_every_kernel_waits_first_and_lets_operands_overlap():
 )
 def test_nvcc_compiles(name):
     module = module_of(first(name))
-    cubin = toolchain.compile_cubin(name, module.source, "sm_90a", None)
+    cubin = toolchain.compile_cubin(name, module.source, "sm_80", None, allows_stack=True)
     assert all(launch.symbol.encode() in cubin for launch in module.launches)

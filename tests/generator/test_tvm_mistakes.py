@@ -57,9 +57,11 @@ UNSCHEDULED = [
     ("def f(n):\n    assert n > 3", 5, "(m, n) are TVM variables"),
     ("def f(x): return te.placeholder(x.shape, 'float16')", 4, "placeholder that it made itself"),
     ("def f(x):\n    raise SystemExit(3)", 5, "SystemExit"),
+    ("def f(x): return te.compute(x.shape, lambda i, j: x[i, j + 1])", 4, "index n on axis 1 of x"),
+    ("def f(x): return te.compute(x.shape, lambda i, j: x[i - 1, j])", 4, "index -1 on axis 0"),
     (HALF_SUM, 4, "sums is accumulated in float16"),
     (script(LOOPS + "y[i, j] = nothing"), 8, "Undefined variable: nothing"),
-    (script(LOOPS + "x[i, j] = y[i, j]"), 8, "writes to x, which the catalog declares as an input"),
+    (script(LOOPS + "x[i, j] = y[i, j]"), 8, "writes to the input x"),
     (script(LOOPS + "T.evaluate(0)"), 4, "never writes to y"),
     (script(LOOPS + COPY, f"{BUFFERS}, eps: T.float64"), 4, "declare eps as T.float32"),
     (script(LOOPS + COPY, f"{BUFFERS}, z: T.int32"), 4, "the catalog declares no z"),
@@ -87,6 +89,12 @@ SCHEDULED = [
 def test_a_mistake_is_named_with_its_line(text, line, words, is_scheduled):
     found = message(IMPORTS + text, is_scheduled=is_scheduled)
     assert found.startswith(f"k/a.py:{line}: ") and words in found
+
+
+def test_scratch_must_not_be_larger_than_the_catalog_says():
+    text = IMPORTS + script(THREADS + COPY, f'{BUFFERS}, scratch: T.Buffer((m, 2), "float32")')
+    assert "m * 2 * 4 bytes here, but m * 4" in message(text, is_scheduled=True, scratch="m 4 *")
+    assert emit(text, is_scheduled=True, scratch="m 8 *").scratch == "m 8 *"
 
 
 def test_a_mistake_in_an_imported_file_is_named_there():

@@ -54,6 +54,8 @@ class Example:
             shape = operand.shape_at(sizes)
             if operand.role == OUTPUT:
                 values = np.full(shape, -99)
+            elif operand.dtype == "bool":
+                values = random.integers(2, size=shape)
             elif "int" in operand.dtype:
                 values = random.permutation(np.prod(shape)).reshape(shape) % 8
             else:
@@ -170,6 +172,19 @@ UNSCHEDULED = {
         {"m": 5, "n": 96},
         _quantize,
     ),
+    "FP8 and bool": Example(
+        "masked_fp8",
+        "x float8_e4m3fn[m, n]; mask bool[m, n]; out y float8_e4m3fn[m, n]; out empty bool[m, n]",
+        {"m": 3, "n": 40},
+        lambda x, mask: (x * mask * 0.75, 1 - mask),
+    ),
+    "padded windows": Example(
+        "padded_windows",
+        "x bfloat16[m, n]; out y bfloat16[m, n]",
+        {"m": 3, "n": 50},
+        lambda x: np.max([x, np.c_[x[:, :1], x[:, :-1]], np.c_[x[:, 1:], x[:, -1:]]], axis=0),
+    ),
+    "doubling": Example("doubling", "x float32[m]; out y float32[m]", {"m": 300}, lambda x: (x + abs(x)) * 2**23),
     "linear": _linear("float32", {"m": 35, "n": 70, "k": 19}),
     "linear, tensor cores": _linear("float16", {"m": 3, "n": 72, "k": 136}),
     "linear, one row": _linear("float16", {"m": 1, "n": 40, "k": 512}, varying=()),
@@ -226,6 +241,13 @@ SCHEDULED = {
         {"m": 8, "n": 100},
         lambda x: x - x.mean(1, keepdims=True),
         options={"is_scheduled": True, "knobs": (("rows", (1, 4)),)},
+    ),
+    "resident blocks": Example(
+        "doubled_by_resident_blocks",
+        "updated x uint8[m]",
+        {"m": 333},
+        lambda x: 2 * x,
+        options={"is_scheduled": True},
     ),
     "declared scratch": Example(
         "reversed_through_scratch",

@@ -99,6 +99,28 @@ def quantize(x, m, n):
     return codes, scales
 
 
+def masked_fp8(x, mask):
+    def element(i, j):
+        return te.if_then_else(mask[i, j], x[i, j].astype("float32") * 0.75, 0.0).astype(x.dtype)
+
+    return te.compute(x.shape, element), te.compute(x.shape, lambda i, j: mask[i, j] == 0)
+
+
+def padded_windows(x, m, n):
+    def pad(i, j):
+        return te.if_then_else(te.all(j >= 1, j <= n), x[i, j - 1], te.min_value(x.dtype))
+
+    padded, k = te.compute((m, n + 2), pad), te.reduce_axis((0, 3))
+    return te.compute((m, n), lambda i, j: te.max(padded[i, j + k], axis=k))
+
+
+def doubling(x):
+    """Inlined, its last stage would have millions of terms."""
+    for _ in range(24):
+        x = x + topi.abs(x)
+    return x
+
+
 def linear(x, weight, m, n, k):
     depth = te.reduce_axis((0, k))
 
@@ -198,6 +220,20 @@ def centred_by_schedule(x, n, rows):
         schedule.bind(line, "threadIdx.y")
         schedule.bind(thread, "threadIdx.x")
     return schedule
+
+
+def doubled_by_resident_blocks(m):
+    @T.prim_func
+    def main(x: T.Buffer((m,), "uint8"), processors: T.int32):
+        T.device_entry()
+        block = T.cta_id([processors])
+        thread = T.thread_id([32])
+        for turn in range(T.ceildiv(m, processors * 32)):
+            index: T.let = (turn * processors + block) * 32 + thread
+            if index < m:
+                x[index] += x[index]
+
+    return main
 
 
 def reversed_through_scratch(m):

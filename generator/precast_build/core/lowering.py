@@ -64,9 +64,10 @@ def build_source(
 
     instrument = tvm.ir.instrument.pass_instrument(KeepHostFunctions)()
     # Common subexpression elimination would add kernel arguments of its own.
-    with tvm.transform.PassContext(
-        disabled_pass=["tirx.CommonSubexprElim"], config=config, instruments=[instrument]
-    ):
+    disabled = ["tirx.CommonSubexprElim"]
+    # These would replace the target's own FP8 types with bit operations that round differently.
+    disabled += ["tirx.FP8ComputeLegalize", "tirx.FP8StorageLegalize"]
+    with tvm.transform.PassContext(disabled_pass=disabled, config=config, instruments=[instrument]):
         passes, _, final_passes = tirx.get_tir_pipeline(pipeline)
         lowered = passes(tirx.transform.BindTarget(target.with_host("llvm"))(module))
         kernels = final_passes()(tirx.transform.Filter(is_kernel)(lowered))

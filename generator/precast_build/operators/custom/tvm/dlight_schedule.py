@@ -14,11 +14,17 @@ from precast_build.operators.custom.tvm.stages import Stage
 from precast_build.targets.cuda import intrinsics, kernels
 
 _RULES = (gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.GeneralReduction, gpu.Fallback)
+_MOST_INLINED_TERMS = 400
 
 
 def schedules(function: Any, stages: Sequence[Stage]) -> Iterator[Any]:
     """The function under each rule that takes it, from the most special rule on."""
+    terms: dict[Any, int] = {}  # of each stage, once all before it are inlined
     for stage in stages:
+        count = sum(terms.get(load.source, 1) for load in stage.loads())
+        terms[stage.buffer] = 1 if stage.reduced else count
+        if count > _MOST_INLINED_TERMS:
+            raise UnsuitedError("it is too large to inline")
         if not stage.is_whole:
             raise UnsuitedError(f"it writes only a part of {stage.buffer.name}")
         if stage.initial is not None and not stage.reduced:  # dlight would inline its update.

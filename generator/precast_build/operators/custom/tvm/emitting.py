@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import s_tir, tirx
 
 from precast_build.core.errors import UnsuitedError
 from precast_build.core.program import Module
@@ -15,6 +14,7 @@ from precast_build.core.workers import report
 from precast_build.operators.custom.tvm import (
     dlight_schedule,
     fused_schedule,
+    mistakes,
     plain_schedule,
     trees,
     user_code,
@@ -24,8 +24,6 @@ from precast_build.operators.custom.tvm.program import FunctionProgram
 from precast_build.operators.custom.tvm.stages import read_stages
 from precast_build.operators.custom.tvm.sweeps import Sweeps
 from precast_build.targets.cuda import kernels
-
-_WIDE_FLOATS = ("float32", "float64")
 
 
 def emit(program: FunctionProgram) -> Module:
@@ -44,41 +42,14 @@ class _Emitter:
 
     def emit(self) -> Module:
         method = self._program.method
-        self._check_threads()
+        mistakes.check_body(self._definition, self._function)
         if method == "scheduled":
             return self._lower(self._function)
-        self._check_sums()
         if method == "plain":
             return self._plain()
         if method == "dlight":
             return self._dlight()
         return self._default() if method == "default" else self._fused(self._sweeps())
-
-    def _check_threads(self) -> None:
-        name, body = self._definition.function, self._function.body
-        keys = {item.attr_key for item in trees.find(body, tirx.AttrStmt)}
-        has_threads = bool(keys & {"thread_extent", "tirx.device_entry"})
-        has_threads |= any(loop.thread_binding is not None for loop in trees.find(body, tirx.For))
-        if self._definition.is_scheduled and not has_threads:
-            cause = f"{name} binds no threads: schedule it, or declare it as unscheduled"
-            raise user_code.mistake(self._definition, cause)
-        if has_threads and not self._definition.is_scheduled:
-            cause = f"{name} binds threads itself: declare it as scheduled in the catalog"
-            raise user_code.mistake(self._definition, cause)
-
-    def _check_sums(self) -> None:
-        """In a narrow type, the order of a sum would change its result by more than any check."""
-        blocks = trees.find(self._function.body, s_tir.SBlock)
-        for block in (item for item in blocks if item.init is not None):
-            for store in trees.find(block.body, tirx.BufferStore):
-                dtype = trees.dtype_of(store.buffer)
-                is_narrow = "float" in dtype and dtype not in _WIDE_FLOATS
-                if is_narrow and isinstance(store.value, tirx.Add | tirx.Mul):
-                    cause = (
-                        f"{store.buffer.name} is accumulated in {dtype}, which loses most of its "
-                        "digits: cast its terms to float32"
-                    )
-                    raise user_code.mistake(self._definition, cause, store.span)
 
     def _default(self) -> Module:
         choices: list[Callable[[], Module]]

@@ -14,10 +14,10 @@ from precast_build.core.errors import UnsuitedError
 from precast_build.operators.custom.tvm import trees, user_code
 from precast_build.operators.custom.tvm.definition import Definition, DefinitionError
 from precast_build.spec.expression import OPERATORS, fold
-from precast_build.spec.signature import INPUT, OUTPUT, Operand
+from precast_build.spec.signature import INPUT, LARGEST_INT32, OUTPUT, Operand
 from precast_build.targets.cuda.kernels import Call
 
-_SCRATCH = "scratch"
+_SCRATCH, _PROCESSORS = "scratch", "processors"
 _NEEDS_A_NUMBER = re.compile(r"TypeError: .*\bVar\b|operator to Expr")
 _OPERATORS = OPERATORS | {"min": tirx.min, "max": tirx.max}
 
@@ -57,14 +57,16 @@ class _Caller:
     def _mistake(self, cause: str, at: Any = None) -> DefinitionError:
         return user_code.mistake(self._definition, cause, getattr(at, "span", None))
 
+    def _value(self, postfix: str) -> Any:
+        names = self._sizes | self._scalars | {_PROCESSORS: tirx.Var(_PROCESSORS, "int32")}
+        return fold(
+            postfix,
+            lambda word: names[word] if word in names else int(word),
+            lambda symbol, left, right: _OPERATORS[symbol](left, right),
+        )
+
     def _shape(self, operand: Operand) -> list[Any]:
-        def leaf(token: str) -> Any:
-            return self._sizes[token] if token in self._sizes else int(token)
-
-        def join(symbol: str, left: Any, right: Any) -> Any:
-            return _OPERATORS[symbol](left, right)
-
-        return [fold(axis, leaf, join) for axis in operand.shape]
+        return [self._value(axis) for axis in operand.shape]
 
     def _run(self, function: Any, knobs: Mapping[str, Any]) -> Any:
         if not inspect.isfunction(function):
@@ -170,7 +172,6 @@ class _Caller:
         for name, operand in self._operands.items():
             if names.count(name) > 1 or (operand.role != INPUT and name not in names):
                 raise self._mistake(f"{self._name} must have one parameter named {name}")
-        self._check_stores(function)
         return Call(function, dict(zip(function.params, names, strict=True)))
 
     def _with_our_sizes(self, function: Any) -> Any:
@@ -209,6 +210,11 @@ class _Caller:
             if self._definition.scratch == "0":
                 cause = f"{self._name} takes scratch: give its bytes in the catalog"
                 raise self._mistake(cause, parameter)
+            if is_buffer:
+                self._check_scratch(parameter)
+        elif name == _PROCESSORS and self._definition.is_scheduled:
+            if is_buffer or is_pointer or trees.dtype_of(parameter) != "int32":
+                raise self._mistake(f"declare {name} as T.int32", parameter)
         elif name in self._operands and not (is_pointer and self._definition.is_scheduled):
             raise self._mistake(f"{name} is an operand: declare it as a T.Buffer", parameter)
         elif name not in self._operands and name not in self._variables:
@@ -233,22 +239,20 @@ class _Caller:
             for axis, size in zip(found, wanted, strict=True)
         )
 
-    def _check_stores(self, function: Any) -> None:
-        parameters = set(function.params)
-        stores = trees.find(function.body, tirx.BufferStore)
-        written = {store.buffer.name: store for store in stores if store.buffer in parameters}
-        for name, operand in self._operands.items():
-            if operand.role == INPUT and name in written:
-                cause = f"{self._name} writes to {name}, which the catalog declares as an input"
-                raise self._mistake(f"{cause}: declare it as updated", written[name])
-            # A scheduled function may write through a pointer, which cannot be seen here.
-            if operand.role != INPUT and name not in written and not self._definition.is_scheduled:
-                raise self._mistake(f"{self._name} never writes to {name}")
+    def _check_scratch(self, buffer: Any) -> None:
+        """Refuses a buffer that is larger than the catalog's bytes at every size."""
+        needed = trees.product(buffer.shape) * tvm.DataType(str(buffer.dtype)).itemsize
+        given = self._value(self._definition.scratch)
+        analyzer = sym.Analyzer()
+        for variable in self._variables.values():
+            analyzer.bind(variable, tvm.ir.Range(1, LARGEST_INT32))
+        if analyzer.can_prove(needed > given):
+            raise self._mistake(
+                f"scratch has {trees.text_of(needed)} bytes here, but {trees.text_of(given)} "
+                "in the catalog: make the two agree",
+                buffer,
+            )
 
 
 def _array_text(dtype: str, shape: Sequence[Any]) -> str:
-    def axis_text(axis: Any) -> str:
-        number = trees.constant(axis)
-        return str(number) if number is not None else axis.script().splitlines()[-1]
-
-    return f"{dtype}[{', '.join(map(axis_text, shape))}]"
+    return f"{dtype}[{', '.join(map(trees.text_of, shape))}]"

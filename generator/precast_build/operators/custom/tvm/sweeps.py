@@ -249,7 +249,7 @@ class Sweeps:
             return choose(node.condition, node.true_value, node.false_value)
 
         def call(node: Any, mutator: Any) -> Any:
-            if node.op.name == "prim.if_then_else":
+            if node.op.name == trees.IF_THEN_ELSE:
                 return choose(*node.args)
             return mutator.default_mutate(node)
 

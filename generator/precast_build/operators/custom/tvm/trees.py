@@ -8,6 +8,8 @@ from typing import Any
 import tvm_ffi
 from tvm import s_tir, tirx
 
+IF_THEN_ELSE = "prim.if_then_else"
+
 
 def find(tree: Any, kind: type | tuple[type, ...]) -> list[Any]:
     found: list[Any] = []
@@ -46,6 +48,11 @@ def dtype_of(value: Any) -> str:
 
 def constant(value: Any) -> int | None:
     return int(value) if isinstance(value, int | tirx.IntImm) else None
+
+
+def text_of(value: Any) -> str:
+    """A size or an index, for a message. TVMScript declares its variables on earlier lines."""
+    return str(value.script().splitlines()[-1] if constant(value) is None else constant(value))
 
 
 def same(left: Any, right: Any) -> bool:
