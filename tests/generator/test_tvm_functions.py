@@ -55,7 +55,17 @@ def quick(name):
         return suited(name)
     if name in ("add and RMS norm", "rotary in place", "attention"):
         return [first(name), variants_of(name)["default"], variants_of(name)["plain"]]
+    if name == "SwiGLU":
+        return [first(name), variants_of(name)["default_v8n"]]
     return [first(name)]
+
+
+def fitting_sizes(name, variant):
+    """The example's sizes, with its width rounded up if the variant takes only multiples."""
+    sizes, (program,) = dict(EXAMPLES[name].sizes), variant.programs
+    if program.multiple:
+        sizes[program.multiple] += -sizes[program.multiple] % program.vector
+    return sizes
 
 
 def check(simulator, name, variant, sizes):
@@ -84,7 +94,7 @@ def simulator(tmp_path_factory):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_results(simulator, name):
     for variant in quick(name):
-        check(simulator, name, variant, EXAMPLES[name].sizes)
+        check(simulator, name, variant, fitting_sizes(name, variant))
 
 
 @pytest.mark.slow
@@ -92,13 +102,19 @@ def test_results(simulator, name):
 def test_results_of_every_variant(name, tmp_path):
     simulator = Simulator(list(map(module_of, suited(name))), tmp_path)
     for variant in suited(name):
-        check(simulator, name, variant, EXAMPLES[name].sizes)
+        check(simulator, name, variant, fitting_sizes(name, variant))
 
 
 @pytest.mark.parametrize("name", ["RMS norm, short", "softmax", "rotary", "linear", "attention"])
 @pytest.mark.parametrize("rows", [1, 33])
 def test_a_size_that_varies_is_not_built_in(simulator, name, rows):
     check(simulator, name, first(name), EXAMPLES[name].sizes | {"m": rows})
+
+
+def test_a_width_outside_the_cases_still_moves_vectors(simulator):
+    general = variants_of("SwiGLU")["default_v8n"]
+    assert "copy_elements<8>((&(x_held" in module_of(general).source
+    check(simulator, "SwiGLU", general, {"m": 3, "n": 40})
 
 
 def test_the_general_variant_takes_any_size(simulator):

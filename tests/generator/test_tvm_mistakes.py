@@ -8,6 +8,7 @@ import pytest
 from precast_build.core.errors import BuildError
 from precast_build.operators.custom.tvm import Definition, DefinitionError
 from precast_build.operators.custom.tvm.program import FunctionProgram
+from precast_build.targets.cuda import intrinsics
 from support.tvm_cases import signature_of
 
 SIGNATURE = signature_of("x float16[m, n]; out y float16[m, n]", ["m", "n"], [("eps", "float32")])
@@ -69,7 +70,11 @@ UNSCHEDULED = [
     (script(THREADS + COPY), 4, "binds threads itself"),
 ]
 HOST_LOOP = f"for i in range(m):\n    for j in T.thread_binding(32, 'threadIdx.x'):\n        {COPY}"
+TENSOR_MAP = """handle: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
+T.tensormap_encode_tiled(handle, x.data, n, m, n * 2, 8, 8, 1, 2, descriptor_dtype="int32", rank=2)
+"""
 SCHEDULED = [
+    (script(TENSOR_MAP + THREADS + COPY), 4, "element strides of 1"),
     ("def f(x): return x", 4, "must return a PrimFunc or a Schedule"),
     (script(LOOPS + COPY), 4, "binds no threads"),
     (script(THREADS + COPY, f"{BUFFERS}, scratch: T.handle"), 4, "give its bytes in the catalog"),
@@ -109,6 +114,16 @@ def test_definitions_do_not_share_their_imported_files():
         module = emit(text, modules=(("helper.py", f"def f(x): return x * {factor}"),))
         assert f"{factor}.000000e+00" in module.source
     assert "helper" not in sys.modules
+
+
+@pytest.mark.slow
+def test_a_file_gets_all_tensor_intrinsics_after_dlight_has_loaded_a_few():
+    intrinsics.load_tensor_core_intrinsics()
+    text = """from tvm.s_tir import TensorIntrin
+from tvm.s_tir.tensor_intrin.cuda import MMA_f16f16f32_INTRIN
+TensorIntrin.get(MMA_f16f16f32_INTRIN)
+def f(x): return x"""
+    assert emit(text).launches
 
 
 def test_a_byte_order_mark_and_windows_line_ends_change_nothing():

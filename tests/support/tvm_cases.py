@@ -1,5 +1,6 @@
 """The signature, a case and a NumPy reference for each function in tvm_functions.py."""
 
+import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -49,17 +50,17 @@ class Example:
 
     def random_operands(self, sizes):
         """Integers are from 0 to 7, and those along one axis differ as far as they can."""
-        random, arrays = np.random.default_rng(0), {}
+        generator, arrays = np.random.default_rng(0), {}
         for operand in self.definition.signature.operands:
             shape = operand.shape_at(sizes)
             if operand.role == OUTPUT:
                 values = np.full(shape, -99)
             elif operand.dtype == "bool":
-                values = random.integers(2, size=shape)
+                values = generator.integers(2, size=shape)
             elif "int" in operand.dtype:
-                values = random.permutation(np.prod(shape)).reshape(shape) % 8
+                values = generator.permutation(np.prod(shape)).reshape(shape) % 8
             else:
-                values = random.normal(size=shape)
+                values = generator.normal(size=shape)
             arrays[operand.name] = values.astype(operand.dtype)
         return arrays
 
@@ -116,6 +117,48 @@ def _norm(function, dtype, sizes, **more):
 def _linear(dtype, sizes, **more):
     operands = f"x {dtype}[m, k]; weight {dtype}[n, k]; out y {dtype}[m, n]"
     return Example("linear", operands, sizes, lambda x, w: np.maximum(x @ w.T, 0), **more)
+
+
+_STEPS = {
+    "add": lambda a, b, x: a + b,
+    "tanh": lambda a, b, x: np.tanh(a) * b,
+    "sum": lambda a, b, x: b - a.mean(1, keepdims=True),
+    "max": lambda a, b, x: b - a.max(1, keepdims=True),
+    "mirror": lambda a, b, x: a[:, ::-1],
+    "roll": lambda a, b, x: np.roll(a, -4, axis=1),
+    "shift": lambda a, b, x: np.c_[a[:, 4:], b[:, -4:]],
+    "above": lambda a, b, x: np.r_[b[:1], a[:-1]],
+    "first": lambda a, b, x: a[:, :1] + b[:1],
+    "where": lambda a, b, x: np.where(x > 0, a, b),
+}
+
+
+def random_example(seed):
+    """A function of random steps, with two results. With an odd seed, one is in place."""
+    chance = random.Random(seed)
+    steps = tuple(
+        (chance.choice(list(_STEPS)), chance.randrange(count), count - 1)
+        for count in range(2, chance.randint(4, 7))
+    )
+    results = (chance.randrange(len(steps) + 2), len(steps) + 1)
+    other = (
+        "updated other float32[m, n]" if seed % 2 else "other float32[m, n]; out z float32[m, n]"
+    )
+
+    def reference(x, other):
+        values = [x, other]
+        for step, left, right in steps:
+            values.append(_STEPS[step](values[left], values[right], x))
+        return tuple(values[number] for number in results)
+
+    return Example(
+        "by_steps",
+        f"x float32[m, n]; {other}; out y float32[m, n]",
+        {"m": chance.choice([1, 2, 7]), "n": chance.choice([4, 6, 31, 64, 132, 1100])},
+        reference,
+        varying=chance.choice([(), ("m",), ("m", "n")]),
+        options={"attributes": (("steps", steps), ("results", results))},
+    )
 
 
 _TABLES = "positions int32[m]; cosines float32[8, d 2 /]; sines float32[8, d 2 /]"
@@ -184,7 +227,9 @@ UNSCHEDULED = {
         {"m": 3, "n": 50},
         lambda x: np.max([x, np.c_[x[:, :1], x[:, :-1]], np.c_[x[:, 1:], x[:, -1:]]], axis=0),
     ),
-    "doubling": Example("doubling", "x float32[m]; out y float32[m]", {"m": 300}, lambda x: (x + abs(x)) * 2**23),
+    "doubling": Example(
+        "doubling", "x float32[m]; out y float32[m]", {"m": 300}, lambda x: (x + abs(x)) * 2**23
+    ),
     "linear": _linear("float32", {"m": 35, "n": 70, "k": 19}),
     "linear, tensor cores": _linear("float16", {"m": 3, "n": 72, "k": 136}),
     "linear, one row": _linear("float16", {"m": 1, "n": 40, "k": 512}, varying=()),
@@ -225,6 +270,7 @@ UNSCHEDULED = {
     "running sums": Example(
         "running_sums", "updated x int64[m, n]", {"m": 3, "n": 300}, lambda x: x.cumsum(1)
     ),
+    **{f"seed {seed}": random_example(seed) for seed in range(6)},
 }
 SCHEDULED = {
     "TIRx template": Example(

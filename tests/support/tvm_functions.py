@@ -114,6 +114,33 @@ def padded_windows(x, m, n):
     return te.compute((m, n), lambda i, j: te.max(padded[i, j + k], axis=k))
 
 
+def by_steps(x, other, steps, results):
+    """Each step makes a further tensor of the operands' shape from two earlier ones."""
+    (m, n), values = x.shape, [x, other]
+
+    def apply(step, a, b):
+        k = te.reduce_axis((0, n))
+        if step in ("sum", "max"):
+            row = te.compute((m,), lambda i: getattr(te, step)(a[i, k], axis=k))
+        formulas = {
+            "add": lambda i, j: a[i, j] + b[i, j],
+            "tanh": lambda i, j: te.tanh(a[i, j]) * b[i, j],
+            "sum": lambda i, j: b[i, j] - row[i] / n,
+            "max": lambda i, j: b[i, j] - row[i],
+            "mirror": lambda i, j: a[i, n - 1 - j],
+            "roll": lambda i, j: a[i, (j + 4) % n],
+            "shift": lambda i, j: te.if_then_else(j + 4 < n, a[i, j + 4], b[i, j]),
+            "above": lambda i, j: te.if_then_else(i > 0, a[i - 1, j], b[i, j]),
+            "first": lambda i, j: a[i, 0] + b[0, j],
+            "where": lambda i, j: te.if_then_else(x[i, j] > 0, a[i, j], b[i, j]),
+        }
+        return te.compute((m, n), formulas[step])
+
+    for step, left, right in steps:
+        values.append(apply(step, values[left], values[right]))
+    return [values[number] for number in results]
+
+
 def doubling(x):
     """Inlined, its last stage would have millions of terms."""
     for _ in range(24):

@@ -113,6 +113,12 @@ class HostReader:
         if str(call.attrs.descriptor_dtype) not in _TENSOR_MAP_DTYPES:
             raise BuildError(f"a tensor map must have one of {', '.join(_TENSOR_MAP_DTYPES)}")
         rank, operands = int(call.attrs.rank), [self._postfix(a) for a in call.args[1:]]
+        options = (call.attrs.interleave, call.attrs.oob_fill, call.attrs.force_cu_dtype)
+        if tuple(map(int, options)) != (0, 0, -1) or set(operands[3 * rank :]) != {"1"}:
+            raise BuildError(
+                "a pack's tensor maps have element strides of 1, "
+                "and no interleave, oob_fill or force_cu_dtype"
+            )
         return TensorMap(
             data=operands[0],
             dtype=_TENSOR_MAP_DTYPES[str(call.attrs.descriptor_dtype)],

@@ -41,7 +41,9 @@ def _check_stores(definition: Definition, function: Any) -> None:
 
 def _check_threads(definition: Definition, function: Any) -> None:
     keys = {item.attr_key for item in trees.find(function.body, tirx.AttrStmt)}
-    bound = [item for item in trees.find(function.body, tirx.For) if item.thread_binding is not None]
+    bound = [
+        item for item in trees.find(function.body, tirx.For) if item.thread_binding is not None
+    ]
     has_threads = bool(bound or keys & {"thread_extent", "tirx.device_entry"})
     if definition.is_scheduled and not has_threads:
         cause = "binds no threads: schedule it, or name it as the catalog's `function`"

@@ -17,6 +17,7 @@ from typing import Any
 
 from precast_build.core.errors import UnsuitedError
 from precast_build.operators.custom.tvm.definition import Definition, DefinitionError
+from precast_build.targets.cuda import intrinsics
 
 _MODULE_NAME = "precast_definition"
 # How TVMScript's parser reports a mistake. A picture of the line follows it.
@@ -27,6 +28,8 @@ _VERIFIER_PREFACE = re.compile(r"Program is not well-formed\..*?Traceback: ", re
 @contextmanager
 def running(definition: Definition) -> Iterator[Any]:
     """Yields what the definition names. Meanwhile it can import the files that came with it."""
+    if any("tensor_intrin" in text for text in _texts(definition).values()):
+        intrinsics.load_those_left_out()
     files = _Files(definition)
     sys.meta_path.insert(0, files)
     try:

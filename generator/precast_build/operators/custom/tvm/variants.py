@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import itertools
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,11 +12,13 @@ from precast_build.operators.case import Case
 from precast_build.operators.custom.tvm.definition import Definition
 from precast_build.operators.custom.tvm.program import FunctionProgram
 from precast_build.operators.variant import Variant
+from precast_build.spec.dtypes import OPERAND_BYTES
 from precast_build.spec.expression import readable
 from precast_build.spec.signature import LARGEST_INT32, Operand, Signature
 from precast_build.targets.cuda.architectures import MOST_ELEMENTS, Architecture
 
 WIDEST_BYTES = 16  # of one load or store
+_ROUND_SIZE = 1024  # which every vector divides
 _FUSED_THREADS = (256, 512, 128, 1024, 64, 32)
 _LOOPING_THREADS = (512, 32)
 
@@ -38,11 +39,19 @@ def variants(definition: Definition, case: Case, architecture: Architecture) -> 
 
 
 def general(definition: Definition, architecture: Architecture) -> list[Variant]:
-    """The variants for every size and alignment. A scheduled function has only its own."""
+    """The variants for sizes outside the cases, of which the last takes any size and alignment.
+
+    A scheduled function has only its own.
+    """
     if definition.is_scheduled:
         return []
-    last_rank = len(_FUSED_THREADS) + len(_LOOPING_THREADS) + 2
-    return [_variant(FunctionProgram(definition, "default"), last_rank)]
+    sizes = definition.signature.sizes
+    programs = [FunctionProgram(definition, "default")]
+    if not all(size.varies for size in sizes):  # Otherwise a case's variants take other sizes too.
+        round_sizes = {size.name: _ROUND_SIZE for size in sizes}
+        programs.insert(0, _default(definition, round_sizes, {}))
+    first_rank = len(_FUSED_THREADS) + len(_LOOPING_THREADS) + 2
+    return [_variant(program, rank) for rank, program in enumerate(programs, first_rank)]
 
 
 def plain(definition: Definition) -> Variant:
@@ -50,24 +59,25 @@ def plain(definition: Definition) -> Variant:
     return replace(_variant(FunctionProgram(definition, "plain"), LARGEST_INT32), is_optional=False)
 
 
-def element_bytes(dtype: str) -> int:
-    bits = re.search(r"\d+", dtype)
-    return int(bits[0]) // 8 if bits else 1
+def _default(
+    definition: Definition, sizes: Mapping[str, int], fixed: Mapping[str, int]
+) -> FunctionProgram:
+    """Its vectors are the widest that the rows of the largest operand allow."""
+    program = FunctionProgram(definition, "default", tuple(fixed.items()))
+    largest = max(definition.signature.operands, key=lambda item: _extent(item, sizes))
+    vector = WIDEST_BYTES // max(OPERAND_BYTES[largest.dtype], 2)
+    last_axis = largest.shape[-1] if largest.shape else "1"
+    varying = [word for word in last_axis.split() if word in sizes and word not in fixed]
+    if not varying:
+        return replace(program, vector=vector)
+    vector = math.gcd(vector, sizes[varying[-1]])
+    return replace(program, vector=vector, multiple=varying[-1] if vector > 1 else None)
 
 
 def _schedules(
     definition: Definition, sizes: Mapping[str, int], fixed: Mapping[str, int]
 ) -> list[FunctionProgram]:
-    signature = definition.signature
-    by_element = FunctionProgram(definition, "default", tuple(fixed.items()))
-    largest = max(signature.operands, key=lambda item: _extent(item, sizes))
-    vector = WIDEST_BYTES // max(element_bytes(largest.dtype), 2)
-    last_axis = largest.shape[-1] if largest.shape else "1"
-    if last_axis in sizes and last_axis not in fixed:
-        vector = math.gcd(vector, sizes[last_axis])
-        default = replace(by_element, vector=vector, multiple=last_axis if vector > 1 else None)
-    else:
-        default = replace(by_element, vector=vector)
+    default = _default(definition, sizes, fixed)
     return [
         default,
         *(replace(default, method="fused", threads=count) for count in _FUSED_THREADS),
