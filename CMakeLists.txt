@@ -71,35 +71,58 @@ else()
     USES_TERMINAL VERBATIM)
 endif()
 
+# Only this target can include cuda.h.
+add_library(cuda_target OBJECT
+  csrc/runtime/targets/cuda/device.cc
+  csrc/runtime/targets/cuda/driver.cc
+  csrc/runtime/targets/cuda/graph.cc
+  csrc/runtime/targets/cuda/launch.cc)
+set_target_properties(cuda_target PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_compile_definitions(cuda_target PRIVATE "PRECAST_CUDA_MAJOR=${cuda_major}")
+target_include_directories(cuda_target PRIVATE csrc/include csrc/runtime)
+target_include_directories(cuda_target SYSTEM PRIVATE "${cuda_folder}/include")
+
 add_library(precast SHARED
-  csrc/runtime/built_in_pack.S
-  csrc/runtime/c_api.cc
-  csrc/runtime/driver.cc
-  csrc/runtime/expression.cc
-  csrc/runtime/launch.cc
-  csrc/runtime/layer.cc
-  csrc/runtime/operands.cc
-  csrc/runtime/pack.cc
-  csrc/runtime/plan.cc
-  csrc/runtime/preparation.cc
-  csrc/runtime/resolution.cc
-  csrc/runtime/selection.cc
-  csrc/runtime/sequence.cc
-  csrc/runtime/staging.cc
-  csrc/runtime/tensor.cc)
-set_source_files_properties(csrc/runtime/built_in_pack.S PROPERTIES
+  csrc/runtime/api/devices.cc
+  csrc/runtime/api/matmul.cc
+  csrc/runtime/api/operators.cc
+  csrc/runtime/api/packs.cc
+  csrc/runtime/core/binding.cc
+  csrc/runtime/core/built_in_pack.S
+  csrc/runtime/core/call.cc
+  csrc/runtime/core/expression.cc
+  csrc/runtime/core/family.cc
+  csrc/runtime/core/interface.cc
+  csrc/runtime/core/kernel.cc
+  csrc/runtime/core/lookup.cc
+  csrc/runtime/core/operator.cc
+  csrc/runtime/core/pack.cc
+  csrc/runtime/core/selection.cc
+  csrc/runtime/core/signature.cc
+  csrc/runtime/core/steps.cc
+  csrc/runtime/core/tensor.cc
+  csrc/runtime/matmul/choices.cc
+  csrc/runtime/matmul/layer.cc
+  csrc/runtime/matmul/operands.cc
+  csrc/runtime/matmul/plan.cc
+  csrc/runtime/matmul/preparation.cc
+  csrc/runtime/matmul/resolution.cc
+  csrc/runtime/matmul/staging.cc
+  csrc/runtime/matmul/step.cc
+  csrc/runtime/matmul/variables.cc
+  $<TARGET_OBJECTS:cuda_target>)
+set_source_files_properties(csrc/runtime/core/built_in_pack.S PROPERTIES
   COMPILE_DEFINITIONS "PRECAST_PACK_FILE=\"${pack}\"" OBJECT_DEPENDS "${pack}")
-set_source_files_properties(csrc/runtime/driver.cc PROPERTIES
-  COMPILE_DEFINITIONS "PRECAST_CUDA_MAJOR=${cuda_major}")
 target_include_directories(precast PUBLIC
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/csrc/include>" $<INSTALL_INTERFACE:precast/include>)
-target_include_directories(precast SYSTEM PRIVATE "${cuda_folder}/include")
+target_include_directories(precast PRIVATE csrc/runtime)
 target_link_libraries(precast PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 target_link_options(precast PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/csrc/runtime/exports.map")
 
 pybind11_add_module(_native NO_EXTRAS
-  csrc/bindings/array.cc csrc/bindings/module.cc csrc/bindings/routines.cc)
+  csrc/bindings/array.cc csrc/bindings/matmul.cc csrc/bindings/module.cc
+  csrc/bindings/operators.cc)
 target_compile_definitions(_native PRIVATE "PRECAST_VERSION=\"${PROJECT_VERSION}\"")
 target_include_directories(_native PRIVATE csrc/runtime)
 target_include_directories(_native SYSTEM PRIVATE "${dlpack_folder}/include")

@@ -39,16 +39,15 @@ def measure() -> Iterator[Outcome]:
         if pack.lists(kind, 0):
             raise ValueError(f"the wheel's catalog has {n} x {k}: choose another shape here")
         schedules = pack.family(kind, 0)["schedules"]
-        with device.current():
-            trial = Trial(pack, kind, device, max(BATCHES), cold=True)
-            for m in BATCHES:
-                rivals = [pack.plan(kind, 0, *rival) for rival in _rivals(schedules, m, n)]
-                plans = {"precast": pack.plan(kind, 0)}
-                plans["precast_tuned"] = min(rivals, key=lambda plan, m=m: trial.timer(plan, m)())
-                if faults := [fault for plan in plans.values() if (fault := trial.fault(plan, m))]:
-                    raise WrongResultError(f"at {m} x {n} x {k}: {faults}")
-                timers = {name: trial.timer(plan, m) for name, plan in plans.items()}
-                rounds = [{name: timer() for name, timer in timers.items()} for _ in range(5)]
-                for name in plans:
-                    time = statistics.median(times[name] for times in rounds)
-                    yield Outcome(Case(name, "w4a16", m, n, k), time)
+        trial = Trial(pack, kind, device, max(BATCHES), cold=True)
+        for m in BATCHES:
+            rivals = [pack.plan(kind, 0, *rival) for rival in _rivals(schedules, m, n)]
+            plans = {"precast": pack.plan(kind, 0)}
+            plans["precast_tuned"] = min(rivals, key=lambda plan, m=m: trial.timer(plan, m)())
+            if faults := [fault for plan in plans.values() if (fault := trial.fault(plan, m))]:
+                raise WrongResultError(f"at {m} x {n} x {k}: {faults}")
+            timers = {name: trial.timer(plan, m) for name, plan in plans.items()}
+            rounds = [{name: timer() for name, timer in timers.items()} for _ in range(5)]
+            for name in plans:
+                time = statistics.median(times[name] for times in rounds)
+                yield Outcome(Case(name, "w4a16", m, n, k), time)

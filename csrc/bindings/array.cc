@@ -1,9 +1,9 @@
 #include "array.h"
 
-#include <string_view>
+#include <algorithm>
 #include <unordered_map>
 
-#include "errors.h"
+#include "calls.h"
 
 namespace py = pybind11;
 
@@ -27,10 +27,9 @@ const DLPackExchangeAPI* exchange_api(py::handle type) {
   return known[type.inc_ref().ptr()] = api;  // the reference keeps the address from being reused
 }
 
-DLTensor read_capsule(py::handle capsule, const std::string& name) {
+DLTensor read_capsule(py::handle capsule, const std::string& name, const char* advice) {
   if (!PyCapsule_IsValid(capsule.ptr(), "dltensor")) {
-    raise(PRECAST_INPUT_ERROR, name + " is a " + Py_TYPE(capsule.ptr())->tp_name +
-                                   ": pass the same kind of array as x, on the weight's device");
+    raise(PRECAST_INPUT_ERROR, name + " is a " + Py_TYPE(capsule.ptr())->tp_name + ": " + advice);
   }
   return static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"))->dl_tensor;
 }
@@ -40,58 +39,70 @@ bool is_capsule_with_dtype(py::handle object) {
          PyCapsule_CheckExact(PyTuple_GET_ITEM(object.ptr(), 0));
 }
 
-int32_t dtype_of(DLDataType dtype, const char* name, bool holds_nibbles) {
-  const auto is = [&](int code, int bits) {
-    return dtype.code == code && dtype.bits == bits && dtype.lanes == 1;
+int32_t dtype_of(DLDataType dtype) {
+  struct Row {
+    int code, bits;
+    int32_t ours;
   };
-  if (is(kDLBfloat, 16)) return PRECAST_BFLOAT16;
-  if (is(kDLFloat, 16)) return PRECAST_FLOAT16;
-  if (is(kDLFloat, 32)) return PRECAST_FLOAT32;
-  if (holds_nibbles && (is(kDLUInt, 8) || is(kDLInt, 8))) return PRECAST_INT4;
-  if (is(kDLInt, 8)) return PRECAST_INT8;
-  if (is(kDLInt, 32)) return PRECAST_INT32;
-  if (is(kDLFloat8_e4m3fn, 8)) return PRECAST_FLOAT8_E4M3;
-  if (is(kDLFloat8_e5m2, 8)) return PRECAST_FLOAT8_E5M2;
-  const char* const kinds[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
-  const std::string kind = dtype.code <= kDLBool ? kinds[dtype.code] : "another kind of float";
-  const std::string_view role = name;
-  const char* const wanted = role == "x" ? "the activation type that the weight was prepared for"
-                             : role == "x_scale" ? "float32"
-                                                 : "the result's type, such as bfloat16";
-  raise(PRECAST_INPUT_ERROR,
-        name + (" is " + kind) + std::to_string(dtype.bits) + ": convert it to " + wanted);
-}
-
-void check_device(DLDevice actual, const char* name, int expected) {
-  const bool on_gpu = actual.device_type == kDLCUDA || actual.device_type == kDLCUDAManaged;
-  if (on_gpu && actual.device_id == expected) return;
-  const std::string place = on_gpu ? "on cuda:" + std::to_string(actual.device_id) : "not on a GPU";
-  raise(PRECAST_INPUT_ERROR, name + (" is " + place) +
-                                 ", but the weight is on cuda:" + std::to_string(expected) +
-                                 ": move " + name + " there, or prepare the weight on its device");
+  static constexpr Row kRows[] = {
+      {kDLBfloat, 16, PRECAST_BFLOAT16},
+      {kDLFloat, 16, PRECAST_FLOAT16},
+      {kDLFloat, 32, PRECAST_FLOAT32},
+      {kDLFloat, 64, PRECAST_FLOAT64},
+      {kDLFloat8_e4m3fn, 8, PRECAST_FLOAT8_E4M3},
+      {kDLFloat8_e5m2, 8, PRECAST_FLOAT8_E5M2},
+      {kDLInt, 8, PRECAST_INT8},
+      {kDLInt, 16, PRECAST_INT16},
+      {kDLInt, 32, PRECAST_INT32},
+      {kDLInt, 64, PRECAST_INT64},
+      {kDLUInt, 8, PRECAST_UINT8},
+      {kDLUInt, 16, PRECAST_UINT16},
+      {kDLUInt, 32, PRECAST_UINT32},
+      {kDLUInt, 64, PRECAST_UINT64},
+      {kDLBool, 8, PRECAST_BOOL},
+  };
+  for (const Row& row : kRows) {
+    if (dtype.code == row.code && dtype.bits == row.bits && dtype.lanes == 1) return row.ours;
+  }
+  return 0;
 }
 
 }  // namespace
 
 bool has_exchange_api(py::handle type) { return exchange_api(type) != nullptr; }
 
-Array::Array(py::handle object, const char* name, int device, bool holds_nibbles)
+Array::Array(py::handle object, const char* name, const char* advice)
     : api_(exchange_api(py::type::handle_of(object))) {
   int32_t stated_dtype = 0;
   if (!api_ && is_capsule_with_dtype(object)) {
-    view_ = read_capsule(PyTuple_GET_ITEM(object.ptr(), 0), name);
+    view_ = read_capsule(PyTuple_GET_ITEM(object.ptr(), 0), name, advice);
     stated_dtype = py::handle(PyTuple_GET_ITEM(object.ptr(), 1)).cast<int32_t>();
   } else if (!api_) {
-    view_ = read_capsule(object, name);
+    view_ = read_capsule(object, name, advice);
   } else if (api_->dltensor_from_py_object_no_sync(object.ptr(), &view_) != 0) {
     const py::error_already_set cause;
     const std::string reason = py::str(cause.value());
     raise(PRECAST_INPUT_ERROR, name + (" cannot be read (" + reason.substr(0, reason.find('\n'))) +
                                    "): pass a dense array that holds data");
   }
-  check_device(view_.device, name, device);
-  tensor_ = {static_cast<char*>(view_.data) + view_.byte_offset, view_.shape, view_.strides,
-             view_.ndim, stated_dtype ? stated_dtype : dtype_of(view_.dtype, name, holds_nibbles)};
+  tensor = {static_cast<char*>(view_.data) + view_.byte_offset, view_.shape, view_.strides,
+            view_.ndim, stated_dtype ? stated_dtype : dtype_of(view_.dtype)};
+}
+
+int Array::gpu() const {
+  const DLDeviceType kind = view_.device.device_type;
+  return kind == kDLCUDA || kind == kDLCUDAManaged ? view_.device.device_id : kNoGpu;
+}
+
+std::string Array::place() const {
+  return gpu() == kNoGpu ? "not on a GPU" : "on cuda:" + std::to_string(gpu());
+}
+
+std::string Array::dtype_text() const {
+  const char* const kinds[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+  const DLDataType dtype = view_.dtype;
+  return (dtype.code <= kDLBool ? kinds[dtype.code] : "another kind of float") +
+         std::to_string(dtype.bits);
 }
 
 void* Array::current_stream() const {
@@ -101,6 +112,17 @@ void* Array::current_stream() const {
     throw py::error_already_set();
   }
   return stream;
+}
+
+py::object allocate_array(py::handle allocate, py::handle dtype, const int64_t* shape, int ndim) {
+  py::tuple sizes(ndim), strides(ndim);
+  int64_t stride = 1;
+  for (int axis = ndim - 1; axis >= 0; --axis) {
+    sizes[axis] = shape[axis];
+    strides[axis] = stride;
+    stride *= std::max<int64_t>(shape[axis], 1);
+  }
+  return allocate(sizes, strides, dtype);
 }
 
 }  // namespace precast::python

@@ -1,10 +1,11 @@
-/* Precast's C ABI: y[M, N] = x[M, K] @ W[N, K].T + bias, with a low-bit W and an epilogue.
+/* Precast's C ABI: y[M, N] = x[M, K] @ W[N, K].T + bias, with a low-bit W and an epilogue; and a
+ * pack's other operators, which are bound and run by name.
  *
  * The caller owns all GPU memory. Work runs in the device's primary context, on the stream given,
  * with no synchronisation. Every function is thread-safe, and no exception crosses this boundary.
  *
- * A reset of the device, such as cudaDeviceReset, unloads every kernel. Plans from before it may
- * then only be destroyed; new ones load their kernels again.
+ * A reset of the device, such as cudaDeviceReset, unloads every kernel. Plans and operators from
+ * before it may then only be destroyed; new ones load their kernels again.
  *
  * Argument structs start with their own size, so that later releases can add fields. Zero such a
  * struct, then set `struct_size` to its sizeof. Programs built with an older header keep working:
@@ -23,7 +24,7 @@ extern "C" {
 #define PRECAST_API __attribute__((visibility("default")))
 
 /* Rises when something is added. Nothing is ever removed or changed. */
-#define PRECAST_ABI_VERSION 3
+#define PRECAST_ABI_VERSION 4
 PRECAST_API int precast_abi_version(void);
 
 typedef enum precast_status {
@@ -45,7 +46,16 @@ typedef enum precast_dtype {
   PRECAST_FLOAT8_E5M2 = 7,
   /* Two's complement, two a byte, the low nibble first. Shapes and strides count bytes. */
   PRECAST_INT4 = 8,
-  PRECAST_FLOAT8_E8M0 = 9 /* for scales only */
+  PRECAST_FLOAT8_E8M0 = 9, /* for scales only */
+  /* The matmul takes none of these. */
+  PRECAST_UINT8 = 10,
+  PRECAST_INT16 = 11,
+  PRECAST_INT64 = 12,
+  PRECAST_FLOAT64 = 13,
+  PRECAST_BOOL = 14,
+  PRECAST_UINT16 = 15,
+  PRECAST_UINT32 = 16,
+  PRECAST_UINT64 = 17
 } precast_dtype;
 
 /* The cause and the fix of this thread's last failure. Valid until its next failure. */
@@ -56,7 +66,7 @@ typedef struct precast_pack precast_pack;
 
 /* `path` is a pack file, or NULL for the pack inside this library. */
 PRECAST_API precast_status precast_pack_open(const char* path, precast_pack** pack);
-/* Plans that were made from the pack stay valid. */
+/* Plans and operators that were made from the pack stay valid. */
 PRECAST_API void precast_pack_close(precast_pack* pack);
 
 /* The kernels chosen and loaded for one kind of weight on one GPU. It holds no weight, so layers
@@ -188,6 +198,67 @@ PRECAST_API precast_status precast_workspace_bytes(const precast_plan* plan,
 
 PRECAST_API precast_status precast_matmul(const precast_plan* plan,
                                           const precast_matmul_args* args);
+
+/* One of a pack's operators, with its kernels chosen and loaded for some sizes on one GPU.
+ * `precast info --json` lists each operator's attributes, sizes, operands and scalars. */
+typedef struct precast_operator precast_operator;
+
+/* These two structs never grow. */
+typedef struct precast_attribute {
+  const char* name;
+  const char* value; /* a word such as "bfloat16", or else JSON, such as "true" or "8" */
+} precast_attribute;
+
+typedef struct precast_size {
+  const char* name;
+  int64_t value; /* for a choice, such as an epilogue, the position of its word */
+} precast_size;
+
+typedef struct precast_operator_desc {
+  size_t struct_size;
+  const char* name;
+  /* Enough of them to tell the operators of this name apart. One that trades accuracy for speed,
+   * such as fast_math, is found only if it is given. */
+  const precast_attribute* attributes;
+  size_t attribute_count;
+  /* Every size that has no default. One that varies may be left out, if an input's shape shows it:
+   * each call then has its own. */
+  const precast_size* sizes;
+  size_t size_count;
+  int64_t device; /* a CUDA device ordinal */
+} precast_operator_desc;
+
+/* It loads every kernel that a call may need, so that no call has to. */
+PRECAST_API precast_status precast_operator_bind(const precast_pack* pack,
+                                                 const precast_operator_desc* desc,
+                                                 precast_operator** bound);
+PRECAST_API void precast_operator_destroy(precast_operator* bound);
+
+typedef union precast_scalar {
+  int64_t integer; /* for an int32 or int64 scalar */
+  double real;     /* for a float32 or float64 scalar */
+} precast_scalar;
+
+typedef struct precast_operator_args {
+  size_t struct_size;
+  /* Every operand in the operator's order, outputs too. An optional one may be NULL. */
+  const precast_tensor* const* operands;
+  size_t operand_count;
+  const precast_scalar* scalars; /* every scalar in its order, even one that has a default */
+  size_t scalar_count;
+  void* workspace; /* aligned to 16 bytes; its contents do not matter */
+  size_t workspace_bytes;
+  void* stream;
+} precast_operator_args;
+
+/* The workspace that precast_operator_run needs for these operands and scalars. Here an output may
+ * be NULL, and so may any operand's data, which stands for an address aligned to 256 bytes. */
+PRECAST_API precast_status precast_operator_workspace_bytes(const precast_operator* bound,
+                                                            const precast_operator_args* args,
+                                                            size_t* bytes);
+
+PRECAST_API precast_status precast_operator_run(const precast_operator* bound,
+                                                const precast_operator_args* args);
 
 #ifdef __cplusplus
 }

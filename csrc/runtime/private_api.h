@@ -5,28 +5,75 @@
 
 extern "C" {
 
-// The generator's JSON account of the pack.
-PRECAST_API const char* precast_private_description(const precast_pack* pack);
+// Packs.
 
-// Tells one build of a pack from another.
-PRECAST_API uint32_t precast_private_checksum(const precast_pack* pack);
+struct precast_private_contents {
+  uint32_t format_version;
+  uint32_t checksum;        // which tells one build of a pack from another
+  const char* description;  // the builder's JSON account of it
+  const char* operator_table;
+  size_t operator_table_bytes;
+};
+
+PRECAST_API precast_private_contents precast_private_read(const precast_pack* pack);
 
 // Checks every cubin's checksum; otherwise each is checked when it is loaded.
 PRECAST_API precast_status precast_private_verify(const precast_pack* pack);
 
-// Opens the driver. `version` is CUDA's: 1000 * major + 10 * minor.
+// Gives a pack of format 1 the table that its routines migrate to. No other thread may be using it.
+PRECAST_API precast_status precast_private_add_operators(precast_pack* pack, const char* table,
+                                                         size_t bytes);
+
+// Devices. Each of these opens the driver.
+
+// `version` is CUDA's: 1000 * major + 10 * minor.
 PRECAST_API precast_status precast_private_driver(int* version, int* device_count);
 
-// Makes a failed call of the driver this thread's last error, with its remedy.
-PRECAST_API precast_status precast_private_driver_failure(int result, const char* doing);
+// The GPU of this thread's context, or 0 if it has none.
+PRECAST_API precast_status precast_private_current_ordinal(int* ordinal);
 
-struct precast_private_device {
+struct precast_private_facts {
   char name[256];
   int capability, processors, l2_bytes;
 };
 
-PRECAST_API precast_status precast_private_describe_device(int ordinal,
-                                                           precast_private_device* device);
+// These two take none of the device's memory.
+PRECAST_API precast_status precast_private_describe(int ordinal, precast_private_facts* facts);
+PRECAST_API precast_status precast_private_uuid(int ordinal, char uuid[16]);
+
+// It is never freed. core/device.h explains the functions that take one.
+struct precast_private_device;
+
+PRECAST_API precast_status precast_private_open_device(int ordinal,
+                                                       const precast_private_device** device);
+PRECAST_API precast_status precast_private_allocate(const precast_private_device* device,
+                                                    size_t bytes, int64_t* address);
+PRECAST_API precast_status precast_private_free(const precast_private_device* device,
+                                                int64_t address);
+
+enum precast_private_direction { PRECAST_UPLOAD, PRECAST_DOWNLOAD, PRECAST_WITHIN };
+
+PRECAST_API precast_status precast_private_copy(const precast_private_device* device, int64_t to,
+                                                int64_t from, size_t bytes,
+                                                precast_private_direction direction, void* stream);
+PRECAST_API precast_status precast_private_fill(const precast_private_device* device, int64_t to,
+                                                uint8_t byte, size_t bytes, void* stream);
+PRECAST_API precast_status precast_private_create_stream(const precast_private_device* device,
+                                                         void** stream);
+PRECAST_API precast_status precast_private_synchronize(const precast_private_device* device,
+                                                       void* stream);
+
+struct precast_private_graph;
+
+// Captures what `launch(context)` puts on the stream. That returns false if it has failed.
+PRECAST_API precast_status precast_private_capture(const precast_private_device* device,
+                                                   void* stream, bool (*launch)(void*),
+                                                   void* context, precast_private_graph** graph);
+PRECAST_API precast_status precast_private_time(const precast_private_graph* graph,
+                                                double* microseconds);
+PRECAST_API void precast_private_destroy_graph(precast_private_graph* graph);
+
+// The matmul.
 
 struct precast_private_resolution {
   const char* architecture;
@@ -66,38 +113,36 @@ PRECAST_API precast_status precast_private_compare(const precast_plan* plan,
                                                    const precast_private_comparison* comparison,
                                                    void* stream);
 
-// Works out a postfix expression whose variables have been replaced by numbers.
-PRECAST_API precast_status precast_private_evaluate(const char* postfix, int64_t* value);
+// Other operators.
 
-// `constant`, plus the call's address of that index unless it is negative.
-struct precast_private_value {
-  int64_t address, constant;
+// core/binding.h explains the options.
+struct precast_private_binding {
+  size_t row;      // of the table of operators, in place of the desc's name and attributes
+  int64_t pinned;  // or -1
+  bool offers_prepared, is_flat;
 };
 
-struct precast_private_launch {
-  size_t kernel;                        // a row of the pack's table
-  const precast_private_value* values;  // value0, value1, ...
-  size_t value_count;
-  bool dependent;  // it waits for the kernel before it ahead of any access, and so may start early
+PRECAST_API precast_status precast_private_bind(const precast_pack* pack,
+                                                const precast_operator_desc* desc,
+                                                const precast_private_binding* how,
+                                                precast_operator** bound);
+
+enum { PRECAST_MOST_OPERANDS = 32, PRECAST_MOST_SCALARS = 32, PRECAST_MOST_AXES = 8 };
+
+struct precast_private_decision {
+  bool is_empty;  // Such a call launches nothing, and the next three fields are then unset.
+  size_t variant;
+  const char* origin;
+  int64_t record;  // or -1
+  size_t workspace_bytes;
+  struct {
+    int32_t dtype, ndim;
+    int64_t shape[PRECAST_MOST_AXES];
+  } outputs[PRECAST_MOST_OPERANDS];  // at their places among the operands
 };
 
-struct precast_private_sequence_desc {
-  int device;
-  size_t address_count;
-  const precast_private_launch* launches;
-  size_t launch_count;
-};
-
-// The launches of a routine for one case. Making one loads its kernels, even during a capture.
-struct precast_private_sequence;
-
-PRECAST_API precast_status precast_private_sequence_create(
-    const precast_pack* pack, const precast_private_sequence_desc* desc,
-    precast_private_sequence** sequence);
-
-PRECAST_API void precast_private_sequence_destroy(precast_private_sequence* sequence);
-
-PRECAST_API precast_status precast_private_sequence_run(const precast_private_sequence* sequence,
-                                                        const int64_t* addresses, size_t count,
-                                                        void* stream);
+// What a call would run. `args` may be null if the binding gave every size: no output is then set.
+PRECAST_API precast_status precast_private_decide(const precast_operator* bound,
+                                                  const precast_operator_args* args,
+                                                  precast_private_decision* decision);
 }

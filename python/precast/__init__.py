@@ -1,9 +1,10 @@
-"""Prebuilt, tuned low-bit matmul kernels for NVIDIA GPUs."""
+"""Prebuilt, tuned kernels for NVIDIA GPUs: low-bit matmuls, and operators of your own."""
 
 from precast import _installation  # noqa: F401 (it checks, before any native code loads)
 from precast._native import version as __version__
 from precast._operators.matmul.call import matmul
 from precast._operators.matmul.preparation import PreparedWeight, prepare
+from precast._operators.named.call import Operator, OperatorChoice, operator
 from precast._ops import Choice, explain
 from precast._spec.errors import DriverError, InputError, PackError, PrecastError, UnsupportedError
 from precast._weights import QuantizedWeight
@@ -14,6 +15,8 @@ __all__ = [
     "Choice",
     "DriverError",
     "InputError",
+    "Operator",
+    "OperatorChoice",
     "PackError",
     "PrecastError",
     "PreparedWeight",
@@ -23,6 +26,7 @@ __all__ = [
     "explain",
     "load_checkpoint",
     "matmul",
+    "operator",
     "prepare",
     "quantize",
 ]

@@ -6,7 +6,6 @@ import argparse
 import difflib
 import json
 import sys
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,10 @@ from precast._bench.check import check_operator
 from precast._bench.matmul.examiner import time_layer
 from precast._bench.measure import measure
 from precast._bench.operators import examiners_of
-from precast._packs.installed import installed_packs, loadable_packs
+from precast._inventory import contents_of, operator_facts, pack_facts, print_pack
+from precast._packs.installed import installed_packs, loadable_packs, named_pack
+from precast._packs.operators import operators_for
 from precast._packs.pack import BUILT_IN, Pack, built_in_pack
-from precast._routines.choice import entries_for, key_of
-from precast._routines.precision import inexact_options
 from precast._spec.errors import DriverError, InputError, PrecastError
 from precast._survey import survey_file
 
@@ -38,83 +37,31 @@ def _gpus() -> dict[str, Any]:
     return {"driver": driver, "driver_error": None, "gpus": gpus}
 
 
-def _routine_counts(description: dict[str, Any]) -> dict[str, int]:
-    """By kind. A routine counts once, however many architectures it was built for."""
-    kinds = {key_of(e["identity"]): e["identity"]["kind"] for e in description.get("routines", ())}
-    return dict(sorted(Counter(kinds.values()).items()))
-
-
-def _inexact_routines(description: dict[str, Any]) -> dict[str, int]:
-    """How many routines were built with each option that trades accuracy for speed."""
-    entries = description.get("routines", ())
-    pairs = {(key_of(e["identity"]), option) for e in entries for option in inexact_options(e)}
-    return dict(sorted(Counter(option for _, option in pairs).items()))
-
-
-def _contents(pack: Pack) -> dict[str, Any]:
-    description = pack.description
-    return {key: description[key] for key in ("cuda", "architectures", "kernels")} | {
-        "formats": sorted(description["formats"]),
-        "routines": _routine_counts(description),
-    }
-
-
-def _pack_facts(pack: Pack) -> dict[str, Any]:
-    place = {"name": pack.name, "path": pack.path and str(pack.path), "error": None}
-    facts = place | _contents(pack) | {"choices": pack.description.get("choices", {})}
-    if inexact := _inexact_routines(pack.description):
-        facts["inexact_routines"] = inexact
-    return facts
-
-
-def _print_pack(title: str, facts: dict[str, Any], indent: str = "") -> None:
-    print(f"{title}: {facts['kernels']} kernels, built with CUDA {facts['cuda']}")
-    lines = [f"formats: {', '.join(facts['formats']) or 'none'}"]
-    if routines := [f"{count} {kind}" for kind, count in facts["routines"].items()]:
-        lines.append(f"routines: {', '.join(routines)}")
-    if inexact := [f"{n} with {option}" for option, n in facts.get("inexact_routines", {}).items()]:
-        lines.append(f"routines that run only where the caller allows it: {', '.join(inexact)}")
-    lines.append("architectures, and where the choices for the catalog's problems came from:")
-    for name, counts in facts["choices"].items():
-        lines.append(f"  {name}: {', '.join(f'{n} {origin}' for origin, n in counts.items())}")
-    print(*(indent + line for line in lines), sep="\n")
-
-
 def _info(arguments: argparse.Namespace) -> int:
     if arguments.cmake_dir:
         print(Path(_native.__file__).parent / "lib" / "cmake" / "precast")
         return 0
     gpus = _gpus()
     packs, refusals = loadable_packs() if gpus["driver"] else installed_packs()
-    built_in, *installed = map(_pack_facts, (built_in_pack(), *packs))
+    built_in, *installed = map(pack_facts, (built_in_pack(), *packs))
     refused = [{"name": p.stem, "path": str(p), "error": why} for p, why in refusals.items()]
-    info: dict[str, Any] = {"version": _native.version, **_contents(built_in_pack())}
+    info: dict[str, Any] = {"version": _native.version, **contents_of(built_in_pack())}
+    info["operators"] = [
+        item for pack in (built_in_pack(), *packs) for item in operator_facts(pack)
+    ]
     info |= {"packs": [built_in, *installed, *refused], **gpus}
     if arguments.json:
         print(json.dumps(info, indent=2))
         return 0
-    _print_pack(f"precast {info['version']}", built_in)
-    for facts in installed:
-        _print_pack("pack {name} ({path})".format(**facts), facts, indent="  ")
+    print_pack(f"precast {info['version']}", built_in_pack())
+    for pack in packs:
+        print_pack(f"pack {pack.name} ({pack.path})", pack, indent="  ")
     for reason in refusals.values():
         print(f"REFUSED: {reason}")
     print(f"driver: {info['driver_error'] or 'for CUDA ' + info['driver']}")
     for gpu in info["gpus"]:
         print("{device}: {name} ({architecture})".format(**gpu))
     return 0
-
-
-def _named_pack(name: str) -> Pack:
-    """Anything but the name of the built-in pack or of an installed one is a path."""
-    if name == BUILT_IN:
-        return built_in_pack()
-    packs, refusals = installed_packs()
-    paths = {path.stem: path for path in (*(pack.path for pack in packs), *refusals) if path}
-    if name not in paths and Path(name).name == Path(name).stem and not Path(name).exists():
-        raise InputError(
-            f"no pack is named {name!r}: use {', '.join([BUILT_IN, *paths])}, or a file's path"
-        )
-    return Pack(paths.get(name, Path(name)))
 
 
 def _known_format(packs: Sequence[Pack], name: str) -> str:
@@ -128,7 +75,7 @@ def _known_format(packs: Sequence[Pack], name: str) -> str:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    named = arguments.pack and _named_pack(arguments.pack)
+    named = arguments.pack and named_pack(arguments.pack)
     device = _driver.device(arguments.device)
     installed, refusals = ((), {}) if named else loadable_packs()
     packs = [named or built_in_pack(), *installed]
@@ -153,8 +100,8 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _has_work(pack: Pack, device: _driver.Device, formats: Sequence[str]) -> bool:
-    has_routines = not formats and bool(entries_for(pack, device))
-    return has_routines or bool(_served(pack, device, formats or pack.description["formats"]))
+    has_operators = not formats and bool(operators_for(pack, device))
+    return has_operators or bool(_served(pack, device, formats or pack.description["formats"]))
 
 
 def _served(pack: Pack, device: _driver.Device, formats: Iterable[str]) -> list[str]:
@@ -178,7 +125,7 @@ def _has_faults(pack: Pack, device: _driver.Device, formats: list[str], timeout:
 
 
 def _bench(arguments: argparse.Namespace) -> int:
-    pack, device = _named_pack(arguments.pack or BUILT_IN), _driver.device(arguments.device)
+    pack, device = named_pack(arguments.pack or BUILT_IN), _driver.device(arguments.device)
     kind = pack.kind(_known_format([pack], arguments.format), *arguments.shape)
     print(f"{arguments.format}, N = {kind.n}, K = {kind.k}, on {device.name}")
     for m, microseconds, choice in time_layer(pack, device, kind, arguments.m):
@@ -248,7 +195,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     survey.add_argument("--json", action="store_true")
     survey.set_defaults(run=_survey)
-    check.add_argument("--format", nargs="+", help="only these formats, and no routines")
+    check.add_argument("--format", nargs="+", help="only these formats, and no other operators")
     for command in (check, timing):
         command.add_argument(
             "--timeout", type=float, default=20, help="seconds until a kernel counts as hung"

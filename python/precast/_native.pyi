@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 version: str
 
@@ -10,15 +10,68 @@ def open_driver() -> tuple[int, int]:
 def describe_device(ordinal: int, /) -> tuple[str, int, int, int]:
     """Its name, capability, SMs and bytes of L2."""
 
-def raise_driver_failure(result: int, doing: str, /) -> NoReturn: ...
-def evaluate(postfix: str, /) -> int: ...
+def device_uuid(ordinal: int, /) -> bytes: ...
+def current_ordinal() -> int: ...
+def resolve(pack: Pack, desc: dict[str, Any], /) -> tuple[str, int, int]: ...
 
-class Sequence:
-    def run(self, addresses: list[int], stream: int, /) -> None: ...
+class Device:
+    def __init__(self, ordinal: int, /) -> None: ...
+    def allocate(self, size: int, /) -> int: ...
+    def free(self, address: int, /) -> None: ...
+    def upload(self, to: int, source: int, size: int, stream: int, /) -> None: ...
+    def download(self, to: int, source: int, size: int, stream: int, /) -> None: ...
+    def copy(self, to: int, source: int, size: int, stream: int, /) -> None: ...
+    def fill(self, to: int, byte: int, size: int, stream: int, /) -> None: ...
+    def create_stream(self) -> int: ...
+    def synchronize(self, stream: int, /) -> None: ...
 
-class Product:
-    def scratch_bytes(self) -> int: ...
-    def run(self, addresses: list[int], stream: int, /) -> None: ...
+class Graph:
+    def __init__(self, device: Device, stream: int, launch: Callable[[], None], /) -> None: ...
+    def microseconds(self) -> float: ...
+
+class Parameters:
+    def __init__(
+        self, operands: list[tuple[str, bool, int]], scalars: list[tuple[str, bool]], /
+    ) -> None:
+        """An operand has whether it is an output, and a bit for each axis that varies.
+
+        A scalar has whether it is a float.
+        """
+
+class Binding:
+    """`values` has the operands in the signature's order, and then the scalars."""
+
+    def __init__(
+        self,
+        pack: Pack,
+        row: int,
+        parameters: Parameters,
+        device: int,
+        sizes: dict[str, int],
+        pinned: int | None,
+        offers_prepared: bool,
+        is_flat: bool,
+        /,
+    ) -> None: ...
+    def decide(self, values: list[Any] | None, /) -> tuple[int, str, int | None, int] | None:
+        """The variant, the origin of that choice, its record, and the bytes of the workspace."""
+
+    def run(
+        self, values: list[Any], workspace: int, workspace_bytes: int, stream: int, /
+    ) -> None: ...
+
+class Caller:
+    def __init__(self, parameters: Parameters, /) -> None: ...
+    def binding_for(self, values: list[Any], bind: Callable[..., Binding], /) -> Any: ...
+    def call(
+        self,
+        values: list[Any],
+        bind: Callable[..., Binding],
+        allocate: Callable[[tuple[int, ...], tuple[int, ...], Any], Any],
+        dtypes: tuple[Any, ...],
+        stream: int | None,
+        /,
+    ) -> Any: ...
 
 class Matrix:
     def __init__(
@@ -27,18 +80,12 @@ class Matrix:
 
 class Pack:
     def __init__(self, path: bytes | None, /) -> None: ...
-    def description(self) -> str: ...
+    def format_version(self) -> int: ...
     def checksum(self) -> int: ...
+    def description(self) -> bytes: ...
+    def operator_table(self) -> bytes: ...
+    def add_operators(self, table: bytes, /) -> None: ...
     def verify(self) -> None: ...
-    def sequence(
-        self,
-        device: int,
-        address_count: int,
-        launches: list[tuple[int, list[tuple[int, int]], bool]],
-        /,
-    ) -> Sequence: ...
-    def resolve(self, desc: dict[str, Any], /) -> tuple[str, int, int]:
-        """The architecture, group size and block rows that would serve the weight."""
 
 class Plan:
     def __init__(
@@ -81,15 +128,6 @@ class Plan:
         stream: int,
         /,
     ) -> None: ...
-    def product(
-        self,
-        sizes: tuple[int, int, int],
-        dtype: int,
-        epilogue: int,
-        operand_kind: int,
-        bias_offset: int,
-        /,
-    ) -> Product: ...
     def explain(self, m: int, /) -> dict[str, Any]: ...
     def compare(
         self, y: int, m: int, bounds: int, m_period: int, n_period: int, report: int, stream: int, /

@@ -2,17 +2,18 @@
 #include <iostream>
 #include <string>
 
-#include "error.h"
-#include "expression.h"
+#include "core/error.h"
+#include "core/expression.h"
 
 int main() {
-  precast::Variables variables;
-  variables.M = 7;
-  variables.N = -4099;
-  variables.x = int64_t{1} << 40;
+  precast::Scope scope;
+  precast::Values values;
+  values[scope.add("M")] = 7;
+  values[scope.add("N")] = -4099;
+  values[scope.add("x")] = int64_t{1} << 40;
   for (std::string line; std::getline(std::cin, line);) {
     try {
-      std::cout << precast::Expression(line)(variables) << "\n";
+      std::cout << precast::Expression::within(scope, line)(values) << "\n";
     } catch (const precast::Error&) {
       std::cout << "refused\n";
     } catch (const std::invalid_argument&) {

@@ -9,8 +9,12 @@
 #include <random>
 
 // One translation unit compiles in half the time.
-#include "expression.cc"
-#include "pack.cc"
+#include "core/expression.cc"
+#include "core/family.cc"
+#include "core/kernel.cc"
+#include "core/operator.cc"
+#include "core/pack.cc"
+#include "core/signature.cc"
 
 extern "C" const char precast_built_in_pack[1] = {}, precast_built_in_pack_end[1] = {};
 
@@ -73,22 +77,20 @@ void seal(std::string& bytes) {
   overwrite(bytes, kChecksumAt, crc32(index));
 }
 
-Variables random_variables() {
-  Variables variables;
-#define PRECAST_FILL(name) variables.name = below(8) ? 1 + below(5000) : edge();
-  PRECAST_VARIABLES(PRECAST_FILL)
-#undef PRECAST_FILL
-  return variables;
+Values random_values() {
+  Values values;
+  for (int64_t& value : values) value = below(8) ? 1 + below(5000) : edge();
+  return values;
 }
 
-void evaluate(const Expression& expression, const Variables& variables) try {
+void evaluate(const Expression& expression, const Values& variables) try {
   expression(variables);
 } catch (const Error& error) {
   require(error.status == PRECAST_INPUT_ERROR, "an overflow is an input error");
 }
 
 // What the launcher takes on trust: it has arrays of these sizes on its stack.
-void use(const Kernel& kernel, const Variables& variables) {
+void use(const Kernel& kernel, const Values& variables) {
   require(kernel.arguments.size() <= kMaxArguments, "few arguments");
   size_t maps = 0;
   for (const Argument& argument : kernel.arguments) {
@@ -101,6 +103,8 @@ void use(const Kernel& kernel, const Variables& variables) {
       for (const Expression& size : *list) evaluate(size, variables);
     }
   }
+  evaluate(kernel.shared_bytes, variables);
+  for (const Expression& size : kernel.block) evaluate(size, variables);
   for (const Expression& size : kernel.grid) evaluate(size, variables);
   for (const Expression& size : kernel.cluster) evaluate(size, variables);
 }
@@ -110,18 +114,18 @@ bool is_among(const Item* item, const std::vector<Item>& items) {
   return item >= items.data() && item < items.data() + items.size();
 }
 
-void use(const Family& family, const Pack& pack, const Variables& variables) {
+void use(const Family& family, const Pack& pack, const Values& variables) {
   std::vector<const Kernel*> kernels = family.preparation;
   kernels.insert(kernels.end(), {family.gather, family.compare});
   if (family.quantize) kernels.push_back(family.quantize);
-  for (const Variant& variant : family.variants) {
-    require(variant.tokens > 0 && variant.max_split <= kMaxSplit, "a variant's sizes");
-    evaluate(variant.nanoseconds, variables);
-    kernels.push_back(variant.kernel);
+  for (const Schedule& schedule : family.schedules) {
+    require(schedule.tokens > 0 && schedule.max_split <= kMaxSplit, "a schedule's sizes");
+    evaluate(schedule.nanoseconds, variables);
+    kernels.push_back(schedule.kernel);
   }
   for (const Kernel* kernel : kernels) require(is_among(kernel, pack.kernels), "a known kernel");
-  for (const Record& record : family.records) {
-    require(is_among(record.variant, family.variants), "a known variant");
+  for (const FamilyRecord& record : family.records) {
+    require(is_among(record.schedule, family.schedules), "a known schedule");
   }
   for (const Served& served : family.served) {
     require(served.block_rows > 0 && served.settings.size() <= kMaxSettings, "a format's sizes");
@@ -130,14 +134,46 @@ void use(const Family& family, const Pack& pack, const Variables& variables) {
   evaluate(family.prepared_bytes, variables);
 }
 
+void use(const Operand& operand, const Signature& signature, const Values& variables) {
+  const size_t last_slot = operand.slot + (operand.is_strided ? operand.shape.size() : 0);
+  require(operand.shape.size() <= kMaxOperandAxes && last_slot < kMaxSlots, "an operand's slots");
+  require(operand.alignment > 0, "a divisor");
+  require(!operand.chosen_by || *operand.chosen_by < signature.sizes.size(), "a known size");
+  for (const Expression& axis : operand.shape) evaluate(axis, variables);
+}
+
+void use(const Operator& row, const Pack& pack, const Values& variables) {
+  const Signature& signature = row.signature;
+  require(signature.operands.size() <= kMaxOperands && signature.sizes.size() <= kMaxSizes,
+          "few operands and sizes");
+  for (const Operand& operand : signature.operands) use(operand, signature, variables);
+  for (const Variant& variant : row.variants) {
+    for (const Expression* part : {&variant.unfit, &variant.cost, &variant.scratch}) {
+      evaluate(*part, variables);
+    }
+    for (const Operand& operand : variant.prepared) use(operand, signature, variables);
+    for (const Step& step : variant.steps) {
+      for (const Expression& value : step.values) evaluate(value, variables);
+      if (!step.kernel) continue;
+      require(is_among(step.kernel, pack.kernels), "a known kernel");
+      require(step.values.size() == step.kernel->scope.names().size(), "a value for each name");
+    }
+  }
+  for (const Record& record : row.records) {
+    require(record.variant < row.variants.size(), "a known variant");
+    require(record.sizes.size() == signature.sizes.size(), "a value for each size");
+  }
+}
+
 bool accepts_pack(const std::string& bytes) try {
   static const int file = memfd_create("pack", 0);
   const auto size = static_cast<ssize_t>(bytes.size());
   require(!ftruncate(file, 0) && pwrite(file, bytes.data(), size, 0) == size, "a scratch file");
   const auto pack = Pack::from_file("/proc/self/fd/" + std::to_string(file));
-  const Variables variables = random_variables();
+  const Values variables = random_values();
   for (const Kernel& kernel : pack->kernels) use(kernel, variables);
   for (const Family& family : pack->families) use(family, *pack, variables);
+  for (const Operator& row : pack->operators) use(row, *pack, variables);
   for (const Kernel& kernel : pack->kernels) pack->verify(kernel);
   return true;
 } catch (const Error& error) {
@@ -155,8 +191,9 @@ bool fuzz_pack(std::string bytes) {
 }
 
 bool accepts_expression(const std::string& text) try {
+  Scope scope;
   const std::vector<char> exact(text.begin(), text.end());  // no terminator hides an overrun
-  evaluate(Expression({exact.data(), exact.size()}), random_variables());
+  evaluate(Expression::extending(scope, {exact.data(), exact.size()}), random_values());
   return true;
 } catch (const std::invalid_argument&) {
   return false;

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -13,12 +14,13 @@ import pytest
 import torch
 
 from precast._operators.routines.bounds import result_and_slack
-from precast._routines.operands import operands_of
+from precast._operators.routines.operands import operands_of
 from precast_build.core.errors import BuildError
 from precast_build.operators.chain import variants as chains
 from precast_build.operators.chain.chain import BINARY, REDUCTIONS, UNARY
 from precast_build.operators.products.dlight import variants as products
 from precast_build.spec.expression import evaluate
+from precast_build.spec.routines import PRECISION
 from precast_build.targets.cuda import toolchain
 from precast_build.targets.cuda.architectures import ARCHITECTURES
 from support import ROOT
@@ -160,7 +162,7 @@ def run(simulator, routine, variant, operands):
 
 def check(simulator, routine, variant, operands):
     y = run(simulator, routine, variant, operands)
-    entry = {"identity": routine.identity.to_json(), "fast_math": False, "float32": "ieee"}
+    entry = SimpleNamespace(identity=routine.identity.to_json(), precision=PRECISION)
     tensors = {k: torch.tensor(v.astype(np.float32)) for k, v in operands.items() if v is not None}
     expected, slack = (t.numpy() for t in result_and_slack(entry, routine.cases[0], tensors))
     limits, found = ml_dtypes.finfo(y.dtype), y.astype(np.float32)

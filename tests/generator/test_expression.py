@@ -17,7 +17,7 @@ VARIABLES = {"M": 7, "N": -4099, "x": 2**40}  # as in evaluate.cc
 def evaluate_natively(tmp_path_factory):
     program, runtime = tmp_path_factory.mktemp("expression") / "evaluate", ROOT / "csrc" / "runtime"
     command = [os.environ.get("CXX", "c++"), "-std=c++17", "-I", runtime, "-o", program]
-    command += ["-I", ROOT / "csrc" / "include", runtime / "expression.cc"]
+    command += ["-I", ROOT / "csrc" / "include", runtime / "core" / "expression.cc"]
     subprocess.run([*command, Path(__file__).with_name("evaluate.cc")], check=True)
     return lambda lines: subprocess.check_output(
         [program], input="\n".join(lines), text=True

@@ -11,6 +11,7 @@ from precast_build.packing import pack, planner
 from precast_build.packing.families import Family
 from support import ROOT, tuning
 from support.planning import lineups_of
+from support.routine_packs import LINEAR, kernel_rows, launch, record, routine, template, variant
 from support.tuning import SCHEDULES
 
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
@@ -38,10 +39,17 @@ def seeds(tmp_path_factory):
     rows = family.rows()
     encoded = family.encode({key: number for number, key in enumerate(rows)})
     folder = tmp_path_factory.mktemp("seeds")
-    (folder / "pack").write_bytes(pack.serialize({}, list(rows.values()), [encoded]))
+    made_up = [row._replace(cubin=row.cubin[:48]) for row in kernel_rows()[:3]]
+    step = launch("total", "m", "x", "y")
+    variants = variant("own", step._replace(kernel=len(rows) + step.kernel)), template("lent", "")
+    case = {"m": 1, "n": 2, "k": 3}
+    linear = routine(LINEAR, *variants, cases=[case], records=[record("own", case)])
+    (folder / "pack").write_bytes(
+        pack.serialize({}, [*rows.values(), *made_up], [encoded], [linear])
+    )
     launches = [row.launch for row in rows.values()]
-    values = [argument.value for launch in launches for argument in launch.arguments]
-    values += [size for launch in launches for size in launch.grid]
+    values = [argument.value for item in launches for argument in item.arguments]
+    values += [size for item in launches for size in item.grid]
     (folder / "expressions").write_text("\n".join(v for v in values if isinstance(v, str)))
     return folder
 

@@ -6,7 +6,7 @@ from precast_build.commands.cli import main
 from precast_build.core.record import Record, as_line, json_text
 from precast_build.packing.catalog import load_catalog, render_catalog
 from precast_build.packing.operator_table import OPERATORS
-from precast_build.spec.pack_index import read_description
+from precast_build.spec.pack_index import read_description, read_index
 from precast_build.targets.cuda import toolchain
 from support.toy_operator import Scale
 
@@ -29,8 +29,8 @@ def test_every_command_serves_it(tmp_path, monkeypatch, capsys):
     description = packed("candidates")
     offered = [problem["candidates"] for problem in description["routine_problems"]]
     assert offered == [["pairs", "single"], ["single"], ["pairs", "single"]]
-    (entry,) = description["routines"]
-    assert entry["identity"] == {"kind": "scale", "factor": 0.5}
+    (row,) = read_index(Path("out.pack").read_bytes()).operators
+    assert (row.signature.name, row.signature.attribute_values()) == ("scale", {"factor": 0.5})
 
     winner = Record(
         device="A",
@@ -42,7 +42,7 @@ def test_every_command_serves_it(tmp_path, monkeypatch, capsys):
         processors=132,
         variant="single",
         microseconds=1.5,
-        source=entry["variants"][-1]["hash"],
+        source=row.variants[-1].source_hash,
     )
     Path("results.jsonl").write_text(as_line(winner))
     assert main(["merge", "results.jsonl"]) == 0

@@ -22,6 +22,7 @@ from precast_build.packing.pack import serialize
 from precast_build.packing.wheel_facts import WheelFacts
 from precast_build.spec.pack_index import read_description
 from support import ROOT, tuning
+from support.routine_packs import LINEAR, routine, variant
 from support.tuning import line, record
 
 NOTICES = ["LICENSE.kernels.txt", "NOTICE.cuda.txt", "NOTICE.kernels.txt"]
@@ -51,7 +52,8 @@ def write_wheel(pack, name, version, folder):
 
 
 def made_up(*sources):
-    return serialize({"routines": [{"variants": [{"source": name} for name in sources]}]}, rows=[])
+    linear = routine(LINEAR, *(variant(name, source=name) for name in sources))
+    return serialize({"families": []}, rows=[], operators=[linear])
 
 
 def test_the_wheel_repeats_and_holds_only_data(folder, monkeypatch):

@@ -89,7 +89,7 @@ def test_a_wrong_option_is_refused_at_once(arguments, message):
 
 
 def test_a_leftover_egg_info_does_not_pass_for_the_wheel(tmp_path, monkeypatch):
-    pack = serialize({"routines": []}, rows=[])
+    pack = serialize({"families": []}, rows=[])
     wheel = pack_wheel.write_wheel(
         pack, "a", WheelFacts(version="1", license="Apache-2.0"), tmp_path
     )

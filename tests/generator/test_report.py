@@ -114,7 +114,7 @@ def test_an_empty_database_has_a_page(report):
 
 def library_with(pack, folder, section):
     """Links Precast's own assembly file, after other constants that spell the magic word."""
-    source = (ROOT / "csrc" / "runtime" / "built_in_pack.S").read_text()
+    source = (ROOT / "csrc" / "runtime" / "core" / "built_in_pack.S").read_text()
     source = source.replace(".precast_pack,", f"{section},")
     (folder / "library.S").write_text(f'.section .rodata\n.asciz "PRECAST"\n.zero 99\n{source}')
     (folder / "embedded").write_bytes(pack)

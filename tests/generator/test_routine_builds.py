@@ -14,7 +14,7 @@ from precast_build.operators.products.cutlass.tiles import FEW_FILTER_TILES, TIL
 from precast_build.packing.build import build_pack
 from precast_build.packing.catalog import Catalog, render_catalog
 from precast_build.spec.expression import evaluate
-from precast_build.spec.pack_index import read_description
+from precast_build.spec.pack_index import read_description, read_index
 from precast_build.targets.cuda.architectures import ARCHITECTURES, SMALLEST_SHARED_MEMORY
 from support import tuning
 from support.planning import lineups_of, offer_toys, read_routine, schedules_of
@@ -114,10 +114,11 @@ def test_a_case_that_no_source_serves():
 def test_a_failing_variant_gives_way_to_the_next(toys, capfd):
     toys("unemittable", "broken", "sound")
     pack = build_pack(Catalog((HOPPER,), (linear(),)), [])
-    (variant,) = read_description(pack)["routines"][0]["variants"]
-    assert (variant["name"], variant["scratch"]) == ("sound", "m 8 * 3 *")
-    values = {"values": ["y", "scratch", "m 3 *"], "scratch_offsets": {"1": "m 4 *"}}
-    assert variant["launches"] == [{"kernel": 0, "dependent": False} | values]
+    (variant,) = read_index(pack).operators[0].variants
+    assert (variant.name, variant.scratch) == ("sound", "m 8 * 3 *")
+    (step,) = variant.steps
+    assert (step.kernel, step.is_dependent) == (0, False)
+    assert dict(step.values) == {"y": "y", "scratch": "scratch", "m": "m", "split": "3"}
     report = capfd.readouterr().err
     assert "left out unemittable: no rule" in report and "left out broken: nvcc failed" in report
     assert all(line.startswith("precast-build: ") for line in report.splitlines())
@@ -137,13 +138,18 @@ def test_tuning_by_its_commands(toys, tmp_path):
     assert main(["candidates", str(catalog), "--only=routines", f"--output={pack}"]) == 0
     description = read_description(pack.read_bytes())
     assert (description["problems"], description["kernels"]) == ([], 1)
-    (entry,), (first, second, _) = description["routines"], description["routine_problems"]
+    (row,), (first, second, _) = (
+        read_index(pack.read_bytes()).operators,
+        description["routine_problems"],
+    )
     assert first["candidates"] == ["modelled", "fastest", "wrong"]
-    hashes = {variant["name"]: variant["hash"] for variant in entry["variants"]}
+    hashes = {variant.name: variant.source_hash for variant in row.variants}
 
     def line(problem, name, **changes):
         record = winner(routine, name, source=hashes[name])
-        return tuning.line(record, routine=entry["identity"], case=problem["case"], **changes)
+        return tuning.line(
+            record, routine=routine.identity.to_json(), case=problem["case"], **changes
+        )
 
     lines = [line(first, "modelled", microseconds=6), line(first, "fastest")]
     lines += [line(first, "wrong", microseconds=1), line(first, "wrong", error="it hung")]
@@ -162,8 +168,8 @@ def test_tuning_by_its_commands(toys, tmp_path):
     assert main(["build", str(catalog), database, f"--output={pack}"]) == 0
     description = read_description(pack.read_bytes())
     assert description["choices"] == {"sm_90a": {"measured": 2, "inherited": 1, "modelled": 1}}
-    records = description["routines"][0]["records"]
-    assert [(r["variant"], r["current"]) for r in records] == [
+    row = read_index(pack.read_bytes()).operators[0]
+    assert [(row.variants[item.variant].name, item.is_current) for item in row.records] == [
         ("fastest", True),
         ("fastest", False),
     ]

@@ -9,9 +9,9 @@ import pytest
 import precast
 from precast import _driver
 from precast._operators.matmul import preparation
+from precast._operators.routines.finding import routines_for
 from precast._packs import installed
 from precast._packs.pack import built_in_pack
-from precast._routines.choice import entries_for
 from support.gpu import assert_product, assert_same, random_weight, random_x, torch
 from support.pack_files import built_in_bytes, described, install
 
@@ -19,7 +19,7 @@ from support.pack_files import built_in_bytes, described, install
 # These need torch, and so follow the import that skips without it.
 import precast.torch
 from precast._bench.routines.trial import RoutineTrial, bench_on
-from precast._routines.operands import result_shape
+from precast._operators.routines.operands import result_shape
 from precast.torch._routines import find
 
 N, K = 328, 1152
@@ -75,10 +75,10 @@ def test_a_layer_keeps_its_pack_until_it_is_prepared_again(install_copy, plain_f
 def test_a_listed_routine_runs_on_it(install_copy):
     install_copy()
     device = _driver.device(0)
-    if not (entry := next(iter(entries_for(built_in_pack(), device).values()), None)):
+    if not (entry := next(iter(routines_for(built_in_pack(), device)), None)):
         pytest.skip("the built-in pack has no routines for this GPU")
-    identity, case = entry["identity"], entry["cases"][0]
-    with bench_on(built_in_pack(), device) as bench:
+    identity, case = entry.identity, entry.signature.case_of(entry.row.cases[0])
+    with bench_on(device) as bench:
         trial, call = RoutineTrial(bench, entry, case), find(identity, bench.place).bind(case)
         given, dtype = dict(trial.inputs), getattr(torch, identity["dtype"])
         if call.layout is not None:

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import precast
+from precast._arrays.exchange import TorchExchange
 from precast._arrays.host import to_numpy
-from precast._operators.matmul.gpu import GPU_CALLS, _torch_without_exchange_api
+from precast._operators.matmul.gpu import GPU_CALLS, call_with_capsules
 from support.gpu import random_weight, random_x, torch
 from support.layers import Layer
 
@@ -81,7 +82,7 @@ def test_jax(case):
 
 def test_torch_without_the_exchange_api(case, monkeypatch):
     arrays, options, expected = case
-    monkeypatch.setitem(GPU_CALLS, torch.Tensor, _torch_without_exchange_api)
+    monkeypatch.setitem(GPU_CALLS, torch.Tensor, call_with_capsules(TorchExchange))
     arrays["bias"] = torch.nn.Parameter(arrays["bias"])
     assert same_bits(precast.matmul(**arrays, **options), expected)
 

@@ -12,9 +12,8 @@ from precast._packs.pack import built_in_pack
 pack, kept = built_in_pack(), []
 for _ in range(3):
     device = _driver.device.__wrapped__(0)
-    with device.current():
-        trial = Trial(pack, pack.kind("int4_g128_bfloat16", 256, 512), device, 4, cold=False)
-        print(trial.fault(trial.plan, 4), flush=True)
+    trial = Trial(pack, pack.kind("int4_g128_bfloat16", 256, 512), device, 4, cold=False)
+    print(trial.fault(trial.plan, 4), flush=True)
     kept.append(trial)  # Its memory goes with the reset, and must not be freed later.
     _driver.stream_of.cache_clear()
     assert ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxReset_v2(0) == 0

@@ -5,34 +5,34 @@ import pytest
 from precast import _driver
 from precast._bench.check import check_operator
 from precast._bench.routines.examiner import RoutineExaminer
-from precast._routines.choice import entries_for
-from precast._routines.operands import case_text, routine_text
+from precast._operators.routines.finding import routines_for
+from precast._operators.routines.operands import case_text, routine_text
 from support.gpu import pack_under_test, torch
 
 # isort: split
 # These need torch, and so follow the import that skips without it.
 from precast._bench.routines.trial import RoutineTrial, bench_on
-from precast._routines.operands import result_shape
+from precast._operators.routines.operands import result_shape
 from precast.torch._routines import find
 
 PATIENCE = 20  # seconds until a kernel counts as hung
-ENTRIES = list(entries_for(pack_under_test(), _driver.device(0)).values())
+ENTRIES = routines_for(pack_under_test(), _driver.device(0))
 if not ENTRIES:
     pytest.skip("the pack has no routines for this GPU", allow_module_level=True)
 
 
 @pytest.fixture
 def bench():
-    with bench_on(pack_under_test(), _driver.device(0)) as bench:
+    with bench_on(_driver.device(0)) as bench:
         yield bench
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: routine_text(entry["identity"]))
+@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: routine_text(entry.identity))
 def test_the_chosen_variants_run_in_a_graph_and_out_of_one(bench, entry):
     """A kernel that nothing has used yet is loaded during the capture."""
-    identity, faults = entry["identity"], []
+    identity, faults = entry.identity, []
     routine = find(identity, bench.place)
-    for case in entry["cases"]:
+    for case in map(entry.signature.case_of, entry.row.cases):
         trial, graph = RoutineTrial(bench, entry, case), torch.cuda.CUDAGraph()
         given, dtype = dict(trial.inputs), getattr(torch, identity["dtype"])
         replayed, eager = (

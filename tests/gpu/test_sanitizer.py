@@ -28,19 +28,18 @@ pack, device = Pack(Path(path) if path else None), _driver.device(0)
 for format in sys.argv[1:]:
     kind = pack.kind(format, 75, 128 * 34 + 50)
     family = pack.family(kind, 0)
-    with device.current():
-        trial = Trial(pack, kind, device, 19, cold=False)
-        for schedule, split in pinned_schedules(family, 2):
-            assert trial.fault(pack.plan(kind, 0, schedule, split), 19, repeats=1) is None
-        if trial.can_quantize:
-            assert trial.fault(trial.plan, 19, repeats=1, quantize=True) is None
-        # More of the largest tiles than SMs, so that a persistent block reuses its ring.
-        tiles = {name: (s["tokens"], s["rows"]) for name, s in family["schedules"].items()}
-        largest = max(tiles.values())
-        kind = replace(kind, n=largest[1] * device.processors + 75, k=256, dependent_launch=True)
-        trial = Trial(pack, kind, device, 3, cold=False)
-        for schedule in (name for name, tile in tiles.items() if tile == largest):
-            assert trial.fault(pack.plan(kind, 0, schedule), 3, repeats=1) is None
+    trial = Trial(pack, kind, device, 19, cold=False)
+    for schedule, split in pinned_schedules(family, 2):
+        assert trial.fault(pack.plan(kind, 0, schedule, split), 19, repeats=1) is None
+    if trial.can_quantize:
+        assert trial.fault(trial.plan, 19, repeats=1, quantize=True) is None
+    # More of the largest tiles than SMs, so that a persistent block reuses its ring.
+    tiles = {name: (s["tokens"], s["rows"]) for name, s in family["schedules"].items()}
+    largest = max(tiles.values())
+    kind = replace(kind, n=largest[1] * device.processors + 75, k=256, dependent_launch=True)
+    trial = Trial(pack, kind, device, 3, cold=False)
+    for schedule in (name for name, tile in tiles.items() if tile == largest):
+        assert trial.fault(pack.plan(kind, 0, schedule), 3, repeats=1) is None
     print("ran", format)
 """
 

@@ -1,31 +1,16 @@
 """C and C++ programs that are built from nothing but the wheel's header and library."""
 
-import os
-import subprocess
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from precast_build.operators.matmul.layout import Layout
+from support.c_programs import compiled
 from support.machine import HOPPER
 from support.tuning import FORMAT
 
 CODES, SCALES, PREPARED, X, Y, WORKSPACE, ZEROS, OPERAND = (index << 40 for index in range(1, 9))
 INPUT_ERROR, UNSUPPORTED_ERROR, DRIVER_ERROR, PACK_ERROR, INTERNAL_ERROR = 1, 2, 3, 4, 5
-
-
-def compiled(name, package, tmp_path_factory):
-    path, library = tmp_path_factory.mktemp("c") / "program", package / "lib"
-    command = [os.environ.get("CC", "cc"), "-std=c99"]
-    if name.endswith(".cc"):
-        command = [os.environ.get("CXX", "c++"), "-std=c++11"]
-    command += ["-pedantic", "-Wall", "-Wextra", "-Werror", "-pthread"]
-    command += [Path(__file__).with_name(name), "-I", package / "include", "-o", path]
-    subprocess.run(
-        [*command, "-L", library, "-lprecast", "-ldl", f"-Wl,-rpath,{library}"], check=True
-    )
-    return path
 
 
 @pytest.fixture(scope="module")

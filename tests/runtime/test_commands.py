@@ -26,7 +26,7 @@ def test_info_as_json(machine):
     info = json.loads(machine.precast("info", "--json", gpus=[HOPPER, ADA]).stdout)
     (pack,) = info.pop("packs")
     assert len({gpu.pop("uuid") for gpu in info["gpus"]}) == 2
-    del info["routines"]  # test_routines.py has those
+    del info["routines"], info["operators"]  # test_operators.py has those
     assert info == {
         "version": importlib.metadata.version("precast"),
         "cuda": toolchain.compiler_version(),

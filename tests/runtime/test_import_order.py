@@ -13,7 +13,7 @@ LAYERS = """
     __main__
     __init__
     _cli
-    _survey _bench
+    _survey _bench _inventory
     _bench.routines
     _bench.matmul
     _bench.examiner
@@ -24,12 +24,12 @@ LAYERS = """
     torch._graph
     torch
     _ops checkpoints
-    _operators.routines
+    _operators.routines _operators.named
     _operators.matmul
     _operators
-    _routines
     _packs _weights
-    _arrays _driver
+    _arrays
+    _driver
     _native _installation
     _spec
 """

@@ -20,7 +20,7 @@ from support import ROOT, tuning
 from support.fake_cupy import ndarray
 from support.machine import AMPERE, HOPPER, driver_environment
 from support.pack_files import built_in_bytes, described, flipped, install, with_text
-from support.routine_packs import LINEAR, PLAIN, routine, variant, write_pack
+from support.routine_packs import LINEAR, PLAIN, routine, variant, with_operators, write_pack
 from support.tuning import FORMAT, SCHEDULES, K, N
 
 
@@ -169,7 +169,7 @@ def test_bad_packs_are_refused_by_name_and_the_others_serve(machine, site, pack)
         "a_later_cuda": (described(pack, cuda="14.0.1"), "the driver is for CUDA 13.0"),
         "a_newer": (newer, "upgrade precast"),
         "a_text": (with_text(pack, b"\xff"), "is damaged"),
-        "a_type": (described(pack, formats=[]), "description.formats is missing or wrong"),
+        "a_type": (described(pack, formats=[]), "its description cannot be read"),
     }
     install(site, good=pack, **{name: content for name, (content, _) in bad.items()})
     os.mkfifo(site / "precast_packs" / "a_pipe.pack")
@@ -207,8 +207,8 @@ def test_check_takes_a_packs_name_and_passes_over_one_for_another_gpu(machine, s
 
 
 def test_check_goes_on_when_only_a_packs_routines_run_on_the_gpu(machine, site, pack):
-    entry = routine(LINEAR, variant("only"), capability=80, exact=False)
-    install(site, mine=described(pack, routines=[entry]))
+    entry = routine(LINEAR, variant("only")._replace(steps=()), capability=80, is_exact=False)
+    install(site, mine=with_operators(pack, entry))
     checked = machine.precast("check", "--pack", "mine", gpus=[AMPERE])
     assert (checked.returncode, checked.stderr) == (0, "")
     assert "routines were not checked: torch is not installed" in checked.stdout

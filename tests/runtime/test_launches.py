@@ -175,10 +175,10 @@ def test_a_child_that_was_forked_after_import_can_multiply(machine, process):
 def test_the_default_device_is_the_current_one(machine):
     script = """
 import numpy, precast
-from precast import _driver
+from support.child import current_gpu
 weight = precast.quantize(numpy.ones((16, 128)), "int4")
 print(precast.prepare(weight).device)
-with _driver.device(1).current():
+with current_gpu(1):
     print(precast.prepare(weight).device, precast.prepare(weight, "cuda:0").device)
 """
     result = machine.run(machine.python, "-c", script, gpus=[HOPPER, HOPPER])

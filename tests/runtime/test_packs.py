@@ -61,7 +61,7 @@ def test_an_index_that_ends_early_under_a_right_checksum(pack, use):
 
 def test_a_newer_pack(pack, use):
     newer = MAGIC + struct.pack("<I", FORMAT_VERSION + 1) + pack[len(MAGIC) + 4 :]
-    message = f"version {FORMAT_VERSION + 1}, .* reads version {FORMAT_VERSION}: upgrade precast"
+    message = f"version {FORMAT_VERSION + 1}, .* reads versions 1 to {FORMAT_VERSION}: upgrade"
     with pytest.raises(PackError, match=message):
         use(newer)
 

@@ -32,7 +32,7 @@ BEHAVIOUR = {"fault": "twice_a", "wrong": "twice_c", "fast": "twice_d"}
 
 
 def candidates(path, variants=VARIANTS, **facts):
-    names = [item["name"] for item in variants]
+    names = [item.name for item in variants]
     problems = [{"routine": 0, "case": {"a": size}, "candidates": names} for size in SIZES]
     return write_pack(
         path, routine(TWICE, *variants, **facts), problems=[], routine_problems=problems
@@ -66,7 +66,7 @@ def test_measure_times_the_right_and_restarts_once_for_a_faulty_kernel(with_torc
 
     lines = read_lines(results)
     assert {(line["variant"], line["case"]["a"]) for line in lines} == {
-        (item["name"], size) for item in VARIANTS for size in SIZES
+        (item.name, size) for item in VARIANTS for size in SIZES
     }
     timed = [line for line in lines if "microseconds" in line]
     # The source whose kernel stopped the worker has gone last.
@@ -83,7 +83,7 @@ def test_measure_times_the_right_and_restarts_once_for_a_faulty_kernel(with_torc
     expected = {
         "faulty": r".*\(700\).*",
         "faulty_too": r"not run, since faulty stopped the worker at a=100 \(.*\)",
-        "large": r"large needs \d+ bytes of shared memory.*",
+        "large": r"no kernel .* on Fake Hopper: large needs \d+ bytes of shared memory.*",
         "wrong": r"1 of 100 outputs are wrong, in \[99:100\]; the worst is off by 1: .*",
     }
     for line, (name, message) in zip(summary, expected.items(), strict=True):
@@ -91,7 +91,7 @@ def test_measure_times_the_right_and_restarts_once_for_a_faulty_kernel(with_torc
 
     again = with_torch.precast("measure", pack, "-o", results)
     assert again.stdout == f"0 candidates to measure on {HOPPER.name}\n"
-    candidates(pack, [twice("right", "twice_b", hash="1" * 16)])
+    candidates(pack, [twice("right", "twice_b", source_hash="1" * 16)])
     assert (
         "results of other kernel sources"
         in with_torch.precast("measure", pack, "-o", results).stderr
@@ -131,7 +131,7 @@ def test_candidates_for_another_gpu_are_refused_and_not_failed(machine, tmp_path
 def test_info_counts_each_routine_once(monkeypatch, capsys, tmp_path):
     routines = [routine(LINEAR), routine(LINEAR, capability=80), routine(TWICE)]
     routines.append(routine(LINEAR | {"dtype": "float32"}, float32="tf32", fast_math=True))
-    path = write_pack(tmp_path / "routines.pack", *routines, kernels=7, choices={})
+    path = write_pack(tmp_path / "routines.pack", *routines, choices={})
     monkeypatch.setattr(_cli, "built_in_pack", lambda: _cli.Pack(path))
     _cli.main(["info"])
     printed = capsys.readouterr().out

@@ -3,10 +3,10 @@
 import re
 
 from precast._operators.matmul import epilogues
-from precast_build.spec.dtypes import DTYPE_CODES, SCALE_CODES
+from precast_build.spec import signature
+from precast_build.spec.dtypes import DTYPE_CODES, OPERAND_BYTES, OPERAND_TYPE_CODES
 from precast_build.spec.epilogues import FUNCTION_CODES
 from precast_build.spec.weight_types import (
-    FLOAT_ZEROS,
     INTEGER_BITS,
     KERNEL_WEIGHT_TYPES,
 )
@@ -21,10 +21,24 @@ def enum_in_header(name):
 
 
 def test_dtypes_have_the_codes_of_the_header_and_the_names_of_the_dispatcher():
-    source = (ROOT / "csrc/runtime/dtype.h").read_text()
-    names = dict(re.findall(r'case (PRECAST_\w+): return "(\w+)";', source))
-    codes = {names[key]: code for key, code in enum_in_header("precast_dtype").items()}
-    assert codes == DTYPE_CODES
+    source = (ROOT / "csrc/runtime/core/dtype.h").read_text()
+    rows = re.findall(r'{"(\w+)", "(\w+)", (\d+)}', source)
+    assert {name: code for code, (name, _, _) in enumerate(rows, start=1)} == DTYPE_CODES
+    for name, code in OPERAND_TYPE_CODES.items():
+        assert rows[code - 1][1:] == (name, str(8 * OPERAND_BYTES[name]))
+    codes = enum_in_header("precast_dtype").items()
+    names = {key.removeprefix("PRECAST_").lower().replace("float8", "fp8"): c for key, c in codes}
+    assert names == DTYPE_CODES
+
+
+def test_the_dispatcher_has_room_for_what_a_signature_may_have():
+    source = (ROOT / "csrc/runtime/core/signature.h").read_text()
+    assert {name: int(most) for name, most in re.findall(r"kMax(\w+) = (\d+)", source)} == {
+        "Operands": signature.MOST_OPERANDS,
+        "Scalars": signature.MOST_SCALARS,
+        "Sizes": signature.MOST_SIZES,
+        "OperandAxes": signature.MOST_AXES,
+    }
 
 
 def test_functions_have_the_codes_of_the_header():
@@ -51,19 +65,9 @@ def test_the_header_lists_every_weight_type():
     assert listed == KERNEL_WEIGHT_TYPES.keys()
 
 
-def test_the_dispatcher_knows_which_parts_each_weight_type_has():
-    source = (ROOT / "csrc/runtime/preparation.cc").read_text()
-    rows, codes = KERNEL_WEIGHT_TYPES.values(), enum_in_header("precast_dtype")
-
-    fixed_scales = re.findall(r'weight == "(\w+)" +\? (PRECAST_\w+)', source)
-    assert {name: codes[key] for name, key in fixed_scales} == {
-        row.name: SCALE_CODES[row.scale_type] for row in rows if row.scale_type
-    }
-    with_tables = re.findall(r'"(\w+)"', re.search(r"has_table = (.*);", source)[1])
-    assert with_tables == [row.name for row in rows if row.codes == "table"]
-
-    prefix = re.search(r'is_unsigned = weight.rfind\("(\w+)", 0\) == 0', source)[1]
-    suffix = re.search(r"has_float_zeros = is_unsigned && weight.back\(\) == '(\w)'", source)[1]
-    for row in rows:
-        assert row.name.startswith(prefix) == row.has_zeros
-        assert (row.has_zeros and row.name.endswith(suffix)) == (row.zeros == FLOAT_ZEROS)
+def test_only_the_cuda_target_names_cudas_types():
+    sources = [path for path in (ROOT / "csrc").rglob("*") if path.suffix in (".h", ".cc")]
+    pattern = re.compile(r"cuda\.h\b|\bCU[a-z]\w+|\bCU_\w+|\bcu[A-Z]\w+\(")
+    without_comments = {path: re.sub(r"(?s)/\*.*?\*/", "", path.read_text()) for path in sources}
+    folders = {path.parent for path, text in without_comments.items() if pattern.search(text)}
+    assert folders == {ROOT / "csrc/runtime/targets/cuda"}

@@ -50,3 +50,23 @@ def test_it_serves_its_matmul(machine, process):
 )
 def test_it_serves_its_routines(process, identity, case):
     assert process.routine_server(identity, case) == "stored"
+
+
+def test_its_routines_launch_what_the_release_launched(machine, process):
+    """The release's own dispatcher wrote `launches.json`, from the same calls."""
+    path = machine.folder / "site" / "precast_packs" / "stored.pack"
+    names = ("x", "weight", "operand", "y", "input0", "input1", "scratch")
+    addresses = {name: number << 36 for number, name in enumerate(names, start=1)}
+    ran = process.run_every_variant(path, **addresses)
+    keys = ("kernel", "grid", "threads", "cluster", "overlaps", "shared_bytes", "arguments")
+    launches = [{key: getattr(call, key) for key in keys} for call in machine.launches()]
+    assert {"variants": ran, "launches": launches} == json.loads(
+        (STORED / "launches.json").read_text()
+    )
+
+
+def test_its_routines_can_be_called_by_name(machine, process):
+    x, weight = (ndarray(n << 36, (rows, 576), dtype="float16") for n, rows in ((1, 128), (2, 1)))
+    assert process.call_operator("chain", {}, x, weight).shape == (128, 576)
+    (call,) = machine.launches()
+    assert {x.address, weight.address} <= set(call.arguments)

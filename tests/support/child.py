@@ -9,6 +9,7 @@ import multiprocessing
 import pickle
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,8 +17,9 @@ import numpy as np
 import precast
 from precast import _driver
 from precast._operators.matmul import preparation
+from precast._operators.routines import binding, finding
+from precast._operators.routines.operands import key_of
 from precast._packs.pack import Pack
-from precast._routines import binding, choice
 from support import fake_cupy, resident_bytes
 
 _weights = {}
@@ -81,9 +83,21 @@ def matmul_in_threads(xs, weight):
         return list(pool.map(lambda x: matmul(x, weight), xs))
 
 
+@contextmanager
+def current_gpu(ordinal):
+    """Makes a GPU current, as an array library would."""
+    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    assert driver.cuInit(0) == driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal) == 0
+    assert driver.cuCtxPushCurrent_v2(context) == 0
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent_v2(ctypes.byref(context))
+
+
 def matmul_from(current, x, weight):
     """With another GPU current. Also gives the one that is current afterwards."""
-    with _driver.device(current).current():
+    with current_gpu(current):
         return matmul(x, weight), _driver.current_ordinal()
 
 
@@ -99,7 +113,7 @@ def growth_over_calls(count, weight, n, k):
             fake_cupy.allocated.clear()
 
     def used():
-        return np.array([resident_bytes(), _driver._library().fake_allocated_bytes()])
+        return np.array([resident_bytes(), ctypes.CDLL("libcuda.so.1").fake_allocated_bytes()])
 
     call(range(10_000))
     before = used()
@@ -132,64 +146,84 @@ def choices(pack, n, k, batches, format="int4_g128_bfloat16", device=0):
 _open_pack = functools.cache(Pack)
 
 
-def _choose(pack, identity, case, device=0):
-    pack, device = _open_pack(pack), _driver.device(device)
-    entry = choice.entries_for(pack, device).get(choice.key_of(identity))
-    return entry and binding.choose(pack, entry, case, device)
+def _choose(pack, identity, case, device=0, **options):
+    packs, device = [_open_pack(pack)], _driver.device(device)
+    return binding.choose_among(packs, key_of(identity), case, device, **options)
 
 
-def routine_choice(*problem, **place):
+def routine_choice(*problem, **options):
     """The variant's name and where the choice came from, or None."""
-    chosen = _choose(*problem, **place)
-    return chosen and (chosen[0].variant["name"], chosen[1])
+    bound = _choose(*problem, **options)
+    return bound and (bound.decision.variant.name, bound.decision.origin)
 
 
 def routine_server(identity, case):
     """The name of the pack that would run it, or None."""
-    packs, key = preparation.packs_in_use(), choice.key_of(identity)
-    chosen = binding.choose_among(packs, key, case, _driver.device(0))
-    return chosen and chosen[2].name
+    packs = preparation.packs_in_use()
+    bound = binding.choose_among(packs, key_of(identity), case, _driver.device(0))
+    return bound and bound.binding.operator.pack.name
 
 
-def run_routine(*problem, device=0, stream=0, scratch=0, **addresses):
-    """Gives the bytes of scratch that the variant needs."""
-    bound, _ = _choose(*problem, device)
-    bound.native.run([*(addresses.get(name, 0) for name in bound.operands), scratch], stream)
-    return bound.scratch_bytes
+def run_routine(*problem, device=0, stream=0, scratch=0, **operands):
+    """Each operand is an address or an array. Gives the bytes of scratch that the variant needs."""
+    bound = _choose(*problem, device)
+    values = [operands.get(name) for name in bound.names]
+    values = [v.__dlpack__() if isinstance(v, fake_cupy.ndarray) else v for v in values]
+    bound.binding.run(values, scratch, bound.decision.workspace_bytes, stream)
+    return bound.decision.workspace_bytes
 
 
-def run_equal_routine(pack, identity, case, **addresses):
-    key, device = choice.key_of(identity), _driver.device(0)
-    bound, _, _ = binding.choose_among([_open_pack(pack)], key, case, device)
-    bound.native.run([*(addresses[name] for name in bound.operands), 0], 0)
+def run_every_variant(pack, **addresses):
+    """Runs each routine's variants on its catalog's first case. Gives the names of those run."""
+    device, names = _driver.device(0), []
+    for routine in finding.routines_for(_open_pack(pack), device):
+        case = routine.signature.case_of(routine.row.cases[0])
+        for number, variant in enumerate(routine.row.variants):
+            if routine.fits(variant, routine.signature.sizes_of(case)):
+                bound = binding.bind(routine, case, device, pinned=number)
+                values = [addresses.get(name) for name in bound.names]
+                bound.binding.run(values, addresses["scratch"], bound.decision.workspace_bytes, 0)
+                names.append(variant.name)
+    return names
 
 
-def copy_weights(pack, identity, sources, copy, table, workspace, stream):
+def copy_weights(pack, sources, copy, table, workspace, stream):
     """Launches one job, and then a table of two such."""
-    pack, device = _open_pack(pack), _driver.device(0)
-    entry = choice.entries_for(pack, device)[choice.key_of(identity)]
-    copier = binding.copier_for(pack, entry, device)
+    copier = binding.copier_for(_open_pack(pack), _driver.device(0))
     copier.copy_one(sources, copy, workspace, stream)
     copier.copy_many(table, 2, 2 * copy.blocks, workspace, stream)
 
 
 def lay_out_for_routine(*problem, weight, target):
     """Gives the offset of the bias in the copy."""
-    bound, _ = _choose(*problem)
-    bound.layout.prepare(weight, target, 0)
-    return bound.layout.bias_offset
+    layout = _choose(*problem).layout
+    layout.prepare(weight, target, 0)
+    return layout.bias_offset
 
 
 def capture_routine(*problem, **addresses):
     """Gives the microseconds of the graph."""
-    with (device := _driver.device(0)).current():
-        launch = functools.partial(run_routine, *problem, **addresses)
-        return _driver.Graph(_driver.stream_of(device), launch).microseconds()
+    launch = functools.partial(run_routine, *problem, **addresses)
+    return _driver.stream_of(_driver.device(0)).capture(launch).microseconds()
 
 
 def run_routine_in_threads(*problem, calls):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda call: run_routine(*problem, **call), calls))
+
+
+def call_operator(name, settings, /, *arguments, stream=0, **keywords):
+    fake_cupy.stream.ptr = stream
+    return precast.operator(name, **settings)(*arguments, **keywords)
+
+
+def explain_operator(name, settings, /, *arguments, **keywords):
+    return precast.operator(name, **settings).explain(*arguments, **keywords)
+
+
+def call_operator_in_threads(name, settings, calls):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda arguments: precast.operator(name, **settings)(*arguments), calls))
 
 
 def first_call(n, k):

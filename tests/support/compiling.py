@@ -1,9 +1,15 @@
 """Compiles with the precast backend and compares the result with eager PyTorch's."""
 
+from types import SimpleNamespace
+
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from precast._operators.routines.binding import Bound
+from precast._operators.routines.operands import operand_names
+from precast._packs.operators import Decision
+from precast._spec.routines import signature_of
 from precast.torch import coverage
 
 
@@ -58,3 +64,12 @@ def conv_norm(channels=3, filters=8, kernel=3, **options):
 
 def error(got, exact):
     return ((got.float() - exact).norm() / exact.norm()).item()
+
+
+def made_up_bound(identity, case, run, scratch_bytes=0, **parts):
+    """A routine's case whose launches are the function `run`, in place of the dispatcher's."""
+    packed = SimpleNamespace(pack=SimpleNamespace(name="built-in"))
+    variant = SimpleNamespace(name="made_up", source="cutlass")
+    decision = Decision(variant, "modelled", None, scratch_bytes)
+    names = tuple(operand_names(signature_of(identity), case))
+    return Bound(SimpleNamespace(operator=packed, run=run), decision, names, **parts)

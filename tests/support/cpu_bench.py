@@ -8,9 +8,8 @@ from precast._bench.routines import trial
 
 
 @contextmanager
-def _bench_on(pack, device):
-    with device.current():
-        yield trial.Bench(pack, device, torch.device("cpu"))
+def _bench_on(device):
+    yield trial.Bench(device, torch.device("cpu"))
 
 
 trial.bench_on = _bench_on

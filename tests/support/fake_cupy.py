@@ -10,6 +10,7 @@ CPU, CUDA = 1, 2  # DLDeviceType
 _DTYPES = {
     **{"float16": (2, 16), "bfloat16": (4, 16), "float32": (2, 32), "float64": (2, 64)},
     **{"int8": (0, 8), "uint8": (1, 8), "int16": (0, 16), "int32": (0, 32)},
+    **{"int64": (0, 64), "bool": (6, 8), "complex64": (5, 64)},
 }
 _CAPSULE_NAME = b"dltensor"
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_void_p)(

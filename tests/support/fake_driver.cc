@@ -319,11 +319,13 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     overlaps |= attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   }
   const unsigned grid[] = {config->gridDimX, config->gridDimY, config->gridDimZ};
+  const unsigned block[] = {config->blockDimX, config->blockDimY, config->blockDimZ};
   const std::string& name = function->name;
   const auto details = [&] {
     std::ostringstream text;
     text << ",\"kernel\":\"" << name << "\",\"grid\":" << list(grid, 3)
-         << ",\"threads\":" << config->blockDimX << ",\"cluster\":" << list(cluster, 3)
+         << ",\"threads\":" << block[0] * block[1] * block[2] << ",\"block\":" << list(block, 3)
+         << ",\"cluster\":" << list(cluster, 3)
          << ",\"overlaps\":" << overlaps << ",\"shared_bytes\":" << config->sharedMemBytes
          << ",\"stream\":" << reinterpret_cast<uintptr_t>(config->hStream)
          << ",\"arguments\":" << list(arguments.data(), arguments.size());

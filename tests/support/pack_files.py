@@ -35,7 +35,10 @@ def flipped(content, offset, bit=0):
 def built_in_bytes():
     """With the rest of the library after it, which a reader ignores."""
     library = (Path(_native.__file__).parent / "lib" / "libprecast.so").read_bytes()
-    start = library.index(struct.pack("<8sII", b"PRECAST\0", 1, _native.Pack(None).checksum()))
+    pack = _native.Pack(None)
+    start = library.index(
+        struct.pack("<8sII", b"PRECAST\0", pack.format_version(), pack.checksum())
+    )
     return library[start:]
 
 

@@ -7,6 +7,7 @@ from precast_build.core.toml_values import unique
 from precast_build.operators.case import Case
 from precast_build.operators.interface import Operator, Request, Search, Table
 from precast_build.operators.variant import Variant
+from precast_build.spec.signature import OUTPUT, Attribute, Operand, Signature, Size
 from support.toy_source import Toy
 
 
@@ -35,6 +36,11 @@ class Scaling(Table, Request):
     @property
     def cases(self):
         return [Case.of({"m": m}) for m in self.m]
+
+    def signature(self):
+        operands = Operand("x", "float32", ("m",)), Operand("y", "float32", ("m",), OUTPUT)
+        factor, size = Attribute("factor", str(self.factor)), Size("m", varies=True)
+        return Signature(self.operator, self.operator, (factor,), (size,), (), operands)
 
     def requests(self):
         return [self]

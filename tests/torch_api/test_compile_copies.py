@@ -9,15 +9,16 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from precast._operators.routines.binding import WeightLayout
+from precast._operators.routines.operands import operand_names, operands_of
 from precast._operators.routines.reference import reference
-from precast._routines.binding import Bound, WeightLayout
-from precast._routines.operands import operands_of
+from precast._spec.routines import signature_of
 from precast.torch import _routines, coverage
 from precast.torch._graph import copies
 from precast_build.operators.matmul.layout import Layout
 from precast_build.operators.products.templates import dense_format
 from support import weight_changes
-from support.compiling import assert_same, check_call, compile_anew, conv_norm, error
+from support.compiling import assert_same, check_call, compile_anew, conv_norm, error, made_up_bound
 from support.simulator.copying import simulated_copier
 
 CPU = torch.device("cpu")
@@ -57,15 +58,17 @@ class Product:
     def __init__(self, identity, case, layout):
         self.identity, self.case, self.layout = identity, case, layout
 
-    def run(self, addresses, stream):
+    def run(self, values, scratch, scratch_bytes, stream):
         expected = operands_of(self.identity, self.case)
-        given, tensors = dict(zip(expected, addresses, strict=False)), {}
+        names = operand_names(signature_of(self.identity), self.case)
+        addresses = [v.data_ptr() if isinstance(v, torch.Tensor) else v for v in values]
+        given, tensors = dict(zip(names, addresses, strict=True)), {}
         dtype = getattr(torch, self.identity["dtype"])
         if self.layout:
-            weight, n = given.pop("weight"), self.case["n"]
-            tensors["weight"] = read_tiles(weight, dtype, n, self.case["k"])
-            if given.pop("bias"):
-                tensors["bias"] = tensor_at(weight + self.layout.bias_offset, dtype, n)
+            n = self.case["n"]
+            tensors["weight"] = read_tiles(given.pop("weight"), dtype, n, self.case["k"])
+            if bias := given.pop("bias"):
+                tensors["bias"] = tensor_at(bias, dtype, n)
         for name, address in given.items():
             if address:
                 type_name, shape = expected[name]
@@ -88,16 +91,10 @@ def pack(copier, monkeypatch):
         layout = None
         if pack.tiles and identity["kind"] == "linear":
             size = Layout(dense_format(identity["dtype"])).total_bytes(case["n"], case["k"])
-            layout = WeightLayout("tiled", None, -(-size // 256) * 256, 2 * case["n"])
-        bound = Bound(
-            variant={"name": "simulated", "source": "cutlass"},
-            operands=operands_of(identity, case),
-            native=Product(identity, case, layout),
-            scratch_bytes=0,
-            layout=layout,
-            copier=copier,
-        )
-        return _routines.Call(bound, "modelled", CPU, "built-in")
+            n, k = case["n"], case["k"]
+            layout = WeightLayout("tiled", None, 2 * n * k, -(-size // 256) * 256, 2 * n)
+        run = Product(identity, case, layout).run
+        return _routines.Call(made_up_bound(identity, case, run, layout=layout, copier=copier), CPU)
 
     def find(identity, *_, **__):
         if identity["kind"] != "chain":

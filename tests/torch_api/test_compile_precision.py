@@ -10,16 +10,16 @@ from torch.nn import functional as F
 
 import precast
 from precast._operators.routines.reference import reference
+from precast._packs import installed
 from precast._packs.pack import Pack, WeightKind
 from precast._spec.chains import usual_spelling
 from precast.torch import Linear, coverage
-from precast.torch._graph import serving
 from precast.torch._graph.quantized_tasks import _activation, _format
 from precast_build.operators.matmul.problem import FORMATS
 from precast_build.packing.catalog import load_catalog
 from support.compiling import compile_anew, taken
 from support.planning import formats_of
-from support.routine_packs import routine, variant, write_pack
+from support.routine_packs import launch, routine, variant, write_pack
 
 RMS_NORM = {
     "kind": "chain",
@@ -40,7 +40,7 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 def install(tmp_path, monkeypatch):
     """Installs a pack of made-up routines, which only `coverage` on the CPU sees."""
     found = SimpleNamespace(packs=[])
-    monkeypatch.setattr(serving, "installed_packs", lambda: found)
+    monkeypatch.setattr(installed, "installed_packs", lambda: found)
     return lambda name, *routines: found.packs.append(
         Pack(write_pack(tmp_path / f"{name}.pack", *routines))
     )
@@ -103,7 +103,7 @@ def test_swapped_operands_make_one_chain():
 
 @pytest.mark.parametrize("stored", [RMS_NORM, SWAPPED_NORM])
 def test_a_norm_that_does_not_round_serves_one_that_does_exactly(install, stored):
-    install("norm", routine(stored, variant("rows")))
+    install("norm", routine(stored, variant("rows", launch("total", "a", "input0", "y"))))
     x, weight, compiled = (
         torch.randn(2, 9, 64).half(),
         torch.randn(64).half(),

@@ -13,13 +13,15 @@ from precast import InputError, _driver
 from precast._bench.routines.trial import Bench, RoutineTrial
 from precast._operators.matmul.epilogues import apply_function
 from precast._operators.routines import cases
+from precast._operators.routines.binding import WeightLayout
+from precast._operators.routines.operands import operands_of, result_shape
 from precast._operators.routines.reference import reference, run_step
-from precast._routines.binding import Bound, WeightLayout
-from precast._routines.operands import operands_of, result_shape
+from precast._packs.operators import PackedOperator
 from precast._spec.epilogues import FUNCTION_CODES, OPERAND_CODES
 from precast.torch import _routines
 from precast.torch._routines import Call, find
 from precast_build.operators.chain import chain as chains
+from support.compiling import made_up_bound
 from support.routine_packs import LINEAR, PLAIN, record, routine, variant
 
 CPU = torch.device("cpu")
@@ -119,52 +121,29 @@ def call_of(monkeypatch):
     monkeypatch.setattr(_routines, "current_stream", lambda place: 7)
 
     def call_of(scratch_bytes=0, layout=None):
-        bound = Bound(variant("only"), operands_of(LINEAR, CASE), Recorder(), scratch_bytes, layout)
+        bound = made_up_bound(LINEAR, CASE, (runs := Recorder()).run, scratch_bytes, layout=layout)
         y = torch.empty(2, 12, 40, dtype=torch.bfloat16)
-        return Call(bound, "modelled", CPU), bound.native, random_operands(LINEAR, CASE) | {"y": y}
+        return Call(bound, CPU), runs, random_operands(LINEAR, CASE) | {"y": y}
 
     return call_of
 
 
-def test_a_call_passes_addresses_and_scratch(call_of):
-    call, native, given = call_of(scratch_bytes=64)
+def test_a_call_passes_its_tensors_in_order_and_scratch(call_of):
+    call, runs, given = call_of(scratch_bytes=64)
     call(**given)
     call(**given | {"bias": None, "operand": None})
-    addresses = [given[name].data_ptr() for name in ("y", "x", "weight", "bias")]
-    assert [(seen[:4], stream) for seen, stream in native] == [
-        (addresses, 7),
-        ([*addresses[:3], 0], 7),
+    x, weight, bias, y = (id(given[name]) for name in ("x", "weight", "bias", "y"))
+    none = id(None)
+    assert [(list(map(id, values)), size, stream) for values, _, size, stream in runs] == [
+        ([x, weight, bias, none, none, y], 64, 7),
+        ([x, weight, none, none, none, y], 64, 7),
     ]
-    assert all(seen[4] not in (0, *addresses) for seen, _ in native)
-
-
-def without_storage(tensor):
-    tensor.untyped_storage().resize_(0)
-    return tensor
-
-
-@pytest.mark.parametrize(
-    ("name", "spoil", "message"),
-    [
-        ("x", lambda x: None, "x is missing"),
-        ("x", lambda x: x[1:], r"x is torch.bfloat16 \[23, 512\]: pass 12288 elements"),
-        ("bias", lambda bias: bias.bfloat16(), "pass 40 elements of torch.float32"),
-        ("weight", lambda weight: weight.T, "weight has strides .*: pass a contiguous copy"),
-        ("y", lambda y: y.new_empty(961)[1:], "y is not aligned to 16 bytes: pass a copy"),
-        ("x", lambda x: x.to("meta"), "x is on meta"),
-        ("x", without_storage, "x has no storage"),
-        ("operand", lambda _: torch.zeros(1), "this case takes no operand"),
-    ],
-)
-def test_a_call_refuses_what_its_kernels_cannot_read(call_of, name, spoil, message):
-    call, native, given = call_of()
-    with pytest.raises(InputError, match=message):
-        call(**given | {name: spoil(given.get(name))})
-    assert not native
+    assert all(scratch for _, scratch, _, _ in runs)
 
 
 def test_a_laid_out_weight_holds_the_bias(call_of):
-    call, native, given = call_of(layout=WeightLayout("key", plan := Recorder(), 256, 80))
+    layout = WeightLayout("key", plan := Recorder(), 2 * 40 * 512, 256, 80)
+    call, runs, given = call_of(layout=layout)
     weight, bias = given["weight"], given["bias"]
     with torch.inference_mode():
         copy = call.lay_out(weight, bias=bias)
@@ -172,7 +151,7 @@ def test_a_laid_out_weight_holds_the_bias(call_of):
     assert plan == [({"codes": weight.data_ptr()}, 0, copy.data_ptr(), 7)] * 2
     assert copy[256:].view(torch.bfloat16).equal(bias.bfloat16())
     call(**given | {"weight": copy})
-    assert (call.layout, native[0][0][2]) == ("key", copy.data_ptr())
+    assert (call.layout, runs[0][0][1:3]) == ("key", [copy.data_ptr(), copy.data_ptr() + 256])
     for other in (weight, call.lay_out(weight)):
         with pytest.raises(InputError, match="from lay_out, which takes a bias if the call does"):
             call(**given | {"weight": other})
@@ -185,17 +164,17 @@ def attempt(monkeypatch):
     monkeypatch.setattr(_driver, "stream_of", lambda device: stream)
 
     def attempt(identity, case, compute, stray=lambda y_end, scratch: None, **options):
-        bench = Bench(None, DEVICE, CPU)
-        trial = RoutineTrial(bench, routine(identity, **options), case)
+        packed = PackedOperator(None, 0, routine(identity, only := variant("only"), **options))
+        trial = RoutineTrial(Bench(DEVICE, CPU), packed, case)
 
-        def run(addresses, stream):
+        def run(addresses, scratch, scratch_bytes, stream):
             y = compute(**trial.inputs).to(getattr(torch, identity["dtype"])).contiguous()
-            ctypes.memmove(addresses[0], y.data_ptr(), y.nbytes)
-            stray(addresses[0] + y.nbytes, addresses[-1])
+            ctypes.memmove(addresses[-1], y.data_ptr(), y.nbytes)
+            stray(addresses[-1] + y.nbytes, scratch)
 
-        bound = Bound({}, operands_of(identity, case), SimpleNamespace(run=run), 100)
-        monkeypatch.setattr("precast._bench.routines.trial.bind", lambda *arguments: bound)
-        outcome = trial.attempt({})
+        bound = made_up_bound(identity, case, run, scratch_bytes=100)
+        monkeypatch.setattr("precast._bench.routines.trial.bind", lambda *_, **__: bound)
+        outcome = trial.attempt(only)
         return "right" if outcome is bound else outcome
 
     return attempt
@@ -291,7 +270,7 @@ def test_a_check_gives_each_variant_every_epilogue_and_its_records_cases():
     variants = [variant("any"), variant("aligned", unfit="k 8 %")]
     variants.append(variant("baked", unfit="k 512 - 512 k - max"))
     entry = routine(LINEAR, *variants, cases=[CASE], records=[record("aligned", CASE)])
-    runs = [(v["name"], case) for case, fit in cases.runs(entry, DEVICE) for v in fit]
+    runs = [(v.name, case) for case, fit in cases.runs(PackedOperator(None, 0, entry)) for v in fit]
 
     def seen(name, *keys):
         return {tuple(case[key] for key in keys) for variant, case in runs if variant == name}

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from precast_build.spec.expression import names_in
+
 
 @dataclass(frozen=True)
 class TensorMap:
@@ -40,6 +42,16 @@ class Launch:
     @property
     def block(self) -> list[str]:
         return [str(self.threads), "1", "1"] if isinstance(self.threads, int) else self.threads
+
+    def names(self) -> list[str]:
+        """The names in its expressions, each once."""
+        expressions = [*self.block, str(self.shared_bytes), *self.grid, *self.cluster]
+        for argument in self.arguments:
+            if isinstance(value := argument.value, TensorMap):
+                expressions += [value.data, *value.dims, *value.byte_strides, *value.box]
+            else:
+                expressions.append(value)
+        return list(dict.fromkeys(names_in(" ".join(expressions))))
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Launch:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from precast_build.core.errors import BuildError
+from precast_build.core.launch import Launch
 from precast_build.core.program import Program
 from precast_build.core.record import Record, json_text
 from precast_build.operators.case import Case
@@ -137,6 +138,10 @@ class Request(ABC):
         """How it is called. Only the matmul, which has an entry of its own in C, lacks one."""
         raise NotImplementedError
 
+    def as_called(self, launch: Launch) -> Launch:
+        """The launch in the names of the signature, if its program uses others."""
+        return launch
+
     def checks(self) -> dict[str, Any]:
         """JSON values that tell the runtime how to find a right result, if it cannot know."""
         return {}
@@ -219,6 +224,10 @@ class Search(ABC):
     def helpers(self, is_shipped: bool) -> Sequence[Program]:
         """The programs that belong to no variant. A pack for the tuner is not shipped."""
         return ()
+
+    def helper_signature(self, launch: Launch) -> Signature:
+        """The operator as which the runtime finds one of the helpers' launches."""
+        raise NotImplementedError
 
     def borrowed(self, variant: Variant) -> Sequence[Borrowing]:
         """The variants of other operators that this one runs."""

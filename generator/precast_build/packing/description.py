@@ -1,4 +1,4 @@
-"""Puts built lineups into pack format 1, which has families for matmuls and JSON for the rest."""
+"""Puts built lineups into a pack: matmuls as families, and the rest as operators."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from precast_build.operators.matmul.request import MatmulRequest
 from precast_build.packing import pack
 from precast_build.packing.catalog import Catalog
 from precast_build.packing.families import Family
+from precast_build.packing.operator_rows import OperatorRows
 from precast_build.packing.planner import Built, Lineup
-from precast_build.packing.routine_entries import RoutineEntries
 from precast_build.targets.cuda import toolchain
 from precast_build.targets.cuda.architectures import Architecture
 
@@ -33,7 +33,12 @@ def shipped_pack(built: Built, catalog: Catalog) -> bytes:
 def candidates_pack(built: Built) -> bytes:
     problems = [problem for family in _families(built) for problem in family.problems()]
     routine_problems = [
-        {"routine": index, "case": case.to_json(), "candidates": [v.name for v in variants]}
+        {
+            "routine": index,  # a row of the table of operators
+            "kind": lineup.request.operator,
+            "case": case.to_json(),
+            "candidates": [variant.name for variant in variants],
+        }
         for index, lineup in enumerate(_routines(built))
         for case, variants in lineup.candidates.items()
     ]
@@ -49,8 +54,7 @@ def divide_problems(description: Mapping[str, Any]) -> dict[str, dict[str, Any]]
     for problem in description["problems"]:
         parts["{format} at N={n} K={k}".format(**problem)]["problems"].append(problem)
     for problem in description["routine_problems"]:
-        kind = description["routines"][problem["routine"]]["identity"]["kind"]
-        parts[f"routine {problem['routine']} ({kind})"]["routine_problems"].append(problem)
+        parts["routine {routine} ({kind})".format(**problem)]["routine_problems"].append(problem)
     return parts
 
 
@@ -88,18 +92,18 @@ def _serialize(built: Built, extra: Mapping[str, Any]) -> bytes:
     families, routines = _families(built), _routines(built)
     rows = {place: row for family in families for place, row in family.rows().items()}
     numbers = {place: number for number, place in enumerate(sorted(rows))}
-    described = RoutineEntries(built, routines, first_row=len(rows))
+    others = OperatorRows(built, routines, first_kernel=len(rows))
     lineups: Sequence[Lineup] = [*(family.lineup for family in families), *routines]
     description = {
         "cuda": toolchain.compiler_version(),
         "architectures": list(dict.fromkeys(lineup.architecture.name for lineup in lineups)),
         "formats": {format.name: asdict(format) for family in families for format in family.served},
-        "kernels": len(rows) + len(described.rows),
+        "kernels": len(rows) + len(others.kernels),
         "families": [family.describe() for family in families],
-        "routines": described.entries,
     }
     return pack.serialize(
         description={**description, **extra},
-        rows=[*(rows[place] for place in numbers), *described.rows],
+        rows=[*(rows[place] for place in numbers), *others.kernels],
         families=[family.encode(numbers) for family in families],
+        operators=others.operators,
     )

@@ -1,4 +1,4 @@
-"""Matmuls in pack format 1. A family is one format's kernels on one architecture."""
+"""The rows of a pack's table of families. A family is one matmul's lineup."""
 
 from __future__ import annotations
 
@@ -18,9 +18,12 @@ from precast_build.operators.matmul.settings import settings_for
 from precast_build.operators.matmul.support import matmul_format
 from precast_build.operators.matmul.variants import MatmulVariant
 from precast_build.operators.variant import Variant
-from precast_build.packing.pack import Row, join, table
+from precast_build.packing.pack import Row
 from precast_build.packing.planner import Built, Lineup, Winner
+from precast_build.spec.dtypes import SCALE_CODES
 from precast_build.spec.expression import Expression
+from precast_build.spec.rows import join, table
+from precast_build.spec.weight_types import KERNEL_WEIGHT_TYPES
 
 RowKey = tuple[str, str]  # the names of an architecture and a program
 
@@ -89,7 +92,10 @@ class Family:
 
         def served(guest: Format) -> bytes:
             settings = table(map(join, settings_for(guest, layout)))
-            return join(guest.weight, guest.group_size, guest.block_rows, settings)
+            weight = KERNEL_WEIGHT_TYPES[guest.weight]
+            scale_code = SCALE_CODES[weight.scale_type] if weight.scale_type else 0
+            parts = join(weight.zeros, weight.codes == "table", scale_code)
+            return join(guest.weight, guest.group_size, guest.block_rows, settings, parts)
 
         def variant(schedule: Schedule) -> bytes:
             cost = modelled_nanoseconds(format, schedule, architecture, m, n, k, split, processors)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from precast_build.spec.files import write_atomically
-from precast_build.spec.pack_index import read_description
+from precast_build.spec.pack_index import read_index
 from precast_build.targets.cuda import toolchain
 
 _FOR_EVERY_PACK = Path(__file__).parents[1] / "licenses"
@@ -15,8 +15,8 @@ _CUTLASS = "LICENSE.cutlass.txt"
 def notices_of(pack: bytes) -> dict[str, bytes]:
     """The texts that this pack needs, by file name."""
     notices = {path.name: path.read_bytes() for path in sorted(_FOR_EVERY_PACK.iterdir())}
-    routines = read_description(pack)["routines"]
-    if any(item["source"] == "cutlass" for routine in routines for item in routine["variants"]):
+    operators = read_index(pack).operators
+    if any(variant.source == "cutlass" for row in operators for variant in row.variants):
         notices[_CUTLASS] = toolchain.tvm_file(f"licenses/{_CUTLASS}").read_bytes()
     return notices
 

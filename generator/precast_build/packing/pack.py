@@ -1,21 +1,22 @@
-"""Writes a kernel pack. docs/internals.md describes the format; csrc/runtime/pack.cc reads it."""
+"""Writes a kernel pack. docs/internals.md describes the format, and csrc/runtime/core reads it."""
 
 from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from precast_build.core.launch import Argument, Launch, TensorMap
+from precast_build.spec.operator_table import Operator, encode_operators
 from precast_build.spec.pack_index import (
     ARGUMENT_KINDS,
     FORMAT_VERSION,
     HEADER,
-    INTEGER,
     MAGIC,
     read_sections,
 )
+from precast_build.spec.rows import join, table
 
 
 class Row(NamedTuple):
@@ -27,7 +28,10 @@ class Row(NamedTuple):
 
 
 def serialize(
-    description: Mapping[str, Any], rows: Sequence[Row], families: Sequence[bytes] = ()
+    description: Mapping[str, Any],
+    rows: Sequence[Row],
+    families: Sequence[bytes] = (),
+    operators: Sequence[Operator] = (),
 ) -> bytes:
     """A whole pack. `families` are the encoded rows of that table."""
     images, kernel_entries = bytearray(), []
@@ -41,19 +45,20 @@ def serialize(
         json.dumps(description, sort_keys=True),
         table(kernel_entries),
         table(families),
+        encode_operators(operators),
     )
-    return _with_header(index) + images
+    return _with_header(index, FORMAT_VERSION) + images
 
 
 def with_description(serialized: bytes, changes: Mapping[str, Any]) -> bytes:
     """The same kernels and tables, under a description with these entries replaced."""
-    description, tables, images = read_sections(serialized)
+    version, description, tables, images = read_sections(serialized)
     index = join(json.dumps({**description, **changes}, sort_keys=True), tables)
-    return _with_header(index) + images
+    return _with_header(index, version) + images
 
 
-def _with_header(index: bytes) -> bytes:
-    return HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(index), len(index)) + index
+def _with_header(index: bytes, version: int) -> bytes:
+    return HEADER.pack(MAGIC, version, zlib.crc32(index), len(index)) + index
 
 
 def _kernel(row: Row, offset: int) -> bytes:
@@ -64,8 +69,8 @@ def _kernel(row: Row, offset: int) -> bytes:
         offset,
         len(cubin),
         zlib.crc32(cubin),
-        launch.threads,
-        launch.shared_bytes,
+        *launch.block,
+        str(launch.shared_bytes),
         *launch.grid,
         *launch.cluster,
         table(map(_argument, launch.arguments)),
@@ -78,18 +83,3 @@ def _argument(argument: Argument) -> bytes:
         return join(kind, value)
     lists = (table(map(join, items)) for items in (value.dims, value.byte_strides, value.box))
     return join(kind, value.data, value.dtype, value.swizzle, value.l2_promotion, *lists)
-
-
-def join(*fields: Any) -> bytes:
-    """Integers are int64, and text is UTF-8 after its length. Bytes are already encoded."""
-    parts = []
-    for item in fields:
-        if isinstance(item, str):
-            item = join(len(item.encode())) + item.encode()
-        parts.append(item if isinstance(item, bytes) else INTEGER.pack(item))
-    return b"".join(parts)
-
-
-def table(rows: Iterable[bytes]) -> bytes:
-    encoded = list(rows)
-    return join(len(encoded), *encoded)

@@ -1,6 +1,6 @@
 """Which GPUs run which machine code. A capability is 10 * major + minor."""
 
-JETSONS = (87, 101, 110)  # They run no code but their own. resolution.cc has the same list.
+JETSONS = (87, 101, 110)  # They run no code but their own. The CUDA target lists them too.
 
 
 def runs_on(code: int, is_exact: bool, gpu: int) -> bool:

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-VERSION = 1  # of all that is here. A pack names the one that its kernel was built for
+from .signature import Scalar, Signature
+
 TYPE_CODES = {"float16": 0, "bfloat16": 1, "float32": 2}
 BLOCK_ROWS, BLOCK_COLUMNS = 16, 512  # the part of a weight that one block of threads copies
 
@@ -53,6 +54,16 @@ class Copy(NamedTuple):
 
 
 JOB_FIELDS = (*Sources._fields, *Copy._fields)  # each is an int64
+
+
+def _signature(name: str, *scalars: str) -> Signature:
+    return Signature(name, "copy", (), (), tuple(Scalar(item, "int64") for item in scalars), ())
+
+
+# The two kernels as operators. A runtime uses only those that have these very signatures, so
+# rename them after any other change to this module.
+ONE = _signature("_copy_one", *JOB_FIELDS, "workspace", "blocks")
+MANY = _signature("_copy_many", "jobs", "owners", "workspace", "blocks")
 
 
 def is_dear(copy_nanoseconds: int, product_nanoseconds: int) -> bool:

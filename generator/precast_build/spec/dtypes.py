@@ -15,6 +15,14 @@ DTYPE_CODES = {
     "fp8_e5m2": 7,
     "int4": 8,
     "fp8_e8m0": 9,
+    "uint8": 10,
+    "int16": 11,
+    "int64": 12,
+    "float64": 13,
+    "bool": 14,
+    "uint16": 15,
+    "uint32": 16,
+    "uint64": 17,
 }
 # The types of operators' operands, under NumPy's names, with the bytes of an element.
 OPERAND_BYTES = {
@@ -23,6 +31,8 @@ OPERAND_BYTES = {
     **dict.fromkeys(("float32", "int32", "uint32"), 4),
     **dict.fromkeys(("float64", "int64", "uint64"), 8),
 }
+_ABI_NAMES = {"float8_e4m3fn": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"}
+OPERAND_TYPE_CODES = {name: DTYPE_CODES[_ABI_NAMES.get(name, name)] for name in OPERAND_BYTES}
 # The codes of the types that scales may have, under NumPy's names.
 SCALE_CODES = {
     "float16": DTYPE_CODES["float16"],

@@ -81,6 +81,12 @@ def evaluate(postfix: str, variables: Mapping[str, int]) -> int:
     return int(fold(postfix, lambda t: variables[t] if t in variables else int(t), combine))
 
 
+def names_in(postfix: str) -> list[str]:
+    """The words of an expression that are neither numbers nor operators."""
+    words = postfix.split()
+    return [word for word in words if word not in OPERATORS and not word.lstrip("-").isdecimal()]
+
+
 def readable(postfix: str) -> str:
     def join(symbol: str, left: str, right: str) -> str:
         return f"{symbol}({left}, {right})" if symbol.isalpha() else f"({left} {symbol} {right})"

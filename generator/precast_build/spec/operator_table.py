@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from .rows import Reader, encode
 from .signature import Operand, Signature
 
 
@@ -68,3 +70,12 @@ class Operator(NamedTuple):
     records: tuple[Record, ...] = ()
     cases: tuple[tuple[int, ...], ...] = ()  # the catalog's, each like a record's sizes
     checks: str = "{}"  # JSON that tells `precast check` and the tuner how to find a right result
+    recorded_as: str = "{}"  # JSON of the attributes under which a tuning database has its records
+
+
+def encode_operators(operators: Iterable[Operator]) -> bytes:
+    return encode(operators, tuple[Operator, ...])
+
+
+def read_operators(reader: Reader) -> tuple[Operator, ...]:
+    return tuple(reader.decode(tuple[Operator, ...]))

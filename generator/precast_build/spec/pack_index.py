@@ -5,21 +5,22 @@ from __future__ import annotations
 import json
 import struct
 import zlib
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
+
+from . import pack_version_1
+from .operator_table import Operator, read_operators
+from .rows import Reader
 
 MAGIC = b"PRECAST\0"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER = struct.Struct("<8sIIQ")  # the magic word, the version, and the index's checksum and size
-INTEGER = struct.Struct("<q")
-ARGUMENT_KINDS = {"int32": 0, "int64": 1, "tensormap": 2}
-
-_Row = TypeVar("_Row")
+ARGUMENT_KINDS = {"int32": 0, "int64": 1, "tensormap": 2, "float32": 3, "float64": 4}
 
 
 class Sections(NamedTuple):
     """What follows the header. The description and the tables together are the index."""
 
+    version: int
     description: dict[str, Any]
     tables: bytes
     images: memoryview
@@ -55,24 +56,25 @@ class Index(NamedTuple):
     size: int  # in bytes
     images: list[Image]  # one for each row of the kernel table
     families: list[Family]
+    operators: tuple[Operator, ...]
 
 
 def is_intact(pack: bytes | memoryview) -> bool:
-    """Whether the bytes start with a header of this format, and with the index that it names."""
+    """Whether the bytes start with a header of a known format, and with the index that it names."""
     if len(pack) < HEADER.size:
         return False
     magic, version, checksum, size = HEADER.unpack_from(pack)
-    if magic != MAGIC or version != FORMAT_VERSION or size == 0:
+    if magic != MAGIC or not 1 <= version <= FORMAT_VERSION or size == 0:
         return False
     return bool(zlib.crc32(pack[HEADER.size : HEADER.size + size]) == checksum)
 
 
 def read_sections(pack: bytes) -> Sections:
-    *_, size = HEADER.unpack_from(pack)
+    _, version, _, size = HEADER.unpack_from(pack)
     end = HEADER.size + size
-    reader = _Reader(pack[HEADER.size : end])
+    reader = Reader(pack[HEADER.size : end])
     description = json.loads(reader.text())
-    return Sections(description, reader.rest(), memoryview(pack)[end:])
+    return Sections(version, description, reader.rest(), memoryview(pack)[end:])
 
 
 def read_description(pack: bytes) -> dict[str, Any]:
@@ -80,43 +82,18 @@ def read_description(pack: bytes) -> dict[str, Any]:
 
 
 def read_index(pack: bytes) -> Index:
-    """The index of a pack. A malformed one raises ValueError, LookupError or struct.error."""
-    description, tables, image_bytes = read_sections(pack)
-    reader = _Reader(tables)
-    images = reader.table(lambda: _read_image(reader))
+    """A malformed index raises ValueError, LookupError, TypeError or struct.error."""
+    version, description, tables, image_bytes = read_sections(pack)
+    reader = Reader(tables)
+    images = reader.table(lambda: _read_image(reader, version))
     formats = iter([family["format"] for family in description["families"]])
-    families = reader.table(lambda: _read_family(reader, next(formats, "")))
-    return Index(description, len(pack) - HEADER.size - len(image_bytes), images, families)
+    families = reader.table(lambda: _read_family(reader, next(formats, ""), version))
+    operators = pack_version_1.operators_of(description) if version == 1 else read_operators(reader)
+    size = len(pack) - HEADER.size - len(image_bytes)
+    return Index(description, size, images, families, operators)
 
 
-class _Reader:
-    def __init__(self, content: bytes) -> None:
-        self._content = content
-        self._at = 0
-
-    def integer(self) -> int:
-        (value,) = INTEGER.unpack_from(self._content, self._at)
-        self._at += INTEGER.size
-        return int(value)
-
-    def text(self) -> str:
-        if (size := self.integer()) < 0:
-            raise ValueError("a text has a negative length")
-        self._at += size
-        return self._content[self._at - size : self._at].decode()
-
-    def fields(self, kinds: str) -> list[Any]:
-        """The next fields. `kinds` has an `i` for each integer, and a `t` for each text."""
-        return [self.integer() if kind == "i" else self.text() for kind in kinds]
-
-    def table(self, row: Callable[[], _Row]) -> list[_Row]:
-        return [row() for _ in range(self.integer())]
-
-    def rest(self) -> bytes:
-        return self._content[self._at :]
-
-
-def _read_image(reader: _Reader) -> Image:
+def _read_image(reader: Reader, version: int) -> Image:
     def argument() -> None:
         kind, _ = reader.fields("it")
         if kind == ARGUMENT_KINDS["tensormap"]:
@@ -124,18 +101,26 @@ def _read_image(reader: _Reader) -> Image:
             for _ in ("dims", "strides", "box"):
                 reader.table(reader.text)
 
-    _, _, offset, size, *_ = reader.fields("ttiiiiitttttt")
+    _, _, offset, size, _ = reader.fields("ttiii")
+    reader.fields("ii" if version == 1 else "tttt")  # its threads and its shared bytes
+    reader.fields("tttttt")  # its grid and its cluster
     reader.table(argument)
     return Image(offset, size)
 
 
-def _read_family(reader: _Reader, format: str) -> Family:
+def _read_family(reader: Reader, format: str, version: int) -> Family:
     def record() -> RecordRow:
         gpu, _, n, k, m, variant, split, current = reader.fields("tiiiiiii")
         return RecordRow(gpu, n, k, m, variants[variant][1], split, bool(current))
 
+    def served() -> None:
+        reader.fields("tii")
+        reader.table(reader.integer)
+        if version > 1:
+            reader.fields("iii")
+
     architecture, *_ = reader.fields("tiitiiii")
-    reader.table(lambda: (reader.fields("tii"), reader.table(reader.integer)))  # served formats
+    reader.table(served)
     reader.fields("ti")
     helpers = [*reader.table(reader.integer), reader.integer()]
     helpers += [*reader.table(reader.integer), reader.integer()]

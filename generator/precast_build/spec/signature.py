@@ -14,7 +14,7 @@ from .expression import evaluate
 
 INPUT, UPDATED, OUTPUT = "input", "updated", "output"  # the roles of operands
 SCALAR_TYPES = ("int32", "int64", "float32", "float64")
-RESERVED_NAMES = ("processors", "scratch", "prepared_bytes", "out", "device")
+RESERVED_NAMES = ("processors", "scratch", "prepared_bytes", "out", "device", "pack")
 LARGEST_INT32 = 2**31 - 1
 # The dispatcher keeps a call's values on its stack. csrc/runtime/core/signature.h has these too.
 MOST_OPERANDS, MOST_SCALARS, MOST_SIZES, MOST_AXES = 32, 32, 24, 8
@@ -84,6 +84,12 @@ class Signature(NamedTuple):
                 found[size.name] = size.words.index(value) if size.words else value
         return found
 
+    def in_order(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        """A value for each size, as the rows of a pack have them."""
+        defaults = {size.name: size.default for size in self.sizes if size.default is not None}
+        values = {**defaults, **sizes}
+        return tuple(values[size.name] for size in self.sizes)
+
     def case_of(self, values: tuple[int, ...]) -> dict[str, Any]:
         """The inverse of `sizes_of`, for one value of each size."""
         case: dict[str, Any] = {}
@@ -94,6 +100,10 @@ class Signature(NamedTuple):
             else:
                 case[key] = size.words[value] if size.words else value
         return case
+
+    @property
+    def is_public(self) -> bool:
+        return not self.name.startswith("_")
 
     def attribute_values(self) -> dict[str, Any]:
         return {item.name: attribute_value(item.value) for item in self.attributes}

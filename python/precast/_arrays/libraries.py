@@ -27,11 +27,11 @@ def as_stored(tensor: Any, name: str) -> Any:
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
-def about_to_write(out: Any) -> Any:
+def about_to_write(out: Any, name: str = "out") -> Any:
     """Tells autograd, which would otherwise use the new values for someone else's gradient."""
     if out is not None and library_of(out) == "torch":
-        if as_stored(out, "out") is not out:
-            raise InputError("out is a lazily negated view: pass out.resolve_neg(), or none")
+        if as_stored(out, name) is not out:
+            raise InputError(f"{name} is a lazily negated view: pass {name}.resolve_neg()")
         if not out.is_inference():
             sys.modules["torch"].autograd.graph.increment_version(out)
     return out

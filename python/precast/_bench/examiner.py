@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Generic, TypeVar
 
 from precast._bench.supervisor import Channel, Work
@@ -46,9 +46,9 @@ class Examiner(ABC, Generic[Subject]):
     def __init__(self, pack: Pack, device: Device) -> None:
         self.pack, self.device = pack, device
 
-    @abstractmethod
     def on_gpu(self) -> AbstractContextManager[object]:
         """The context in which `check` and `attempt_for` are used."""
+        return nullcontext()
 
     @abstractmethod
     def subjects(self, formats: Sequence[str]) -> list[tuple[str, Subject]]:

@@ -1,1 +1,1 @@
-"""Kernel packs: finding the installed ones, opening them, and reading their descriptions."""
+"""Kernel packs: finding the installed ones, opening them, and binding their operators."""

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from precast import _driver
-from precast._packs.pack import Pack
-from precast._spec.errors import PackError
+from precast._packs.pack import BUILT_IN, Pack, built_in_pack
+from precast._spec.errors import InputError, PackError
 from precast._spec.pack_files import PACK_FOLDER, PACK_SUFFIX
 
 
@@ -49,15 +49,41 @@ def loadable_packs() -> Found:
     installed, refusals = installed_packs()
     packs, refusals = [], dict(refusals)
     for pack in installed:
-        built, driver = pack.description["cuda"], _driver.cuda_version()
-        if _major(built) <= _major(driver):
-            packs.append(pack)
+        if refusal := driver_refusal(pack):
+            refusals[Path(pack.path or "")] = refusal
         else:
-            refusals[Path(pack.path or "")] = (
-                f"{pack.label} was built with CUDA {built}, and the driver is for CUDA {driver}: "
-                "update the driver, or build the pack with an older compiler"
-            )
+            packs.append(pack)
     return Found(tuple(packs), refusals)
+
+
+def driver_refusal(pack: Pack) -> str | None:
+    """Why the driver cannot load the pack's kernels, if it cannot."""
+    built, driver = pack.description["cuda"], _driver.cuda_version()
+    if pack.path is None or _major(built) <= _major(driver):
+        return None
+    return (
+        f"{pack.label} was built with CUDA {built}, and the driver is for CUDA {driver}: "
+        "update the driver, or build the pack with an older compiler"
+    )
+
+
+def known_packs() -> tuple[Pack, ...]:
+    """The installed packs, and then the built-in one. This opens no driver."""
+    return *installed_packs().packs, built_in_pack()
+
+
+def named_pack(name: str) -> Pack:
+    """Anything but the name of the built-in pack or of an installed one is a path."""
+    packs = {pack.name: pack for pack in known_packs()}
+    if name in packs:
+        return packs[name]
+    refusals = {path.stem: reason for path, reason in installed_packs().refusals.items()}
+    if name in refusals:
+        raise PackError(refusals[name])
+    if Path(name).name == Path(name).stem and not Path(name).exists():
+        names = ", ".join([BUILT_IN, *(pack.name for pack in installed_packs().packs), *refusals])
+        raise InputError(f"no pack is named {name!r}: use {names}, or a file's path")
+    return Pack(Path(name))
 
 
 @functools.cache

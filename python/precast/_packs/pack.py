@@ -5,17 +5,26 @@ from __future__ import annotations
 import functools
 import json
 import os
+import struct
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from precast import _native
-from precast._packs.description import Description, UnknownNameError, read_description
-from precast._spec.dtypes import DTYPE_CODES
+from precast._spec import pack_version_1
+from precast._spec.dtypes import ACTIVATION_TYPES, DTYPE_CODES
 from precast._spec.errors import PackError, UnsupportedError
+from precast._spec.operator_table import Operator, encode_operators, read_operators
+from precast._spec.rows import Reader
+from precast._spec.weight_types import KERNEL_WEIGHT_TYPES
 
 BUILT_IN = "built-in"  # the name of the wheel's own pack
 _BATCH_INVARIANT, _DEPENDENT_LAUNCH = 1, 2  # precast_option in precast.h
+
+_DESCRIBED = ("cuda", "architectures", "kernels", "formats", "families")
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, struct.error)
 
 Family = dict[str, Any]  # from a pack's description
 
@@ -64,20 +73,45 @@ class Pack:
         self.native = _native.Pack(None if path is None else os.fsencode(path))
         self.name = BUILT_IN if path is None else Path(path).stem
         self.label = "the built-in kernel pack" if path is None else f"the kernel pack {path}"
+        if self.native.format_version() == 1:
+            with self._reading("its routines"):
+                self.operators = pack_version_1.operators_of(self.description)
+                self.native.add_operators(encode_operators(self.operators))
 
     @functools.cached_property
-    def description(self) -> Description:
-        if self.path is None:  # it was built with this very code
-            return dict(json.loads(self.native.description()))
+    def description(self) -> dict[str, Any]:
+        """The builder's account of the pack."""
+        with self._reading("its description"):
+            description = dict(json.loads(self.native.description()))
+            if missing := [key for key in _DESCRIBED if key not in description]:
+                raise self._damaged(f"its description lacks `{missing[0]}`")
+            for format in description["formats"].values():
+                self._require_known("weight type", format["weight"], KERNEL_WEIGHT_TYPES)
+                self._require_known("activation type", format["activation"], ACTIVATION_TYPES)
+        return description
+
+    @functools.cached_property
+    def operators(self) -> tuple[Operator, ...]:
+        with self._reading("its operators"):
+            return read_operators(Reader(self.native.operator_table()))
+
+    @contextmanager
+    def _reading(self, part: str) -> Iterator[None]:
+        """The index has passed its checksum, so only a faulty writer leaves a part malformed."""
         try:
-            return read_description(self.native.description())
-        except UnknownNameError as error:
+            yield
+        except PackError:
+            raise
+        except _MALFORMED:
+            raise self._damaged(f"{part} cannot be read") from None
+
+    def _require_known(self, noun: str, name: str, known: Container[str]) -> None:
+        if name not in known:
             raise PackError(
-                f"{self.label} is from a newer precast-build, since it has {error}, which precast "
-                f"{_native.version} does not know: upgrade precast, or build the pack without it"
-            ) from None
-        except ValueError as error:
-            raise self._damaged(str(error)) from None
+                f"{self.label} is from a newer precast-build, since it has the {noun} {name!r}, "
+                f"which precast {_native.version} does not know: upgrade precast, or build the "
+                "pack without it"
+            )
 
     def kind(self, format: str, n: int, k: int) -> WeightKind:
         """A weight in one of the pack's formats, such as `int4_g128_bfloat16`."""
@@ -94,14 +128,14 @@ class Pack:
 
     def serves(self, kind: WeightKind, ordinal: int) -> bool:
         try:
-            self.native.resolve(kind.desc(ordinal))
+            self.resolve(kind, ordinal)
         except UnsupportedError:
             return False
         return True
 
     def family(self, kind: WeightKind, ordinal: int) -> Family:
         """The family whose kernels would run this weight on that GPU."""
-        architecture, name = self._resolve(kind, ordinal)
+        architecture, name = self._served_format(kind, ordinal)
         families: list[Family] = self.description["families"]
         for family in families:
             if family["architecture"] == architecture and name in family["serves"]:
@@ -110,15 +144,19 @@ class Pack:
 
     def lists(self, kind: WeightKind, ordinal: int) -> bool:
         """Whether its catalog has the weight's shape, in the format that would serve it."""
-        _, name = self._resolve(kind, ordinal)
+        _, name = self._served_format(kind, ordinal)
         return any(
             name in matmul["formats"] and [kind.n, kind.k] in matmul["shapes"]
             for matmul in self.description.get("matmuls", ())
         )
 
-    def _resolve(self, kind: WeightKind, ordinal: int) -> tuple[str, str | None]:
+    def resolve(self, kind: WeightKind, ordinal: int) -> tuple[str, int, int]:
+        """The architecture, group size and block rows that would serve the weight."""
+        return _native.resolve(self.native, kind.desc(ordinal))
+
+    def _served_format(self, kind: WeightKind, ordinal: int) -> tuple[str, str | None]:
         """The names of the architecture and of the format."""
-        architecture, group_size, block_rows = self.native.resolve(kind.desc(ordinal))
+        architecture, group_size, block_rows = self.resolve(kind, ordinal)
         served = {"weight": kind.dtype, "group_size": group_size, "block_rows": block_rows}
         served["activation"] = kind.activation
         served["activation_group_size"] = kind.activation_group_size or 0

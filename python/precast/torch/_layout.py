@@ -97,6 +97,6 @@ def parse_layout(text: str) -> Layout:
 
 def kernels_for(pack: Pack, kind: WeightKind, ordinal: int) -> str:
     """Another build of the pack, or another architecture, may lay the same weight out otherwise."""
-    architecture, _, _ = pack.native.resolve(kind.desc(ordinal))
+    architecture, _, _ = pack.resolve(kind, ordinal)
     name = "" if pack.path is None else f"{pack.name} "
     return f"{architecture} of pack {name}{pack.native.checksum():08x}"

@@ -16,10 +16,19 @@ from elftools.elf.elffile import ELFFile
 
 from precast_build.core.errors import BuildError
 from precast_build.spec import pack_index
+from precast_build.spec.operator_table import Operator
 
 _LIBRARY = "libprecast.so"
-_PACK_SECTION = ".precast_pack"  # csrc/runtime/built_in_pack.S makes it
-_DAMAGE = (zipfile.BadZipFile, zlib.error, ELFError, struct.error, ValueError, LookupError)
+_PACK_SECTION = ".precast_pack"  # csrc/runtime/core/built_in_pack.S makes it
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    ELFError,
+    struct.error,
+    ValueError,
+    LookupError,
+    TypeError,
+)
 
 
 class Member(NamedTuple):
@@ -34,7 +43,12 @@ class Contents:
     index_bytes: int
     images: list[pack_index.Image]
     families: list[pack_index.Family]
+    operators: tuple[Operator, ...]
     members: list[Member]  # of a wheel
+
+    @property
+    def public_operators(self) -> list[Operator]:
+        return [row for row in self.operators if row.signature.is_public]
 
 
 def read_build(path: Path) -> Contents:
@@ -44,9 +58,8 @@ def read_build(path: Path) -> Contents:
         else:
             members, packs = [], _packs_in(path.name, path.read_bytes())
         if len(packs) == 1:
-            index = pack_index.read_index(packs[0])
-            return Contents(index.description, index.size, index.images, index.families, members)
-        cause = f"it holds {len(packs)} intact packs of format {pack_index.FORMAT_VERSION}"
+            return Contents(*pack_index.read_index(packs[0]), members)
+        cause = f"it holds {len(packs)} intact packs of formats 1 to {pack_index.FORMAT_VERSION}"
     except _DAMAGE as error:
         cause = f"it is damaged ({error})"
     raise BuildError(f"{path}: {cause}; give a wheel or pack from this release of precast-build")

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from precast_build.commands.report.contents import Contents
-from precast_build.commands.report.entries import Entry, routine_name
+from precast_build.commands.report.entries import Entry, operator_name
 from precast_build.commands.report.markup import Markup, counted, section, table, tag
 from precast_build.targets.cuda.architectures import ARCHITECTURES
 
@@ -19,10 +19,8 @@ def of_build(contents: Contents, entries: Sequence[Entry]) -> Markup:
     built: Counter[Cell] = Counter()
     for family in contents.families:
         built[family.format, family.architecture] += len(family.matmuls)
-    for routine in contents.description.get("routines", ()):
-        built[routine_name(routine["identity"]), routine["architecture"]] += len(
-            routine["variants"]
-        )
+    for row in contents.public_operators:
+        built[operator_name(row), row.architecture] += len(row.variants)
     guests: dict[str, set[str]] = defaultdict(set)
     for described in contents.description["families"]:
         guests[described["format"]] |= set(described["serves"]) - {described["format"]}

@@ -6,17 +6,17 @@ import functools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from precast_build.commands.report.contents import Contents
 from precast_build.core import compiler
 from precast_build.core.errors import BuildError
 from precast_build.core.program import Module
-from precast_build.core.record import Record, RecordIndex, parse_record
+from precast_build.core.record import Record, RecordIndex, json_text, parse_record
 from precast_build.operators.interface import Caption
 from precast_build.operators.variant import Variant
 from precast_build.packing.operator_table import OPERATORS
-from precast_build.packing.routine_entries import PRECISION
+from precast_build.spec.operator_table import Operator
 from precast_build.targets.cuda import toolchain
 from precast_build.targets.cuda.architectures import ARCHITECTURES
 
@@ -37,13 +37,37 @@ class Entry(NamedTuple):
     stale: str
 
 
-def routine_name(identity: dict[str, Any]) -> str:
-    return f"{identity.get('kind')} {identity.get('dtype')}"
+def operator_name(row: Operator) -> str:
+    """As the captions of its records have it."""
+    case = row.cases[0] if row.cases else (1,) * len(row.signature.sizes)
+    return _caption(_record_of(row, case)).operator
+
+
+def _record_of(
+    row: Operator, sizes: tuple[int, ...], device: str = "", variant: str = ""
+) -> Record:
+    """Without what only a database has."""
+    return Record(
+        device=device,
+        architecture=row.architecture,
+        compiler="",
+        operator=row.signature.kind,
+        attributes=json_text(json.loads(row.recorded_as)),
+        case=json_text(row.signature.case_of(sizes)),
+        processors=0,
+        variant=variant,
+        microseconds=0,
+        source="",
+    )
+
+
+def _caption(record: Record) -> Caption:
+    operator = OPERATORS.get(record.operator)
+    return operator.caption(record) if operator else Caption.of(record)
 
 
 def _entry(record: Record, stale: str, timed: bool = True) -> Entry:
-    operator = OPERATORS.get(record.operator)
-    caption = operator.caption(record) if operator else Caption.of(record)
+    caption = _caption(record)
     return Entry(
         gpu=record.device,
         architecture=record.architecture,
@@ -63,10 +87,7 @@ def of_build(contents: Contents, database: Sequence[Record]) -> list[Entry]:
 
     @functools.cache
     def known(operator: str, attributes: str, architecture: str) -> dict[tuple[str, ...], Record]:
-        packed = json.loads(attributes)
-        # The pack gives a precision even to an operator that has none.
-        plain = {name: value for name, value in packed.items() if name not in PRECISION}
-        records = index.serving(operator, [packed, plain], architecture, cuda)
+        records = index.serving(operator, [json.loads(attributes)], architecture, cuda)
         return {(record.device, record.case, record.variant): record for record in records}
 
     entries = []
@@ -79,16 +100,16 @@ def of_build(contents: Contents, database: Sequence[Record]) -> list[Entry]:
 
 
 def _packed_records(contents: Contents) -> Iterator[tuple[Record, bool]]:
-    """A pack of format 1 holds the lines of version 1, without these fields."""
+    """Each with whether it is current. A family holds the lines of version 1, less `blank`."""
     blank = {"version": 1, "compiler": "", "processors": 0, "microseconds": 0, "source": ""}
     for family in contents.families:
         shared = blank | {"architecture": family.architecture, "format": family.format}
         for row in family.records:
             yield parse_record(shared | row._asdict()), row.current
-    for routine in contents.description.get("routines", ()):
-        shared = blank | routine | {"routine": routine["identity"]}
-        for item in routine["records"]:
-            yield parse_record(shared | item), item["current"]
+    for operator in contents.operators:
+        for item in operator.records:
+            variant = operator.variants[item.variant].name
+            yield _record_of(operator, item.sizes, item.device, variant), item.is_current
 
 
 def of_database(database: Sequence[Record]) -> list[Entry]:

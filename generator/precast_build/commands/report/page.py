@@ -25,7 +25,7 @@ def for_build(path: Path, database: Sequence[Record]) -> str:
         "on disk": sizes.readable(path.stat().st_size),
         "kernels": f"{description['kernels']:,}",
         "formats": f"{len(description['formats']):,}",
-        "routines": f"{len({str(r['identity']) for r in description.get('routines', ())}):,}",
+        "routines": f"{len({row.signature for row in contents.public_operators}):,}",
     }
     sections = {"Coverage": coverage.of_build(contents, found)} | _of_records(found)
     sections["Size"] = sizes.sizes(contents)

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from precast_build.commands.report.contents import Contents
-from precast_build.commands.report.entries import routine_name
+from precast_build.commands.report.entries import operator_name
 from precast_build.commands.report.markup import Markup, counted, section, tag
 from precast_build.spec.pack_index import Image
 
 _MOST_BARS = 12
+_HELPERS = "prepare and other helpers"
 _INDEX = "index and selection tables"
 
 
@@ -51,15 +52,11 @@ def _owners(contents: Contents) -> Iterator[tuple[int, str, str]]:
     """Rows of the kernel table, each with an architecture and an operator that uses it."""
     for family in contents.families:
         yield from ((row, family.architecture, family.format) for row in family.matmuls)
-        yield from (
-            (row, family.architecture, "prepare and other helpers") for row in family.helpers
-        )
-    for routine in contents.description.get("routines", ()):
-        if copying := routine.get("copying"):
-            yield copying["one"]["kernel"], routine["architecture"], "prepare and other helpers"
-        for variant in routine["variants"]:
-            for launch in variant.get("launches", ()):
-                yield launch["kernel"], routine["architecture"], routine_name(routine["identity"])
+        yield from ((row, family.architecture, _HELPERS) for row in family.helpers)
+    for row in contents.operators:
+        name = operator_name(row) if row.signature.is_public else _HELPERS
+        steps = (step for variant in row.variants for step in variant.steps)
+        yield from ((s.kernel, row.architecture, name) for s in steps if s.kernel is not None)
 
 
 def _bars(title: str, parts: Counter[str], most: int) -> Markup:

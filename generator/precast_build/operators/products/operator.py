@@ -7,13 +7,7 @@ import functools
 from precast_build.core.errors import BuildError
 from precast_build.core.toml_values import Vocabulary, read_flag, read_list, read_size
 from precast_build.operators.case import Case
-from precast_build.operators.products.problem import (
-    CONV_PAIRS,
-    SIZES,
-    ProductCase,
-    ProductIdentity,
-    result_size,
-)
+from precast_build.operators.products.problem import ProductCase, ProductIdentity
 from precast_build.operators.products.request import Product
 from precast_build.operators.routines.catalog import (
     Reader,
@@ -26,6 +20,7 @@ from precast_build.operators.routines.catalog import (
 )
 from precast_build.spec.catalog_text import CASE_DEFAULTS, as_toml
 from precast_build.spec.epilogues import CASE_CODES
+from precast_build.spec.routines import CONV_PAIRS, SIZES, result_size
 
 _TRANSPOSED = {"transposed": "`transposed = false`, or true for a weight [batch, n, k]"}
 

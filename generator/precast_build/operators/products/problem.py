@@ -9,13 +9,6 @@ from precast_build.operators.case import Case
 from precast_build.operators.routines.problem import Identity
 from precast_build.spec.epilogues import CASE_CODES
 
-SIZES = {
-    "linear": ("m", "n", "k"),
-    "batch_matmul": ("batch", "m", "n", "k"),
-    "conv2d": ("batch", "height", "width", "channels", "filters"),
-}
-CONV_PAIRS = ("kernel", "stride", "padding", "dilation")
-
 
 @dataclass(frozen=True)
 class ProductIdentity(Identity):
@@ -34,8 +27,3 @@ class ProductCase(Case):
         """Expressions see those two names as their codes."""
         codes = {key: by_name[self[key]] for key, by_name in CASE_CODES.items()}
         return super().variables() | codes
-
-
-def result_size(size: Any, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Any:
-    """Along one axis of a convolution, from ints or `Expression`s."""
-    return (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from precast_build.core.launch import Launch
 from precast_build.core.program import Program
 from precast_build.operators.case import Case
 from precast_build.operators.interface import Borrowing, Failures, Search
 from precast_build.operators.products import cutlass, templates
 from precast_build.operators.products.copying import Copying
 from precast_build.operators.products.dlight import variants as dlight
-from precast_build.operators.products.problem import CONV_PAIRS, SIZES, ProductIdentity
+from precast_build.operators.products.problem import ProductIdentity
 from precast_build.operators.routines.request import Routine, RoutineSearch, Source
 from precast_build.operators.variant import Variant
-from precast_build.spec.copies import is_dear
+from precast_build.spec import copies
 from precast_build.spec.epilogues import CASE_CODES
+from precast_build.spec.routines import CONV_PAIRS, KERNELS_OPERAND, OPERAND_ADDRESS, SIZES
+from precast_build.spec.signature import Signature
 from precast_build.targets.cuda.architectures import Architecture
 
 SOURCES: dict[str, Source] = {"template": templates, "cutlass": cutlass, "dlight": dlight}
@@ -27,6 +31,13 @@ class Product(Routine[ProductIdentity]):
     def written_case(self, case: Case) -> dict[str, Any]:
         order = (*SIZES[self.operator], *CONV_PAIRS, *CASE_CODES)
         return {name: case[name] for name in order if name in case}
+
+    def as_called(self, launch: Launch) -> Launch:
+        arguments = [
+            replace(item, value=OPERAND_ADDRESS) if item.value == KERNELS_OPERAND else item
+            for item in launch.arguments
+        ]
+        return replace(launch, arguments=arguments)
 
     def search(self, architecture: Architecture, failures: Failures) -> Search:
         return _Search(self, architecture, failures)
@@ -43,13 +54,16 @@ class _Search(RoutineSearch):
         """The tuner has no use for the kernels that copy weights."""
         return [Copying()] if is_shipped else []
 
+    def helper_signature(self, launch: Launch) -> Signature:
+        return {"copy_one": copies.ONE, "copy_many": copies.MANY}[launch.symbol]
+
     def borrowed(self, variant: Variant) -> Sequence[Borrowing]:
         return [variant.matmul] if isinstance(variant, templates.TemplateVariant) else []
 
     def _without_copy(self, case: Case, chosen: Sequence[Variant]) -> list[Variant]:
         """A variant that reads the weight where it lies, if copying it for a winner is dear."""
         if not any(
-            is_dear(self.evaluate(winner.copy_cost, case), self.evaluate(winner.cost, case))
+            copies.is_dear(self.evaluate(winner.copy_cost, case), self.evaluate(winner.cost, case))
             for winner in chosen
         ):
             return []

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from precast_build.operators.products.problem import CONV_PAIRS, result_size
 from precast_build.spec.expression import Expression
+from precast_build.spec.routines import CONV_PAIRS, result_size
 
 
 class Axis(NamedTuple):

@@ -16,6 +16,8 @@ from precast_build.operators.interface import Request, Search, Table
 from precast_build.operators.routines.problem import Identity, Options
 from precast_build.operators.variant import Variant
 from precast_build.spec.catalog_text import as_toml
+from precast_build.spec.routines import signature_of
+from precast_build.spec.signature import Signature
 from precast_build.targets.cuda.architectures import Architecture
 
 # Another tile tells the tuner more than another split of one that it already has.
@@ -29,7 +31,7 @@ class Routine(Table, Request, Generic[_Identity]):
     identity: _Identity
     listed_cases: tuple[Case, ...]
     options: Options
-    name: str | None = None  # by which `precast.operator` also finds it
+    name: str | None = None  # by which it is called, in place of its kind
 
     @property
     def operator(self) -> str:
@@ -52,6 +54,9 @@ class Routine(Table, Request, Generic[_Identity]):
     @property
     def called(self) -> str | None:
         return self.name
+
+    def signature(self) -> Signature:
+        return signature_of(self.identity.to_json(), self.attributes, self.name)
 
     def requests(self) -> list[Request]:
         return [self]

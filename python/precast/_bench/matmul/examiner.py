@@ -6,7 +6,6 @@ import itertools
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 from precast import _native
@@ -31,9 +30,6 @@ class MatmulExaminer(Examiner[Runnable]):
     resumes_subjects = False
     problems_key = "problems"
     kernel_keys = ("format", "schedule")
-
-    def on_gpu(self) -> AbstractContextManager[object]:
-        return self.device.current()
 
     def subjects(self, formats: Sequence[str]) -> list[tuple[str, Runnable]]:
         runnable = cases.runnable_formats(self.pack, self.device)
@@ -147,11 +143,10 @@ def time_layer(
     pack: Pack, device: Device, kind: WeightKind, batches: list[int]
 ) -> Iterator[tuple[int, float, dict[str, Any]]]:
     """Gives each M with the microseconds of a call, and the choice of kernel."""
-    with device.current():
-        trial = Trial(pack, kind, device, max(batches), cold=True)
-        plan = trial.plan
-        for m in batches:
-            if fault := trial.fault(plan, m):
-                raise PrecastError(f"at M = {m}, {fault}: run `precast check`, and report this")
-            timer = trial.timer(plan, m)
-            yield m, statistics.median(timer() for _ in range(BENCH_ROUNDS)), plan.explain(m)
+    trial = Trial(pack, kind, device, max(batches), cold=True)
+    plan = trial.plan
+    for m in batches:
+        if fault := trial.fault(plan, m):
+            raise PrecastError(f"at M = {m}, {fault}: run `precast check`, and report this")
+        timer = trial.timer(plan, m)
+        yield m, statistics.median(timer() for _ in range(BENCH_ROUNDS)), plan.explain(m)

@@ -192,5 +192,5 @@ class Trial:
             for index in range(launches):
                 call(index % copies)
 
-        graph = _driver.Graph(self._stream, launch)
+        graph = self._stream.capture(launch)
         return lambda: graph.microseconds() / launches

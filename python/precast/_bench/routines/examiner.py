@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING
 
 from precast._bench.examiner import Attempt, Candidate, Examiner, Problem, Timer, step
 from precast._bench.supervisor import Channel
+from precast._operators.routines.binding import bind
 from precast._operators.routines.cases import runs
-from precast._routines.binding import bind
-from precast._routines.choice import Entry, Variant, entries_for, key_of
-from precast._routines.operands import Case, case_text, routine_text
+from precast._operators.routines.finding import routines_for
+from precast._operators.routines.operands import Case, case_text, key_of, routine_text
+from precast._packs.operators import PackedOperator, all_operators
 from precast._spec.errors import PrecastError, UnsupportedError
+from precast._spec.operator_table import Variant
+from precast._spec.routines import KINDS, PRECISION
 
 if TYPE_CHECKING:
     from precast._bench.routines.trial import RoutineTrial
@@ -22,7 +25,7 @@ if TYPE_CHECKING:
 _BIAS_PERIOD = 4  # The last case of every this many has no bias.
 
 
-class RoutineExaminer(Examiner[Entry]):
+class RoutineExaminer(Examiner[PackedOperator]):
     name = "routines"
     merges_faults = True
     resumes_subjects = True
@@ -34,39 +37,39 @@ class RoutineExaminer(Examiner[Entry]):
     def on_gpu(self) -> Iterator[None]:
         from precast._bench.routines.trial import bench_on
 
-        with bench_on(self.pack, self.device) as self._bench:
+        with bench_on(self.device) as self._bench:
             yield
 
-    def _trial(self, entry: Entry, case: Case, with_bias: bool = True) -> RoutineTrial:
+    def _trial(self, routine: PackedOperator, case: Case, with_bias: bool = True) -> RoutineTrial:
         from precast._bench.routines.trial import RoutineTrial
 
-        return RoutineTrial(self._bench, entry, case, with_bias)
+        return RoutineTrial(self._bench, routine, case, with_bias)
 
-    def subjects(self, formats: Sequence[str]) -> list[tuple[str, Entry]]:
+    def subjects(self, formats: Sequence[str]) -> list[tuple[str, PackedOperator]]:
         if formats:
             return []
-        entries = entries_for(self.pack, self.device).values()
-        return [(routine_text(entry["identity"]), entry) for entry in entries]
+        routines = routines_for(self.pack, self.device)
+        return [(routine_text(routine.identity), routine) for routine in routines]
 
     def why_unchecked(self) -> str | None:
         return None if importlib.util.find_spec("torch") else "torch is not installed"
 
-    def check(self, subject: Entry, left_out: Sequence[str], channel: Channel) -> None:
-        for turn, (case, variants) in enumerate(runs(subject, self.device), start=1):
+    def check(self, subject: PackedOperator, left_out: Sequence[str], channel: Channel) -> None:
+        for turn, (case, variants) in enumerate(runs(subject), start=1):
             channel.announce(None)
             trial = self._trial(subject, case, with_bias=turn % _BIAS_PERIOD != 0)
             for variant in variants:
-                if variant["name"] in left_out:
+                if variant.name in left_out:
                     continue
-                work = step(f"{variant['name']}, {case_text(case)}", variant["name"])
+                work = step(f"{variant.name}, {case_text(case)}", variant.name)
                 channel.announce(work)
                 if self._is_usable(subject, variant, case):
                     outcome = trial.attempt(variant)
                     channel.report(work, fault=outcome if isinstance(outcome, str) else None)
 
-    def _is_usable(self, entry: Entry, variant: Variant, case: Case) -> bool:
+    def _is_usable(self, routine: PackedOperator, variant: Variant, case: Case) -> bool:
         try:
-            bind(self.pack, entry, variant, case, self.device)
+            bind(routine, case, self.device, pinned=routine.variant_number(variant.name))
         except UnsupportedError:
             return False  # too large for this card, so it is never chosen
         except PrecastError:
@@ -75,18 +78,20 @@ class RoutineExaminer(Examiner[Entry]):
 
     def problems(self) -> Iterator[Problem]:
         for problem in self.pack.description.get(self.problems_key, ()):
-            entry = self.pack.description["routines"][problem["routine"]]
-            hashes = {variant["name"]: variant["hash"] for variant in entry["variants"]}
-            common = {"routine": entry["identity"], "case": problem["case"]}
+            routine = all_operators(self.pack)[problem["routine"]]
+            if routine.signature.kind not in KINDS:
+                continue
+            hashes = {variant.name: variant.source_hash for variant in routine.row.variants}
+            common = {"routine": routine.identity, "case": problem["case"]}
             # A result that names no precision serves all, so only the default may leave it out.
-            if entry["float32"] != "ieee" or entry["fast_math"]:
-                common |= {"float32": entry["float32"], "fast_math": entry["fast_math"]}
+            if routine.precision != PRECISION:
+                common |= routine.precision
             yield [
                 common | {"variant": name, "source": hashes[name]} for name in problem["candidates"]
             ]
 
     def refuse_unmeasurable(self) -> None:
-        if not entries_for(self.pack, self.device):
+        if not routines_for(self.pack, self.device):
             raise UnsupportedError(
                 f"the candidates are for {self.pack.description['architectures'][0]}, and "
                 f"{self.device.name} is sm_{self.device.capability}: make them for its "
@@ -103,7 +108,7 @@ class RoutineExaminer(Examiner[Entry]):
 
     def origin(self, candidate: Candidate) -> str:
         _, variant = self._look_up(candidate)
-        return f"{candidate['routine']['kind']} {variant['source']}"
+        return f"{candidate['routine']['kind']} {variant.source}"
 
     def doomed_by(
         self, stopped: Candidate, pending: Iterable[Candidate]
@@ -118,9 +123,9 @@ class RoutineExaminer(Examiner[Entry]):
 
     def attempt_for(self, problems: list[Problem]) -> Attempt:
         first = problems[0][0]
-        entry, _ = self._look_up(first)
+        routine, _ = self._look_up(first)
         try:
-            trial = self._trial(entry, first["case"])
+            trial = self._trial(routine, first["case"])
         except RuntimeError as error:  # such as running out of memory
             fault = f"torch could not make the reference ({error})"
             return lambda candidate: fault
@@ -134,18 +139,18 @@ class RoutineExaminer(Examiner[Entry]):
 
     def _kernels_of(self, candidate: Candidate) -> set[object]:
         _, variant = self._look_up(candidate)
-        if (pin := variant.get("matmul")) is None:
-            return {launch["kernel"] for launch in variant["launches"]}
-        return {(pin["format"], pin["schedule"])} | ({"split"} if pin["split"] > 1 else set())
+        if (pin := variant.steps[0].matmul) is None:
+            return {step.kernel for step in variant.steps}
+        return {pin._replace(split=1)} | ({"split"} if pin.split > 1 else set())
 
-    def _look_up(self, candidate: Candidate) -> tuple[Entry, Variant]:
+    def _look_up(self, candidate: Candidate) -> tuple[PackedOperator, Variant]:
         key = key_of(candidate["routine"]), candidate["variant"], candidate["source"]
         return self._variants[key]
 
     @functools.cached_property
-    def _variants(self) -> dict[tuple[str, str, str], tuple[Entry, Variant]]:
+    def _variants(self) -> dict[tuple[str, str, str], tuple[PackedOperator, Variant]]:
         return {
-            (key_of(entry["identity"]), variant["name"], variant["hash"]): (entry, variant)
-            for entry in self.pack.description["routines"]
-            for variant in entry["variants"]
+            (key_of(routine.identity), variant.name, variant.source_hash): (routine, variant)
+            for routine in routines_for(self.pack, None)
+            for variant in routine.row.variants
         }

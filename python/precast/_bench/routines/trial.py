@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from precast import _driver
+from precast import _driver, _native
 from precast._bench.matmul.trial import L2_MULTIPLE
+from precast._operators.routines.binding import Bound, bind
 from precast._operators.routines.bounds import Tensors, result_and_slack, terms_of
-from precast._packs.pack import Pack
-from precast._routines.binding import Bound, bind
-from precast._routines.choice import Entry, Variant
-from precast._routines.operands import OPTIONAL, Case, operands_of
+from precast._operators.routines.operands import OPTIONAL, Case, operands_of
+from precast._packs.operators import PackedOperator
 from precast._spec.errors import PrecastError, UnsupportedError
+from precast._spec.operator_table import Variant
 from precast.torch._routines import Call
 
 GRAPH_MICROSECONDS = 300
@@ -26,15 +27,16 @@ _GUARD_ROWS, _LEAST_GUARD_BYTES, _MOST_GUARD_BYTES = 256, 2**16, 2**25  # for an
 _ALIGNMENT = 512
 _WEIGHT_LENGTH = 2  # of a row, so that sums reach every bend of the functions
 
+Addresses = list[int | None]
+
 
 class Bench(NamedTuple):
-    pack: Pack
     device: _driver.Device
     place: torch.device
 
 
 @contextmanager
-def bench_on(pack: Pack, device: _driver.Device) -> Iterator[Bench]:
+def bench_on(device: _driver.Device) -> Iterator[Bench]:
     """Puts torch's work on the stream that trials use."""
     if not torch.cuda.is_available():
         raise UnsupportedError(
@@ -45,8 +47,8 @@ def bench_on(pack: Pack, device: _driver.Device) -> Iterator[Bench]:
     # cuDNN would take longer to load and to plan than the reference takes to run.
     enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
-        with torch.cuda.device(place), torch.cuda.stream(stream), device.current():
-            yield Bench(pack, device, place)
+        with torch.cuda.device(place), torch.cuda.stream(stream):
+            yield Bench(device, place)
     finally:
         torch.backends.cudnn.enabled = enabled
 
@@ -69,14 +71,16 @@ class Guarded:
 class RoutineTrial:
     """Make and use it inside `bench_on`."""
 
-    def __init__(self, bench: Bench, entry: Entry, case: Case, with_bias: bool = True) -> None:
-        self._bench, self._entry, self._case = bench, entry, case
+    def __init__(
+        self, bench: Bench, routine: PackedOperator, case: Case, with_bias: bool = True
+    ) -> None:
+        self._bench, self._routine, self._case = bench, routine, case
         self._stream = _driver.stream_of(bench.device)
-        self._operands = operands_of(entry["identity"], case)
+        self._operands = operands_of(routine.identity, case)
         self._y_memory, self._y = self._allocate("y")
         for positive in (False, True):  # logarithms and roots need the second
             self.inputs = self._random_inputs(positive, with_bias)
-            self._exact, self._slack = result_and_slack(entry, case, self.inputs)
+            self._exact, self._slack = result_and_slack(routine, case, self.inputs)
             if self._exact.isfinite().all():
                 break
         # Rounding keeps order, so it takes a right sum to a value between these.
@@ -111,9 +115,9 @@ class RoutineTrial:
 
         An error that leaves the GPU unusable is raised.
         """
-        pack, device, _ = self._bench
+        number = self._routine.variant_number(variant.name)
         try:
-            bound = bind(pack, self._entry, variant, self._case, device)
+            bound = bind(self._routine, self._case, self._bench.device, pinned=number)
             return self._fault(bound) or bound
         except PrecastError as error:
             self._stream.synchronize()  # which fails too if the error is one that lasts
@@ -123,8 +127,9 @@ class RoutineTrial:
         self._run_on_poison(bound)
         if stray := self._y_memory.stray_bytes(self._y_memory.size):
             return f"it wrote {stray} bytes beyond the end of y"
-        if bound.scratch_bytes and (stray := self._scratch.stray_bytes(bound.scratch_bytes)):
-            return f"it wrote {stray} bytes beyond its {bound.scratch_bytes} of scratch"
+        scratch_bytes = bound.decision.workspace_bytes
+        if scratch_bytes and (stray := self._scratch.stray_bytes(scratch_bytes)):
+            return f"it wrote {stray} bytes beyond its {scratch_bytes} of scratch"
         if fault := self.wrong_outputs(self._y):
             return fault
         first = self._y_memory.bytes.clone()
@@ -132,13 +137,14 @@ class RoutineTrial:
         return None if first.equal(self._y_memory.bytes) else "its results differ between repeats"
 
     def _run_on_poison(self, bound: Bound) -> None:
-        if bound.scratch_bytes > self._scratch.size:
+        scratch_bytes = bound.decision.workspace_bytes
+        if scratch_bytes > self._scratch.size:
             row_bytes = 4 * self._y.shape[-1]  # of partial sums
-            self._scratch = Guarded(bound.scratch_bytes, row_bytes, self._bench.place)
-        if bound.scratch_bytes:
+            self._scratch = Guarded(scratch_bytes, row_bytes, self._bench.place)
+        if scratch_bytes:
             self._scratch.bytes.fill_(_POISON)
         self._y_memory.bytes.fill_(_POISON)
-        bound.native.run(self._addresses(bound, 1)[0], self._stream.handle)
+        self._run(bound, self._addresses(bound, 1))
         self._stream.synchronize()  # so that a fault is reported by its name, and not by torch
 
     def wrong_outputs(self, y: torch.Tensor) -> str | None:
@@ -165,22 +171,24 @@ class RoutineTrial:
             )
         return text
 
-    def _addresses(self, bound: Bound, calls: int) -> list[list[int]]:
+    def _run(self, bound: Bound, calls: list[Addresses]) -> None:
+        scratch, size = self._scratch.bytes.data_ptr(), bound.decision.workspace_bytes
+        for addresses in calls:
+            bound.binding.run(addresses, scratch, size, self._stream.handle)
+
+    def _addresses(self, bound: Bound, calls: int) -> list[Addresses]:
         """For each call. In a model every layer has its own weight, so calls do not share one."""
-        known = {name: tensor.data_ptr() for name, tensor in self.inputs.items()}
-        known["y"], scratch = self._y.data_ptr(), self._scratch.bytes.data_ptr()
-        weights = [known.get("weight", 0)]
-        if self._entry["identity"]["kind"] in ("linear", "conv2d"):
-            copies = self._weight_copies(bound, calls)
-            weights = [copies.data_ptr() + row * copies.stride(0) for row in range(len(copies))]
-        rows = [
-            [
-                *(weight if name == "weight" else known.get(name, 0) for name in bound.operands),
-                scratch,
-            ]
-            for weight in weights
-        ]
-        return [rows[call % len(rows)] for call in range(calls)]
+        known: dict[str | None, int] = {n: tensor.data_ptr() for n, tensor in self.inputs.items()}
+        known["y"] = self._y.data_ptr()
+        if self._routine.signature.kind not in ("linear", "conv2d"):
+            return [[known.get(name) for name in bound.names]] * calls
+        copies, rows = self._weight_copies(bound, calls), []
+        for call in range(calls):
+            known["weight"] = copies.data_ptr() + call % len(copies) * copies.stride(0)
+            if bound.layout and OPTIONAL in known:
+                known[OPTIONAL] = known["weight"] + bound.layout.bias_offset
+            rows.append([known.get(name) for name in bound.names])
+        return rows
 
     def _weight_copies(self, bound: Bound, calls: int) -> torch.Tensor:
         """Rows of bytes: one for each call, or enough to push each other out of L2."""
@@ -188,7 +196,7 @@ class RoutineTrial:
         if key not in self._weights:
             weight, place = self.inputs["weight"], self._bench.place
             if bound.layout:
-                weight = Call(bound, "", place).lay_out(weight, bias=self.inputs.get(OPTIONAL))
+                weight = Call(bound, place).lay_out(weight, bias=self.inputs.get(OPTIONAL))
             row = weight.view(1, -1).view(torch.uint8)
             count = min(calls, math.ceil(L2_MULTIPLE * self._bench.device.l2_bytes / row.numel()))
             if count > 1:
@@ -203,19 +211,15 @@ class RoutineTrial:
         rough_microseconds = 2 + traffic / 3e6 + flops / 6e8
         calls = min(max(round(GRAPH_MICROSECONDS / rough_microseconds), FEWEST_CALLS), MOST_CALLS)
         every_call = self._addresses(bound, calls)
-        return _Timer(self._stream, bound, every_call, (self, self._scratch))
+        graph = self._stream.capture(lambda: self._run(bound, every_call))
+        return _Timer(graph, calls, memory=(self, self._scratch))
 
 
+@dataclass(frozen=True)
 class _Timer:
-    def __init__(
-        self, stream: _driver.Stream, bound: Bound, calls: list[list[int]], memory: object
-    ) -> None:
-        def launch() -> None:
-            for addresses in calls:
-                bound.native.run(addresses, stream.handle)
-
-        self._graph, self._calls = _driver.Graph(stream, launch), len(calls)
-        self._memory = memory  # which the graph's addresses point into
+    graph: _native.Graph
+    calls: int
+    memory: object  # which the graph's addresses point into
 
     def __call__(self) -> float:
-        return self._graph.microseconds() / self._calls
+        return self.graph.microseconds() / self.calls

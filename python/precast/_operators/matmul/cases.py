@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from precast._driver import Device
+from precast._packs.operators import operators_for
 from precast._packs.pack import Family, Pack
-from precast._routines.choice import entries_for
 from precast._spec.errors import UnsupportedError
 
 # No tile divides these. K also has a short last group, and more steps than any ring has slots.
@@ -33,7 +33,7 @@ def runnable_formats(pack: Pack, device: Device) -> list[Runnable]:
             refusal = error
         else:
             found.append(Runnable(format, family, all(family is not f.family for f in found)))
-    if refusal and not found and not entries_for(pack, device):  # or its routines are to check
+    if refusal and not found and not operators_for(pack, device):  # or those are to check
         raise refusal
     return found
 

@@ -132,7 +132,7 @@ def _best_pack(offers: dict[Pack, WeightKind], parts: Parts, ordinal: int) -> Pa
         return packs[0]
 
     def waste(pack: Pack) -> tuple[float, int]:
-        _, group_size, block_rows = pack.native.resolve(offers[pack].desc(ordinal))
+        _, group_size, block_rows = pack.resolve(offers[pack], ordinal)
         return _row_bits(offers[pack], group_size, parts), -block_rows
 
     able = {pack for pack in packs if pack.serves(offers[pack], ordinal)}

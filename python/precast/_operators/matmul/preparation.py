@@ -145,15 +145,14 @@ def _in_new_buffer(arrays: Arrays, site: Site) -> _driver.Buffer:
     device = _driver.device(site.ordinal)
     stream = _driver.stream_of(device)
     sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values()]
-    with device.current():
-        buffer = _driver.Buffer(device, site.plan.prepared_bytes())
-        staging = _driver.Buffer(device, sum(sizes))
-        starts = itertools.accumulate(sizes[:-1], initial=staging.address)
-        addresses = dict(zip(arrays, starts, strict=True))
-        for name, array in arrays.items():
-            stream.upload(addresses[name], array)
-        lay_out(site.plan, arrays, addresses, buffer.address, stream.handle)
-        stream.synchronize()
+    buffer = _driver.Buffer(device, site.plan.prepared_bytes())
+    staging = _driver.Buffer(device, sum(sizes))
+    starts = itertools.accumulate(sizes[:-1], initial=staging.address)
+    addresses = dict(zip(arrays, starts, strict=True))
+    for name, array in arrays.items():
+        stream.upload(addresses[name], array)
+    lay_out(site.plan, arrays, addresses, buffer.address, stream.handle)
+    stream.synchronize()
     return buffer
 
 

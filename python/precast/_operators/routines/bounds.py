@@ -8,8 +8,8 @@ import torch
 
 from precast._operators.matmul.bounds import AVERAGE_ROUNDING, DEVIATIONS, SLOPES, sum_error
 from precast._operators.routines import reference
-from precast._routines.choice import Entry
-from precast._routines.operands import Case
+from precast._operators.routines.operands import Case
+from precast._packs.operators import PackedOperator
 
 Tensors = dict[str, torch.Tensor]
 
@@ -24,30 +24,30 @@ _ROUNDED_ONCE = ("add", "sub", "mul", "div", "sqrt", "rsqrt")
 
 
 def result_and_slack(
-    entry: Entry, case: Case, operands: Tensors
+    routine: PackedOperator, case: Case, operands: Tensors
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The reference's result, and how far from it each element may be."""
-    wide = reference.widened(entry["identity"], case, dict(operands))
-    function_error = _FAST_FUNCTION if entry["fast_math"] else _FUNCTION
-    if entry["identity"]["kind"] == "chain":
-        result, slack = _chain(entry["identity"]["steps"], list(wide.values()), function_error)
+    wide = reference.widened(routine.identity, case, dict(operands))
+    function_error = _FAST_FUNCTION if routine.precision["fast_math"] else _FUNCTION
+    if routine.identity["kind"] == "chain":
+        result, slack = _chain(routine.identity["steps"], list(wide.values()), function_error)
     else:
-        result, slack = _product(entry, case, wide, function_error)
+        result, slack = _product(routine, case, wide, function_error)
     slack = (slack + _FLUSHED).nan_to_num(math.inf, math.inf)
     return result, slack.where(result.isfinite(), 0)
 
 
 def _product(
-    entry: Entry, case: Case, wide: Tensors, function_error: float
+    routine: PackedOperator, case: Case, wide: Tensors, function_error: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    identity, x, weight = entry["identity"], wide["x"], wide["weight"]
+    identity, x, weight = routine.identity, wide["x"], wide["weight"]
     bias, operand = wide.get("bias"), wide.get("operand")
     sums = reference.product(identity, case, x, weight)
     spread = reference.product(identity, case, x.square(), weight.square()).abs().sqrt()
     error = sum_error(terms_of(case))
     if identity["dtype"] == "float32":
         error = {"ieee": error, "3xtf32": _3XTF32_SUMS * error, "tf32": 2 * error + _TF32}[
-            entry["float32"]
+            routine.precision["float32"]
         ]
     size = sums.abs()  # no less than the function's argument
     slack = error * (spread + size)

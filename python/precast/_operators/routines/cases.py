@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from precast._driver import Device
-from precast._routines.choice import BATCH_SIZES, Entry, Evaluator, Variant
-from precast._routines.operands import Case, Identity
+from precast._operators.routines.operands import Case, Identity
+from precast._packs.operators import PackedOperator
 from precast._spec.epilogues import FUNCTION_CODES, OPERAND_CODES
+from precast._spec.operator_table import Variant
+from precast._spec.routines import BATCH_SIZES
 
 # No tile divides these. The last two sizes are multiples of 8, 8, 4, 2 and 1, for each alignment.
 # The first K is long enough for any split and any ring of stages.
@@ -32,17 +33,18 @@ _ENDINGS = [
 ]
 
 
-def runs(entry: Entry, device: Device) -> Iterator[tuple[Case, list[Variant]]]:
+def runs(routine: PackedOperator) -> Iterator[tuple[Case, list[Variant]]]:
     """Each variant gets every ragged size that it fits, every epilogue, and its records' cases."""
-    identity, seen = entry["identity"], set[tuple[str, str]]()
+    identity, signature, row = routine.identity, routine.signature, routine.row
+    seen = set[tuple[str, str]]()
     endings = [{}] if identity["kind"] == "chain" else _ENDINGS
 
     def fresh(case: Case, *news: object) -> list[Variant]:
         """The fit variants that have yet to meet one of `news`."""
-        evaluate, found = Evaluator(case, device), []
-        for variant in entry["variants"]:
-            marks = {(variant["name"], str(new)) for new in news}
-            if not marks <= seen and evaluate.fits(variant):
+        sizes, found = signature.sizes_of(case), []
+        for variant in row.variants:
+            marks = {(variant.name, str(new)) for new in news}
+            if not marks <= seen and routine.fits(variant, sizes):
                 seen.update(marks)
                 found.append(variant)
         return found
@@ -53,11 +55,12 @@ def runs(entry: Entry, device: Device) -> Iterator[tuple[Case, list[Variant]]]:
             for ending in endings[start:] + endings[:start]:
                 yield sizes | ending, fresh(sizes | ending, sizes, ending)
         # A kernel may have sizes baked in, which only the catalog's cases are sure to have.
-        for case in [*(_shrunk(identity, case) for case in entry["cases"]), *entry["cases"]]:
+        listed = list(map(signature.case_of, row.cases))
+        for case in [*(_shrunk(identity, case) for case in listed), *listed]:
             for ending in endings:
                 yield case | ending, fresh(case | ending, ending)
-        for record in entry["records"]:
-            yield record["case"], [v for v in entry["variants"] if v["name"] == record["variant"]]
+        for record in row.records:
+            yield signature.case_of(record.sizes), [row.variants[record.variant]]
 
     return (run for run in every_run() if run[1])
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from precast._routines.operands import Case, Identity, operands_of
+from precast._operators.routines.operands import Case, Identity, operands_of
 from precast._spec.chains import ROUNDINGS
 
 FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {

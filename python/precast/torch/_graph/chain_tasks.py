@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from precast._routines.precision import Precision
+from precast._operators.routines.precision import Precision
 from precast._spec.catalog_text import Problem
 from precast._spec.chains import ROUNDINGS, usual_spelling
 from precast.torch._graph.copies import Copies

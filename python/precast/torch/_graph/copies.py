@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precast._routines.copying import job_table
+from precast._operators.routines.copying import job_table
 from precast.torch import _routines
 from precast.torch._graph.analysis import Analysis
 from precast.torch._graph.copy_jobs import Addresses, Job

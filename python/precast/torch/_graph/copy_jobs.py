@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from precast._routines.copying import Copier
+from precast._operators.routines.copying import Copier
 from precast._spec.copies import TYPE_CODES, Copy
 from precast.torch._graph.weights import Form
 

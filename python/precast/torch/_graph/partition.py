@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule
 
-from precast._routines.precision import Precision
+from precast._operators.routines.precision import Precision
 from precast._spec.catalog_text import Problem
 from precast.torch._graph.analysis import Analysis
 from precast.torch._graph.copies import Copies, Planner

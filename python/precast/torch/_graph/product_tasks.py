@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from precast._routines.operands import result_shape
+from precast._operators.routines.operands import result_shape
 from precast._spec.catalog_text import Problem
 from precast.torch._graph import weights
 from precast.torch._graph.copies import Copies

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from precast._packs.installed import known_packs
 from precast._packs.pack import WeightKind
 from precast._spec.catalog_text import Problem
 from precast._spec.weight_types import (
@@ -20,7 +21,6 @@ from precast._spec.weight_types import (
 from precast.torch._binding import site_of
 from precast.torch._graph.copies import Copies
 from precast.torch._graph.product_tasks import Product
-from precast.torch._graph.serving import known_packs
 from precast.torch._graph.tasks import Context, Kernel, Task, Unfit
 from precast.torch._graph.values import Values, resolve
 from precast.torch._layout import Layout, parse_layout

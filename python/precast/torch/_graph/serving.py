@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precast._driver import Device
+from precast._operators.routines.finding import allowed_routines, usual_form
+from precast._operators.routines.precision import Precision
 from precast._operators.routines.reference import reference
-from precast._packs.installed import installed_packs
-from precast._packs.pack import Pack, built_in_pack
-from precast._routines.binding import allowed_entries
-from precast._routines.choice import Evaluator, usual_form
-from precast._routines.precision import Precision
+from precast._packs.installed import known_packs
+from precast._packs.pack import Pack
 from precast._spec.catalog_text import Problem
 from precast.torch import _routines
 from precast.torch._graph.tasks import Kernel, Run, Unfit
@@ -25,8 +23,6 @@ _NOT_EXACT = (
     'options={"fast_math": True}, or build its catalog without'
 )
 _ANY_PRECISION = Precision(tf32=True, fast_math=True)
-# Whether a variant fits a case does not depend on the card.
-_ANY_GPU = Device(ordinal=0, name="", capability=0, processors=1, l2_bytes=0)
 
 
 def call_for(
@@ -57,11 +53,6 @@ def kernel_of(run: Run, call: Any, remark: str = "") -> Kernel:
     return Kernel(run, call.variant, call.source, call.origin, call.pack, remark)
 
 
-def known_packs() -> tuple[Pack, ...]:
-    """The built-in one is last. This opens no driver."""
-    return *installed_packs().packs, built_in_pack()
-
-
 class Reference:
     """A `Call` for the CPU. Its `pack` has a kernel for some GPU, or else `obstacle` says why."""
 
@@ -84,11 +75,12 @@ class Reference:
 
 def _serving_pack(problem: Problem, precision: Precision) -> Pack:
     key, case = usual_form(problem.identity)[0], problem.case
-    entries = allowed_entries(known_packs(), key, case, None, precision)
-    if not entries:
-        is_built = allowed_entries(known_packs(), key, case, None, _ANY_PRECISION)
+    routines = allowed_routines(known_packs(), key, case, None, precision)
+    if not routines:
+        is_built = allowed_routines(known_packs(), key, case, None, _ANY_PRECISION)
         raise Unfit(_NOT_EXACT if is_built else _NO_ROUTINE)
-    for pack, entry in entries:
-        if any(map(Evaluator(case, _ANY_GPU).fits, entry["variants"])):
-            return pack
+    for routine in routines:
+        sizes = routine.signature.sizes_of(case)
+        if any(routine.fits(variant, sizes) for variant in routine.row.variants):
+            return routine.pack
     raise Unfit(_NO_FIT)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from precast._routines.precision import Precision
+from precast._operators.routines.precision import Precision
 from precast._spec.catalog_text import Problem
 from precast.torch._graph.copies import Copies, Planner
 from precast.torch._graph.layouts import Order, dense_strides

@@ -1,0 +1,102 @@
+"""What `precast info` says of a pack."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter, defaultdict
+from typing import Any
+
+from precast._operators.routines.precision import inexact_options
+from precast._packs.pack import Pack
+from precast._spec.expression import readable
+from precast._spec.routines import KINDS
+from precast._spec.signature import OUTPUT, Operand, Scalar, Signature
+
+
+def contents_of(pack: Pack) -> dict[str, Any]:
+    description = pack.description
+    kinds = Counter(signature.kind for signature in _signatures(pack) if signature.kind in KINDS)
+    return {key: description[key] for key in ("cuda", "architectures", "kernels")} | {
+        "formats": sorted(description["formats"]),
+        "routines": dict(sorted(kinds.items())),
+    }
+
+
+def pack_facts(pack: Pack) -> dict[str, Any]:
+    place = {"name": pack.name, "path": pack.path and str(pack.path), "error": None}
+    facts = place | contents_of(pack) | {"choices": pack.description.get("choices", {})}
+    routines = [signature for signature in _signatures(pack) if signature.kind in KINDS]
+    if inexact := Counter(option for item in routines for option in inexact_options(item)):
+        facts["inexact_routines"] = dict(sorted(inexact.items()))
+    return facts
+
+
+def operator_facts(pack: Pack) -> list[dict[str, Any]]:
+    """All that a caller must know of each operator but the matmul."""
+    return [
+        {
+            "name": signature.name,
+            "kind": signature.kind,
+            "pack": pack.name,
+            "architectures": architectures,
+            "attributes": signature.attribute_values(),
+            "sizes": [size._asdict() for size in signature.sizes],
+            "operands": list(map(_operand_facts, signature.operands)),
+            "scalars": list(map(_scalar_facts, signature.scalars)),
+        }
+        for signature, architectures in _signatures(pack).items()
+    ]
+
+
+def print_pack(title: str, pack: Pack, indent: str = "") -> None:
+    facts = pack_facts(pack)
+    lines = [f"formats: {', '.join(facts['formats']) or 'none'}"]
+    if routines := [f"{count} {kind}" for kind, count in facts["routines"].items()]:
+        lines.append(f"routines: {', '.join(routines)}")
+    if inexact := [f"{n} with {option}" for option, n in facts.get("inexact_routines", {}).items()]:
+        lines.append(f"routines that run only where the caller allows it: {', '.join(inexact)}")
+    if named := [item for item in _signatures(pack) if item.name != item.kind]:
+        lines += ["operators:", *(f"  {_call_text(signature)}" for signature in named)]
+    lines.append("architectures, and where the choices for the catalog's problems came from:")
+    for name, counts in facts["choices"].items():
+        lines.append(f"  {name}: {', '.join(f'{n} {origin}' for origin, n in counts.items())}")
+    heading = f"{title}: {facts['kernels']} kernels, built with CUDA {facts['cuda']}"
+    for line in (heading, *(indent + line for line in lines)):
+        print("".join(filter(str.isprintable, line)))  # A pack's text must not steer a terminal.
+
+
+def _signatures(pack: Pack) -> dict[Signature, list[str]]:
+    """Each with the architectures that it was built for."""
+    found = defaultdict(list)
+    for row in pack.operators:
+        if row.signature.is_public:
+            found[row.signature].append(row.architecture)
+    return found
+
+
+def _operand_facts(operand: Operand) -> dict[str, Any]:
+    return {
+        "name": operand.name,
+        "dtype": operand.dtype,
+        "shape": list(map(readable, operand.shape)),
+        "role": operand.role,
+        "optional": operand.is_optional or operand.chosen_by is not None,
+        "strided": operand.is_strided,
+        "alignment": operand.alignment,
+    }
+
+
+def _scalar_facts(scalar: Scalar) -> dict[str, Any]:
+    return scalar._asdict() | {"default": scalar.default and json.loads(scalar.default)}
+
+
+def _call_text(signature: Signature) -> str:
+    """Such as `rms_norm(x: float16[rows, n], eps: float32) -> y: float16[rows, n]`."""
+
+    def text(operand: Operand) -> str:
+        return f"{operand.name}: {operand.dtype}[{', '.join(map(readable, operand.shape))}]"
+
+    given = [text(operand) for operand in signature.operands if operand.role != OUTPUT]
+    given += [f"{scalar.name}: {scalar.dtype}" for scalar in signature.scalars]
+    outputs = [text(operand) for operand in signature.operands if operand.role == OUTPUT]
+    return f"{signature.name}({', '.join(given)}) -> {', '.join(outputs) or 'None'}"

@@ -1,0 +1,1 @@
+"""`precast.operator`: calls any of a pack's operators by its name."""

@@ -1,0 +1,151 @@
+"""The operators that a pack holds, and their bindings."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from precast import _native
+from precast._driver import Device
+from precast._packs.pack import Pack
+from precast._spec.capabilities import runs_on
+from precast._spec.expression import evaluate, names_in
+from precast._spec.operator_table import Operator, Record, Variant
+from precast._spec.routines import PRECISION
+from precast._spec.signature import OUTPUT, Signature
+
+Sizes = Mapping[str, int]
+
+
+class Decision(NamedTuple):
+    """What a call runs."""
+
+    variant: Variant
+    origin: str  # measured, inherited or modelled
+    record: Record | None
+    workspace_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class PackedOperator:
+    """A row of a pack's table of operators."""
+
+    pack: Pack
+    number: int
+    row: Operator
+
+    @property
+    def signature(self) -> Signature:
+        return self.row.signature
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """Its kind and its attributes as results name them, apart from its `precision`."""
+        recorded = json.loads(self.row.recorded_as).items()
+        return {"kind": self.signature.kind} | {k: v for k, v in recorded if k not in PRECISION}
+
+    @functools.cached_property
+    def precision(self) -> dict[str, Any]:
+        """Those of the attributes `float32` and `fast_math` that it has."""
+        return {k: v for k, v in json.loads(self.row.recorded_as).items() if k in PRECISION}
+
+    def variant_number(self, name: str) -> int:
+        return [variant.name for variant in self.row.variants].index(name)
+
+    def fits(self, variant: Variant, sizes: Sizes) -> bool:
+        """For a variant that any GPU, scalars and addresses suit alike."""
+        return evaluate(variant.unfit, {**sizes, "processors": 1}) == 0
+
+    def distance_to_catalog(self, sizes: Sizes) -> float:
+        """1 if its catalog lists the sizes, and infinite unless only those that vary differ."""
+        return min((self._distance(sizes, case) for case in self.row.cases), default=math.inf)
+
+    def _distance(self, sizes: Sizes, case: tuple[int, ...]) -> float:
+        distance = 1.0
+        for size, listed in zip(self.signature.sizes, case, strict=True):
+            value = sizes.get(size.name, listed)
+            if size.varies:
+                distance *= max(value, listed, 1) / max(min(value, listed), 1)
+            elif value != listed:
+                return math.inf
+        return distance
+
+
+class Binding(_native.Binding):
+    """An operator with its kernels chosen and loaded, for some sizes on one GPU.
+
+    With `pinned` it runs only the variant of that number. csrc/runtime/core/binding.h explains the
+    other options.
+    """
+
+    def __init__(
+        self,
+        operator: PackedOperator,
+        device: Device,
+        sizes: Sizes,
+        *,
+        pinned: int | None = None,
+        offers_prepared: bool = False,
+        is_flat: bool = False,
+    ) -> None:
+        self.operator = operator
+        super().__init__(
+            operator.pack.native,
+            operator.number,
+            parameters_of([operator.signature]),
+            device.ordinal,
+            dict(sizes),
+            pinned,
+            offers_prepared,
+            is_flat,
+        )
+
+    def decision(self, values: list[Any] | None = None) -> Decision | None:
+        """None for a call that writes nothing. `values` may be left out if every size is bound."""
+        if (found := self.decide(values)) is None:
+            return None
+        row, (variant, origin, record, workspace_bytes) = self.operator.row, found
+        winner = None if record is None else row.records[record]
+        return Decision(row.variants[variant], origin, winner, workspace_bytes)
+
+
+def parameters_of(
+    signatures: Iterable[Signature], open_sizes: Collection[str] = ()
+) -> _native.Parameters:
+    """For signatures whose parameters have the same names. `open_sizes` vary between calls."""
+    alike = list(signatures)
+    operands = []
+    for same in zip(*(signature.operands for signature in alike), strict=True):
+        varying_axes = -1
+        for operand in same:
+            axes = enumerate(map(names_in, operand.shape))
+            varying_axes &= sum(1 << axis for axis, names in axes if {*names} & {*open_sizes})
+        operands.append((same[0].name, same[0].role == OUTPUT, varying_axes))
+    scalars = [(scalar.name, scalar.dtype.startswith("float")) for scalar in alike[0].scalars]
+    return _native.Parameters(operands, scalars)
+
+
+@functools.cache
+def all_operators(pack: Pack) -> tuple[PackedOperator, ...]:
+    """In the order of its table, with those for the runtime's own use."""
+    return tuple(PackedOperator(pack, number, row) for number, row in enumerate(pack.operators))
+
+
+@functools.cache
+def operators_for(pack: Pack, device: Device) -> tuple[PackedOperator, ...]:
+    """Of each signature, the row for the newest architecture that this GPU runs."""
+    runnable = [
+        item
+        for item in all_operators(pack)
+        if runs_on(item.row.capability, item.row.is_exact, device.capability)
+    ]
+    best_last = sorted(runnable, key=lambda item: (item.row.is_exact, item.row.capability))
+    return tuple({item.signature: item for item in best_last}.values())
+
+
+def public(operators: Iterable[PackedOperator]) -> list[PackedOperator]:
+    return [operator for operator in operators if operator.signature.is_public]

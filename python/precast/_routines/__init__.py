@@ -1,1 +1,0 @@
-"""Operators other than the quantised matmul: choosing and launching them, with no array library."""
