@@ -13,7 +13,7 @@ from precast_build.core.database import read_database
 from precast_build.packing.build import build_pack
 from precast_build.packing.catalog import load_catalog, render_catalog
 from precast_build.packing.pack import serialize
-from support import ROOT, tuning
+from support import ROOT, own_kernels, tuning
 from support.cluster import Cluster, kill, wait_until
 from support.machine import ADA, HOPPER, PATIENCE, Gpu
 from support.tuning import SCHEDULES, read_lines, record
@@ -241,3 +241,21 @@ def test_nothing_waits_for_ever(cluster, tune, tmp_path):
     assert run.wait(PATIENCE) == 1
     assert "precast-build: the scheduler was lost" in cluster.log("client")
     assert not (tmp_path / "database").exists()
+
+
+@pytest.mark.slow
+def test_a_users_files_travel_to_the_workers(cluster, tmp_path, monkeypatch):
+    """The catalog's paths lead nowhere from a worker's own folder."""
+    cluster.worker("cpu")
+    cluster.wait_for("cpu")
+    own_kernels.write_project(project := tmp_path / "client")
+    succeeds(cluster.client("build", "catalog.toml", "-o", "a.pack", cache=tmp_path / "a"), cluster)
+    monkeypatch.setenv("PRECAST_CACHE_DIR", str(tmp_path / "b"))
+    assert (project / "a.pack").read_bytes() == build_pack(
+        load_catalog(project / "catalog.toml"), []
+    )
+
+    own_kernels.write_project(project, ("parts/times.cuh", "a * b", "a * c"))
+    run = cluster.client("build", "catalog.toml", "-o", "a.pack", cache=tmp_path / "a")
+    assert run.wait(PATIENCE) == 1
+    assert re.search(r':\d+: parts/times.cuh:2: identifier "c" is undefined', cluster.log("client"))
