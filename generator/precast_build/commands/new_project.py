@@ -9,11 +9,12 @@ from pathlib import Path
 
 from precast_build.core.errors import BuildError
 from precast_build.core.outputs import check_output_folder
+from precast_build.packing.pack_wheel import pack_name
 from precast_build.packing.wheel_facts import read_distribution
 
 STARTER = Path(__file__).parents[1] / "starter"
 FILES = ("catalog.toml", "kernel.py", "reference.py", "test_kernel.py")
-_USUAL_NAME = "my-kernels"  # as it stands in the starter's catalog
+_USUAL_NAME = "my-kernels"  # as it stands in the starter's files
 
 
 def write_project(folder: Path) -> str:
@@ -29,6 +30,7 @@ def write_project(folder: Path) -> str:
     try:
         for file_name in FILES:
             text = (STARTER / file_name).read_text().replace(_USUAL_NAME, name)
+            text = text.replace(pack_name(_USUAL_NAME), pack_name(name))
             with (folder / file_name).open("x") as file:
                 written.append(folder / file_name)
                 file.write(text)

@@ -1,18 +1,15 @@
 """Run `pytest` once the wheel is installed. Calling the kernel needs a GPU and torch."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 import reference
 
 import precast
 
+PACK = "my_kernels"  # which is named after the wheel
+
 
 def test_the_wheel_is_installed() -> None:
-    info = json.loads(subprocess.check_output([sys.executable, "-m", "precast", "info", "--json"]))
-    assert "add_rms_norm" in [operator["name"] for operator in info["operators"]]
+    assert precast.operator("add_rms_norm", pack=PACK).name == "add_rms_norm"
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -27,7 +24,7 @@ def test_the_kernel_matches_its_reference(dtype: str, rows: int, width: int) -> 
     right = reference.add_rms_norm(*(item.double().cpu().numpy() for item in operands), eps=1e-5)
 
     x, residual, weight = operands
-    add_rms_norm = precast.operator("add_rms_norm", dtype=dtype, width=width)
+    add_rms_norm = precast.operator("add_rms_norm", pack=PACK)
     y = add_rms_norm(x, residual, weight, eps=1e-5)
 
     torch.testing.assert_close(y, torch.from_numpy(right["y"]).to(y))
