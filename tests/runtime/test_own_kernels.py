@@ -35,7 +35,8 @@ def float_bits(value):
 
 
 def test_a_new_project_is_packed_installed_and_called(machine, tmp_path):
-    assert main(["new", str(project := tmp_path / "acme")]) == 0
+    project = tmp_path / "acme"
+    assert main(["new", str(project)]) == 0
     assert install(project / "catalog.toml", machine)["name"] == "acme_kernels"
     process, variants = machine.start(), set()
     for rows, width in ((1, 4096), (65, 4096), (3, 1001)):

@@ -118,16 +118,22 @@ def of_database(database: Sequence[Record]) -> list[Entry]:
     places = {record.place for record in database}
 
     def why_stale(record: Record) -> str:
-        if record not in hashes:
-            return _GONE
-        if hashes[record] != record.source:
-            return _CHANGED
+        if not needs_its_catalog(record):
+            if record not in hashes:
+                return _GONE
+            if hashes[record] != record.source:
+                return _CHANGED
         # Beside one of this compiler's, another's record serves that compiler's builds.
         if replace(record, compiler=ours).place not in places:
             return f"measured only with nvcc {record.compiler}"
         return ""
 
     return [_entry(record, why_stale(record)) for record in database]
+
+
+def needs_its_catalog(record: Record) -> bool:
+    """Whether it is of a user's own kernel, whose source a database does not have."""
+    return record.operator in OPERATORS and OPERATORS[record.operator].is_defined_by_catalogs
 
 
 def _source_hashes(records: Sequence[Record]) -> dict[Record, str]:

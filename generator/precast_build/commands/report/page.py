@@ -43,6 +43,8 @@ def for_database(folder: Path, database: Sequence[Record]) -> str:
     }
     sections = {"Coverage": coverage.of_database(found)} | _of_records(found)
     kind = f"Tuning database, checked against nvcc {toolchain.compiler_version()}"
+    if any(map(entries.needs_its_catalog, database)):
+        kind += ". Only the report of a pack shows whether your own kernels have changed"
     return _page(folder.resolve().name, kind, figures | _record_figures(found), sections)
 
 

@@ -17,8 +17,7 @@ Value = bool | int | float | str
 Values = tuple[tuple[str, Value], ...]  # one value for each attribute, or for each knob
 Choices = Mapping[str, tuple[Value, ...]]
 
-# `precast.operator` takes `name` and `pack` beside the attributes and sizes.
-_TAKEN = (*RESERVED_NAMES, *FUNCTIONS, RANDOM_NAME, "int64", "dtype", "name", "pack")
+_TAKEN = (*RESERVED_NAMES, *FUNCTIONS, RANDOM_NAME, "int64", "dtype", "name")
 
 
 class Names:
