@@ -36,7 +36,7 @@ print(imported + time.perf_counter() - start)
 """
 
 
-def _eager_microseconds(call: Callable[[], object]) -> float:
+def eager_microseconds(call: Callable[[], object]) -> float:
     """The time to issue a call, with too few in flight to fill the stream's queue."""
     start = time.perf_counter()
     for _ in range(100):
@@ -59,7 +59,7 @@ def _host_time(m: int) -> dict[str, float]:
         f"eager_precast_m{m}_microseconds": lambda: precast.matmul(x, weight),
         f"eager_linear_m{m}_microseconds": lambda: torch.nn.functional.linear(x, dense),
     }
-    samples = [{name: _eager_microseconds(call) for name, call in calls.items()} for _ in range(21)]
+    samples = [{name: eager_microseconds(call) for name, call in calls.items()} for _ in range(21)]
     return {name: statistics.median(sample[name] for sample in samples) for name in calls}
 
 

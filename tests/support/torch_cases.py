@@ -23,7 +23,7 @@ from precast._operators.matmul.operands import random_weight
 from precast._packs.pack import WeightKind
 from precast._spec.dtypes import ACTIVATION_TYPES
 from precast._weights import QuantizedWeight
-from precast.torch import Linear, _operators, quantize_model
+from precast.torch import Linear, _operators, _watchers, quantize_model
 from precast.torch._state import from_numpy
 
 N, K, BF16 = 48, 256, torch.bfloat16
@@ -285,9 +285,9 @@ def test_only_unwatched_calls_skip_the_dispatcher(device, monkeypatch):
     OPERATOR(x, layer.prepared, layer.layout)  # as a compiled graph calls it
     assert not dispatched
     monkeypatch.delattr(torch._C, "_is_tracing")  # a torch without one of the private functions
-    watcher_test = _operators._watcher_test()
+    watcher_test = _watchers._watcher_test()
     monkeypatch.setattr(torch._C, "_is_tracing", lambda: False, raising=False)
-    monkeypatch.setattr(_operators, "_is_watched", watcher_test)
+    monkeypatch.setattr(_operators, "is_watched", watcher_test)
     assert_same(layer(x), expected)
     assert dispatched
 

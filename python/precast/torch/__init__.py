@@ -3,7 +3,8 @@
 from precast.torch._conversion import quantize_model
 from precast.torch._graph.report import coverage
 from precast.torch._linear import Linear
+from precast.torch._named.registration import operator
 from precast.torch._operators import matmul
 from precast.torch._preparing import prepare, reload
 
-__all__ = ["Linear", "coverage", "matmul", "prepare", "quantize_model", "reload"]
+__all__ = ["Linear", "coverage", "matmul", "operator", "prepare", "quantize_model", "reload"]

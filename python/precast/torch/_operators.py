@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from precast._operators.matmul.activations import result_type_name, usual_result_type
 from precast._operators.matmul.call import result_code
@@ -18,6 +16,7 @@ from precast._spec.errors import InputError, UnsupportedError
 from precast._weights import QuantizedWeight
 from precast.torch._binding import SITES, check_place, parts_of, site_of
 from precast.torch._layout import parse_layout
+from precast.torch._watchers import has_other_derivatives, is_watched
 
 HALVES = (torch.float16, torch.bfloat16)
 _BYTE = torch.uint8
@@ -64,7 +63,7 @@ def _call(
     """Goes through torch's dispatcher only if something there has a part in the call."""
     if (
         type(x) is not Tensor
-        or _is_watched((x, weight, bias, x_scale, residual, gate))
+        or is_watched((x, weight, bias, x_scale, residual, gate))
         or (
             _is_grad_enabled()
             and (
@@ -76,7 +75,8 @@ def _call(
             )
         )
     ):
-        _refuse_other_derivatives(x, bias, x_scale, residual, gate)
+        if has_other_derivatives(x, bias, x_scale, residual, gate):
+            raise UnsupportedError(_NO_GRADIENT)
         return _dispatch(x, weight, layout, bias, x_scale, out_dtype, epilogue, residual, gate)
     return _multiply(x, weight, layout, bias, x_scale, out_dtype, epilogue, residual, gate)
 
@@ -182,33 +182,11 @@ def _refuse_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> 
     raise UnsupportedError(_NO_GRADIENT)
 
 
-def _refuse_other_derivatives(*inputs: Any) -> None:
-    """Forward mode would silently get zeros from the operator, and torch.func an obscure error."""
-    for tensor in (item for item in inputs if isinstance(item, Tensor)):
-        is_transformed = tensor.requires_grad and _is_wrapped_by_transform(tensor)
-        if is_transformed or forward_ad.unpack_dual(tensor).tangent is not None:
-            raise UnsupportedError(_NO_GRADIENT)
-
-
 def _describe_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     return gradient.new_empty(shape, dtype=dtype)
 
 
-def _watcher_test() -> Callable[[tuple[Any, ...]], Any]:
-    """Whether a mode, a subclass, a transform or a tracer wants to see a call on these tensors."""
-    names = ("_len_torch_dispatch_stack", "_are_functorch_transforms_active", "_is_tracing")
-    if not (all(hasattr(torch._C, n) for n in names) and hasattr(forward_ad, "_current_level")):
-        return lambda tensors: True  # those are private, and the operator is always right
-    modes, transforms, traces = (getattr(torch._C, name) for name in names)
-    overrides = torch.overrides.has_torch_function
-    return lambda tensors: (
-        overrides(tensors) or modes() or transforms() or traces() or forward_ad._current_level >= 0
-    )
-
-
 _is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
-_is_watched = _watcher_test()
-_is_wrapped_by_transform = torch._C._functorch.is_functorch_wrapped_tensor
 
 # `torch.library.custom_op` would import Dynamo on the first call, which takes seconds.
 _library = torch.library.Library("precast", "DEF")

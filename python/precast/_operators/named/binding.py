@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from precast import _driver
 from precast._operators.named.finding import Settings, ambiguity, given_sizes
@@ -29,12 +29,13 @@ def bind(
     candidates: Sequence[PackedOperator], settings: Settings, ordinal: int, layouts: Layouts
 ) -> Binding:
     device = _driver.device(ordinal)
-    suited = _with_layouts(_runnable(candidates, device), layouts)
+    suited = with_layouts(_runnable(candidates, device), layouts)
     is_routine = all(item.signature.kind in KINDS for item in suited)
     # A routine's attributes say all that it computes. Other operators only share a name.
     if len({item.signature.attributes for item in suited} if is_routine else suited) > 1:
         raise InputError(ambiguity(suited))
-    sizes = _fixed_sizes(suited[0].signature, settings, layouts)
+    signature = suited[0].signature
+    sizes = find_sizes(signature, settings, layouts, open_sizes(signature, settings))
     refusals = []
     for operator in _by_precedence(suited, sizes):
         try:
@@ -63,7 +64,7 @@ def _runnable(candidates: Sequence[PackedOperator], device: _driver.Device) -> l
     return runnable
 
 
-def _with_layouts(candidates: list[PackedOperator], layouts: Layouts) -> list[PackedOperator]:
+def with_layouts(candidates: list[PackedOperator], layouts: Layouts) -> list[PackedOperator]:
     """Those that take these types and numbers of axes."""
     signature = candidates[0].signature
     for index, layout in enumerate(layouts):
@@ -90,9 +91,11 @@ def _with_layouts(candidates: list[PackedOperator], layouts: Layouts) -> list[Pa
     return candidates
 
 
-def _fixed_sizes(signature: Signature, settings: Settings, layouts: Layouts) -> dict[str, int]:
-    """The dispatcher compares every shape with these, and knows the defaults."""
-    sizes, left_open = given_sizes(signature, settings), open_sizes(signature, settings)
+def find_sizes(
+    signature: Signature, settings: Settings, layouts: Layouts, left_open: Collection[str] = ()
+) -> dict[str, int]:
+    """Those that the settings give or the shapes show. The rest have defaults, or are left open."""
+    sizes = given_sizes(signature, settings)
     pairs = zip(signature.operands, layouts, strict=True)
     shapes = {operand: layout[1] for operand, layout in pairs if layout}
     for size in signature.sizes:

@@ -20,7 +20,7 @@ from precast._arrays.exchange import (
 )
 from precast._arrays.libraries import about_to_write, as_stored, library_of
 from precast._operators.named import binding
-from precast._operators.named.finding import as_setting, find_candidates
+from precast._operators.named.finding import find_candidates, settings_text
 from precast._packs.installed import known_packs, named_pack
 from precast._packs.operators import Binding, parameters_of
 from precast._packs.pack import Pack
@@ -55,8 +55,7 @@ def operator(
     if not isinstance(name, str):
         raise InputError(f"the name is {name!r}: pass a string, such as 'conv2d'")
     packs = known_packs() if pack is None else (named_pack(os.fspath(pack)),)
-    text = json.dumps({key: as_setting(value) for key, value in settings.items()}, sort_keys=True)
-    return _operator(name, packs, text)
+    return _operator(name, packs, settings_text(settings))
 
 
 @functools.lru_cache(maxsize=1024)

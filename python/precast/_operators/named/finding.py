@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -77,6 +78,11 @@ def given_sizes(signature: Signature, settings: Settings) -> dict[str, int]:
             value = value[int(axis)]
         sizes[size.name] = _size_value(size, value)
     return sizes
+
+
+def settings_text(settings: Settings) -> str:
+    """JSON that is the same for equal settings, in any order and in any process."""
+    return json.dumps({key: as_setting(value) for key, value in settings.items()}, sort_keys=True)
 
 
 def as_setting(value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""`precast.torch.operator`: any of a pack's operators, registered with torch."""

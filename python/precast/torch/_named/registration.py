@@ -1,0 +1,147 @@
+"""Registers an operator with torch's dispatcher, and gives plain calls a way around it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from precast._operators.named import call
+from precast._operators.named.finding import settings_text
+from precast._spec.errors import InputError, UnsupportedError
+from precast._spec.signature import OUTPUT, UPDATED
+from precast.torch._named.copies import plain_copies
+from precast.torch._named.gradients import mark_written, refuse_gradient
+from precast.torch._named.results import describe_results
+from precast.torch._named.schema import schema_of, unwritten_defaults
+from precast.torch._watchers import has_other_derivatives, is_watched
+
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, int, float, bool, type(None)})
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
+
+_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
+_library = torch.library.Library("precast", "FRAGMENT")
+_registered: dict[str, _Registered] = {}
+_registering = threading.Lock()
+
+
+def operator(
+    name: str, /, *, pack: str | os.PathLike[str] | None = None, **settings: Any
+) -> OpOverload:
+    """What `precast.operator` finds for these arguments, as an operator that torch can trace.
+
+    A process must call this before it loads an exported program that has the operator.
+    """
+    overload: OpOverload = getattr(torch.ops.precast, _register(name, pack, **settings)).default
+    return overload
+
+
+def _register(name: str, pack: str | os.PathLike[str] | None, /, **settings: Any) -> str:
+    """The operator's name in torch, which depends on nothing but these arguments."""
+    found = call.operator(name, pack=pack, **settings)
+    request = settings_text({"name": name, "pack": pack and os.fspath(pack)})
+    digest = hashlib.sha256((request + settings_text(settings)).encode()).hexdigest()
+    torch_name = f"{re.sub('[^0-9A-Za-z]', '_', name)}_{digest[:8]}"
+    with _registering:
+        if torch_name not in _registered:
+            _registered[torch_name] = _Registered(found, torch_name)
+    return torch_name
+
+
+# Dynamo then runs it instead of tracing it. `torch.compiler.assume_constant_result` does just this,
+# but imports Dynamo, which takes seconds.
+_register._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+class _Registered:
+    """The kernels that torch has for one operator."""
+
+    def __init__(self, found: call.Operator, torch_name: str) -> None:
+        signature = found._candidates[0].signature
+        given = [operand for operand in signature.operands if operand.role != OUTPUT]
+        if not given:
+            raise UnsupportedError(
+                f"{found.name} has only outputs, so torch cannot tell its device: "
+                "call it through precast.operator, with `out`"
+            )
+        self._found = found
+        self._names = [item.name for item in given] + [item.name for item in signature.scalars]
+        self._updated = [operand.name for operand in given if operand.role == UPDATED]
+        self._unwritten_defaults = unwritten_defaults(signature)
+
+        _library.define(torch_name + schema_of(signature), tags=_TAGS)
+        _library.impl(torch_name, self._run, "CompositeExplicitAutograd")
+        _library.impl(torch_name, self._run_for_autograd, "Autograd", with_keyset=True)
+        torch.library.register_fake(f"precast::{torch_name}", self._describe, lib=_library)
+        self._overload = getattr(torch.ops.precast, torch_name).default
+        # A compiled graph calls the overload itself, so that skips the dispatcher too.
+        self._dispatch, self._overload._op = self._overload._op, self._call
+
+    def _call(self, /, *arguments: Any, **keywords: Any) -> Any:
+        """Goes through torch's dispatcher only if something there has a part in the call."""
+        values = arguments
+        if keywords:
+            if "out" in keywords:
+                raise InputError("a torch operator has no `out`: use precast.operator for that")
+            values = (*arguments, *keywords.values())
+        if (
+            not values
+            or not _PLAIN_TYPES.issuperset(map(type, values))
+            or getattr(values[0], "is_meta", True)
+            or is_watched(values)
+            or (_is_grad_enabled() and _any_requires_grad(*values))
+        ):
+            if has_other_derivatives(*values):
+                refuse_gradient(self._found.name)
+            return self._dispatch(*arguments, **keywords)
+        return self._run(*arguments, **keywords)
+
+    def _run(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if self._unwritten_defaults:
+            given = self._by_name(arguments, keywords)
+            arguments, keywords = (), self._unwritten_defaults | given
+        try:
+            return self._found(*arguments, **keywords)
+        except (InputError, UnsupportedError):
+            # Only the kernels know which strides and addresses they take. Nothing has run yet.
+            given = self._by_name(arguments, keywords)
+            copies = plain_copies(given, self._updated)
+            if not copies:
+                raise
+        results = self._found(**(given | copies))
+        for name in self._updated:
+            if name in copies:
+                given[name].copy_(copies[name])
+        return results
+
+    def _run_for_autograd(self, keys: Any, /, *arguments: Any) -> Any:
+        if has_other_derivatives(*arguments):
+            refuse_gradient(self._found.name)
+        sources = []
+        if _is_grad_enabled():
+            sources = [item for item in arguments if getattr(item, "requires_grad", False)]
+        if sources:  # First, so that a leaf is refused before it is changed.
+            updated = map(self._by_name(arguments, {}).get, self._updated)
+            mark_written(self._found.name, updated, sources)
+        with torch._C._AutoDispatchBelowAutograd():
+            results = self._overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        if sources:
+            outputs = results if isinstance(results, tuple | list) else [results]
+            mark_written(self._found.name, outputs, sources)
+        return results
+
+    def _describe(self, /, *arguments: Any, **keywords: Any) -> Any:
+        given = self._by_name(arguments, keywords)
+        return describe_results(self._found._candidates, self._found._settings, given)
+
+    def _by_name(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that are not None."""
+        self._found._arrange(arguments, keywords, None)  # It refuses too many, and any given twice.
+        given = dict(zip(self._names, arguments, strict=False)) | keywords
+        return {name: value for name, value in given.items() if value is not None}
