@@ -19,7 +19,7 @@ from precast_build.operators.chain.primitives import count_reductions
 from precast_build.operators.routines import stages
 from precast_build.spec.chains import REDUCTIONS
 from precast_build.spec.expression import Expression
-from precast_build.targets.cuda.scheduling import Call
+from precast_build.targets.cuda.kernels import Call
 
 LOAD = "load"  # names the stages that read an input
 

@@ -11,7 +11,7 @@ from precast_build.operators.chain.chain import Chain, Step, Value
 from precast_build.operators.routines import stages
 from precast_build.spec.chains import REDUCTIONS
 from precast_build.spec.expression import Expression
-from precast_build.targets.cuda.scheduling import Call, postfix
+from precast_build.targets.cuda.kernels import Call
 
 _SCRATCH_ALIGNMENT = 256
 
@@ -31,7 +31,7 @@ def graph_calls(chain: Chain, fuse: bool) -> tuple[list[Call], str]:
         addresses[binding.var] = f"scratch {scratch} +" if scratch else "scratch"
         size = Expression("4")  # float32
         for axis in binding.var.ty.shape:
-            size *= postfix(axis)
+            size *= _postfix(axis)
         scratch += (size + (_SCRATCH_ALIGNMENT - 1)) // _SCRATCH_ALIGNMENT * _SCRATCH_ALIGNMENT
     return [_call(module, binding, addresses) for binding in bindings], str(scratch)
 
@@ -42,13 +42,17 @@ def _call(module: Any, binding: Any, addresses: dict[Any, str]) -> Call:
     function, values = module[callee], {}
     for parameter, argument in zip(function.params, [*arguments, binding.var], strict=True):
         if argument not in addresses:
-            values[parameter] = postfix(argument)
+            values[parameter] = _postfix(argument)
             continue
         values[parameter] = addresses[argument]
         for size, axis in zip(parameter.shape, argument.ty.shape, strict=True):
             if isinstance(size, tirx.Var):
-                values[size] = postfix(axis)
+                values[size] = _postfix(axis)
     return Call(function, values)
+
+
+def _postfix(size: Any) -> str:
+    return str(size.value if isinstance(size, tirx.IntImm) else size.name)
 
 
 def _build(chain: Chain) -> Any:

@@ -11,7 +11,7 @@ from precast_build.operators.products.problem import ProductIdentity
 from precast_build.operators.products.sizes import Axis, image_axes, sizes_of
 from precast_build.operators.routines import stages
 from precast_build.spec.expression import evaluate
-from precast_build.targets.cuda.scheduling import Call
+from precast_build.targets.cuda.kernels import Call
 
 
 def product_call(identity: ProductIdentity, fixed: Case) -> Call:
