@@ -25,7 +25,7 @@ from precast.torch._watchers import has_other_derivatives, is_watched
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, int, float, bool, type(None)})
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
 
-_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
+_is_grad_enabled = torch.is_grad_enabled
 _library = torch.library.Library("precast", "FRAGMENT")
 _registered: dict[str, _Registered] = {}
 _registering = threading.Lock()
@@ -95,7 +95,7 @@ class _Registered:
             or not _PLAIN_TYPES.issuperset(map(type, values))
             or getattr(values[0], "is_meta", True)
             or is_watched(values)
-            or (_is_grad_enabled() and _any_requires_grad(*values))
+            or (_is_grad_enabled() and _requiring_gradients(values))
         ):
             if has_other_derivatives(*values):
                 refuse_gradient(self._found.name)
@@ -123,9 +123,7 @@ class _Registered:
     def _run_for_autograd(self, keys: Any, /, *arguments: Any) -> Any:
         if has_other_derivatives(*arguments):
             refuse_gradient(self._found.name)
-        sources = []
-        if _is_grad_enabled():
-            sources = [item for item in arguments if getattr(item, "requires_grad", False)]
+        sources = _requiring_gradients(arguments) if _is_grad_enabled() else []
         if sources:  # First, so that a leaf is refused before it is changed.
             updated = map(self._by_name(arguments, {}).get, self._updated)
             mark_written(self._found.name, updated, sources)
@@ -145,3 +143,7 @@ class _Registered:
         self._found._arrange(arguments, keywords, None)  # It refuses too many, and any given twice.
         given = dict(zip(self._names, arguments, strict=False)) | keywords
         return {name: value for name, value in given.items() if value is not None}
+
+
+def _requiring_gradients(values: tuple[Any, ...]) -> list[Tensor]:
+    return [value for value in values if getattr(value, "requires_grad", False)]
