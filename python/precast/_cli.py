@@ -14,13 +14,18 @@ from precast import _driver, _native
 from precast._bench.check import check_operator
 from precast._bench.matmul.examiner import time_layer
 from precast._bench.measure import measure
+from precast._bench.named import time_operator
 from precast._bench.operators import examiners_of
 from precast._inventory import contents_of, operator_facts, pack_facts, print_pack
-from precast._packs.installed import installed_packs, loadable_packs, named_pack
+from precast._operators.routines.operands import case_text
+from precast._packs.installed import installed_packs, known_packs, loadable_packs, named_pack
 from precast._packs.operators import operators_for
 from precast._packs.pack import BUILT_IN, Pack, built_in_pack
 from precast._spec.errors import DriverError, InputError, PrecastError
 from precast._survey import survey_file
+
+# The layer that `precast bench` times, unless it is told of another.
+_FORMAT, _SHAPE, _BATCHES = "int4_g128_bfloat16", [4096, 4096], [1, 16, 64, 256, 1024, 4096]
 
 
 def _gpus() -> dict[str, Any]:
@@ -91,7 +96,8 @@ def _check(arguments: argparse.Namespace) -> int:
         if installed or refusals:
             print(f"pack {pack.name}:{'' if pack in able else ' nothing to check on this GPU'}")
         if pack in able:
-            failed |= _has_faults(pack, device, _served(pack, device, formats), arguments.timeout)
+            served, is_trusted = _served(pack, device, formats), pack not in installed
+            failed |= _has_faults(pack, device, served, arguments.timeout, is_trusted)
     for reason in refusals.values():
         print(f"REFUSED: {reason}")
     caveat = ", without the refused packs" if refusals else ""
@@ -109,28 +115,56 @@ def _served(pack: Pack, device: _driver.Device, formats: Iterable[str]) -> list[
     return [name for name in known if pack.serves(pack.kind(name, 1, 1), device.ordinal)]
 
 
-def _has_faults(pack: Pack, device: _driver.Device, formats: list[str], timeout: float) -> bool:
+def _show(*lines: str) -> None:
+    """Prints lines that quote a pack, whose text must not steer a terminal."""
+    print(*("".join(filter(str.isprintable, line)) for line in lines), sep="\n  ", flush=True)
+
+
+def _has_faults(
+    pack: Pack, device: _driver.Device, formats: list[str], timeout: float, may_run_python: bool
+) -> bool:
     failed = []
 
     def report(name: str, kernels: int, faults: list[str]) -> None:
         count = f"{kernels} kernels " if kernels else ""
-        print(f"{name}: {count}{'FAILED' if faults else 'ok'}", *faults, sep="\n  ", flush=True)
+        _show(f"{name}: {count}{'FAILED' if faults else 'ok'}", *faults)
         failed.extend(faults)
 
     pack.native.verify()
     for examiner in examiners_of(pack, device):
-        if reason := check_operator(examiner, formats, timeout, report):
-            print(f"{examiner.name} were not checked: {reason}")
+        for omission in check_operator(examiner, formats, timeout, report, may_run_python):
+            _show(omission)
     return bool(failed)
 
 
 def _bench(arguments: argparse.Namespace) -> int:
+    if arguments.operator is not None:
+        return _bench_operator(arguments)
+    if arguments.size:
+        raise InputError("--size is for an operator: add --operator NAME, or use --shape and --m")
     pack, device = named_pack(arguments.pack or BUILT_IN), _driver.device(arguments.device)
-    kind = pack.kind(_known_format([pack], arguments.format), *arguments.shape)
-    print(f"{arguments.format}, N = {kind.n}, K = {kind.k}, on {device.name}")
-    for m, microseconds, choice in time_layer(pack, device, kind, arguments.m):
+    format = _known_format([pack], _FORMAT if arguments.format is None else arguments.format)
+    kind = pack.kind(format, *(arguments.shape or _SHAPE))
+    print(f"{format}, N = {kind.n}, K = {kind.k}, on {device.name}")
+    for m, microseconds, choice in time_layer(pack, device, kind, arguments.m or _BATCHES):
         chosen = "{schedule}, split {split} ({origin})".format(**choice)
         print(f"M = {m:<6} {microseconds:9.2f} us   {chosen}")
+    return 0
+
+
+def _bench_operator(arguments: argparse.Namespace) -> int:
+    if arguments.format or arguments.shape or arguments.m:
+        raise InputError("--format, --shape and --m are for the matmul: use --size with --operator")
+    names = [name for name, _ in arguments.size]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"--size gives {repeated[0]} twice: give it once")
+    packs = (named_pack(arguments.pack),) if arguments.pack else known_packs()
+    device = _driver.device(arguments.device)
+    for title, timings in time_operator(arguments.operator, packs, device, dict(arguments.size)):
+        _show(f"{title}, on {device.name}")
+        for case, microseconds, decision in timings:
+            chosen = f"{decision.variant.name} ({decision.origin})"
+            _show(f"{case_text(case):<32} {microseconds:9.2f} us   {chosen}")
     return 0
 
 
@@ -158,6 +192,17 @@ def _axis_sizes(text: str) -> tuple[str, list[int]]:
     return axis, [int(size) for size in sizes]
 
 
+def _setting(text: str) -> tuple[str, Any]:
+    """A value is a number, `true`, `false`, a word, or a pair such as `3,3`."""
+    name, _, value = (part.strip() for part in text.partition("="))
+    if not name or not value:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name and a value: write rows=64")
+    try:
+        return name, json.loads(f"[{value}]" if "," in value and value[0] != "[" else value)
+    except ValueError:
+        return name, value
+
+
 def _size(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2**31 - 1")
@@ -175,10 +220,20 @@ def _parser() -> argparse.ArgumentParser:
         "--cmake-dir", action="store_true", help="print only precast_DIR, for CMake's find_package"
     )
     check = commands.add_parser("check", help="run every kernel for a GPU against the reference")
-    bench = commands.add_parser("bench", help="time one layer")
-    bench.add_argument("--format", default="int4_g128_bfloat16")
-    bench.add_argument("--shape", type=_size, nargs=2, default=[4096, 4096], metavar=("N", "K"))
-    bench.add_argument("--m", type=_size, nargs="+", default=[1, 16, 64, 256, 1024, 4096])
+    bench = commands.add_parser("bench", help="time one layer, or an operator")
+    bench.add_argument("--format")
+    bench.add_argument("--shape", type=_size, nargs=2, metavar=("N", "K"))
+    bench.add_argument("--m", type=_size, nargs="+")
+    bench.add_argument("--operator", metavar="NAME", help="in place of the matmul")
+    bench.add_argument(
+        "--size",
+        type=_setting,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an operator's size, in place of its catalog's, or one of its attributes",
+    )
     timing = commands.add_parser("measure", help="check and time a pack of candidates")
     timing.add_argument("pack", type=Path, help="from `precast-build candidates`")
     timing.add_argument(

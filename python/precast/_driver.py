@@ -93,11 +93,14 @@ class Stream:
         self._device.download(array.ctypes.data, address, array.nbytes, self.handle)
         self.synchronize()
 
+    def copy(self, address: int, source: int, size: int) -> None:
+        self._device.copy(address, source, size, self.handle)
+
     def repeat(self, address: int, filled: int, size: int) -> None:
         """Fills `size` bytes with copies of the first `filled`."""
         while filled < size:
             step = min(filled, size - filled)
-            self._device.copy(address + filled, address, step, self.handle)
+            self.copy(address + filled, address, step)
             filled += step
 
     def fill(self, address: int, byte: int, size: int) -> None:

@@ -60,7 +60,7 @@ def test_every_variant_on_ragged_cases_with_every_epilogue():
     reports = []
     examiner = RoutineExaminer(pack_under_test(), _driver.device(0))
     skipped = check_operator(examiner, [], PATIENCE, lambda *report: reports.append(report))
-    assert (skipped, len(reports)) == (None, len(ENTRIES))
+    assert (skipped, len(reports)) == ([], len(ENTRIES))
     faults = [f"{routine}: {fault}" for routine, _, faults in reports for fault in faults]
     assert not faults, "\n".join(faults)
     assert all(variants for _, variants, _ in reports)

@@ -14,8 +14,8 @@ LAYERS = """
     __init__
     _cli
     _survey _bench _inventory
-    _bench.routines
-    _bench.matmul
+    _bench.routines _bench.custom
+    _bench.matmul _bench.rows
     _bench.examiner
     _bench.supervisor
     bitblas integrations.transformers integrations.vllm

@@ -9,7 +9,7 @@ import pytest
 
 from precast import _cli
 from support.machine import AMPERE, HOPPER, Machine
-from support.routine_packs import LINEAR, TWICE, launch, routine, variant, write_pack
+from support.routine_packs import LINEAR, TWICE, launch, record, routine, variant, write_pack
 from support.tuning import read_lines
 
 SIZES = (100, 200, 300)
@@ -43,7 +43,7 @@ def candidates(path, variants=VARIANTS, **facts):
 def with_torch(fake_driver, tmp_path):
     """A machine whose workers keep their tensors on the CPU."""
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys\nif 'routines' in sys.orig_argv:\n    import support.cpu_bench\n"
+        "import sys\nif {'routines', 'bench'} & {*sys.orig_argv}:\n    import support.cpu_bench\n"
     )
     machine = Machine(Path(sys.executable), fake_driver, tmp_path)
     machine.imports.append(tmp_path)
@@ -109,6 +109,35 @@ def test_check_names_each_bad_variant_and_goes_on(with_torch, tmp_path):
         done.stdout,
     ), done.stdout + done.stderr
     assert done.returncode == 1
+
+
+def test_check_says_that_it_cannot_verify_a_later_step_and_goes_on(with_torch, tmp_path):
+    known = routine(TWICE, twice("right", "twice_b"))
+    later = known._replace(
+        signature=known.signature._replace(name="later"),
+        recorded_as=known.recorded_as.replace("add v0 v0", "cumsum v0"),
+    )
+    pack = write_pack(tmp_path / "routines.pack", later, known)
+    done = with_torch.precast("check", "--pack", pack, "--timeout=200")
+    assert done.stdout.splitlines() == [
+        f"{LABEL}: 1 kernels ok",
+        f"{LABEL.replace('add', 'cumsum')} was not checked: "
+        "this release has no reference for cumsum: upgrade precast",
+        "Precast works on Fake Hopper.",
+    ], done.stderr
+
+
+def test_bench_times_a_routines_choice(with_torch, tmp_path):
+    cases, winner = [{"a": 100}, {"a": 9000}], record("quick", {"a": 100})
+    variants = twice("right", "twice_b"), twice("quick", "twice_d", cost="2")
+    row = routine(TWICE, *variants, cases=cases, records=[winner])
+    pack = write_pack(tmp_path / "routines.pack", row)
+    done = with_torch.precast("bench", "--operator=chain", "--pack", pack, **BEHAVIOUR)
+    assert [" ".join(line.split()) for line in done.stdout.splitlines()] == [
+        f"{LABEL}, from routines, on Fake Hopper",
+        "a=100 6.00 us quick (measured)",
+        "a=9000 11.00 us right (modelled)",
+    ], done.stderr
 
 
 def test_without_torch_the_commands_say_so(machine, tmp_path):

@@ -156,6 +156,10 @@ void imitate_twice(const std::string& name, const std::vector<int64_t>& argument
   y[count - 1] += named_by("FAKE_CUDA_WRONG", name);
 }
 
+// A test's own imitation of kernels. It returns whether the kernel has faulted.
+using Imitation = bool (*)(const char* kernel, const int64_t* arguments, int count, int threads);
+Imitation imitation = nullptr;
+
 }  // namespace
 
 #define ENTER(needs_context, ...)                                                         \
@@ -171,6 +175,8 @@ void imitate_twice(const std::string& name, const std::vector<int64_t>& argument
 #undef cuEventElapsedTime
 
 extern "C" {
+
+void fake_imitate(Imitation function) { imitation = function; }
 
 int fake_allocated_bytes() {
   size_t total = 0;
@@ -277,6 +283,8 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void* from, size_t size, CUs
 
 CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
   const uint64_t arguments[] = {to, from, size, reinterpret_cast<uintptr_t>(stream)};
+  // Other tests copy far more than is quick, or between made-up addresses.
+  if (imitation) std::memcpy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), size);
   return enter(__func__, true, ",\"arguments\":" + list(arguments, 4));
 }
 
@@ -344,6 +352,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   if (name.rfind("matmul", 0) == 0) last_matmul = name;
   if (name.rfind("compare", 0) == 0) imitate_compare(arguments);
   if (name.rfind("twice", 0) == 0) imitate_twice(name, arguments);
+  if (imitation && imitation(name.c_str(), arguments.data(), arguments.size(), block[0])) faulted = true;
   (capture ? capture->microseconds : clock_microseconds) += (named_by("FAKE_CUDA_FAST", name) ? 5 : 10) + cluster[1];
   return CUDA_SUCCESS;
 }

@@ -96,8 +96,9 @@ def write_pack(path, *operators, kernels=None, **description):
     return path
 
 
-def with_operators(content, *operators):
-    """A pack that had none, with operators that use only its own kernels."""
+def with_operators(content, *operators, in_place_of=()):
+    """A pack that had none or just `in_place_of`, with operators that use only its own kernels."""
     version, description, tables, images = pack_index.read_sections(content)
-    tables = tables.removesuffix(rows.encode_operators(())) + rows.encode_operators(operators)
+    tables = tables.removesuffix(rows.encode_operators(in_place_of))
+    tables += rows.encode_operators(operators)
     return pack._with_header(join(json.dumps(description), tables), version) + images

@@ -10,6 +10,10 @@ A check at one case goes as follows.
    returns the outputs and the new values of the updated operands: a dict by name, or a tuple in the
    signature's order, or the one array alone.
 3. Every element of every written operand must be within its `Tolerance`.
+4. If the operator `is_repeatable`, a second run must give the same bits.
+
+A call that leaves out an optional operand leaves it out of the reference's call too. If the
+reference has no default for it, such a call's results are only compared between the two runs.
 """
 
 from __future__ import annotations
@@ -70,6 +74,7 @@ class Checks(NamedTuple):
     draws: tuple[Draw, ...]
     scalars: dict[str, int | float]  # for every scalar
     tolerances: tuple[Tolerance, ...]  # for every output and updated operand
+    is_repeatable: bool = True
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -80,6 +85,7 @@ class Checks(NamedTuple):
             "draws": [draw._asdict() for draw in self.draws],
             "scalars": self.scalars,
             "tolerances": [tolerance._asdict() for tolerance in self.tolerances],
+            "is_repeatable": self.is_repeatable,
         }
 
 
@@ -101,6 +107,7 @@ def read_checks(text: str) -> Checks | None:
             draws=tuple(Draw(**item) for item in fields["draws"]),
             scalars=dict(fields["scalars"]),
             tolerances=tuple(Tolerance(**item) for item in fields["tolerances"]),
+            is_repeatable=fields["is_repeatable"],
         )
     except (KeyError, TypeError) as error:
         raise ValueError(f"its checks are malformed ({error}): build the pack again") from None

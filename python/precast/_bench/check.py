@@ -25,10 +25,14 @@ class _Findings:
         self.finished = 0
         self.left_out: list[str | None] = []
         self.why_skipped: str | None = None
+        self.passed_over: dict[str, str] = {}  # the reasons, by title
 
     def record(self, result: Work) -> None:
         if "skipped" in result:
             self.why_skipped = result["skipped"]
+        elif "passed_over" in result:
+            self.passed_over[self._titles[self.finished]] = result["passed_over"]
+            self.finished += 1
         elif "finished" in result:
             self.finish_subject()
         else:
@@ -53,15 +57,23 @@ class _Findings:
 
 
 def check_operator(
-    examiner: Examiner[Any], formats: Sequence[str], timeout: float, report: Report
-) -> str | None:
-    """Checks and reports each of an operator's subjects. Gives the reason if it cannot."""
+    examiner: Examiner[Any],
+    formats: Sequence[str],
+    timeout: float,
+    report: Report,
+    may_run_python: bool = False,
+) -> list[str]:
+    """Checks and reports each of an operator's subjects. Gives lines on what it had to leave out.
+
+    Unless it `may_run_python`, that includes the subjects whose checks the pack itself carries.
+    """
     titles = [title for title, _ in examiner.subjects(formats)]
     if titles and (reason := examiner.why_unchecked()):
-        return reason
+        return [f"{examiner.name} were not checked: {reason}"]
     findings = _Findings(titles, examiner.merges_faults, report)
     while findings.finished < len(titles) and not findings.why_skipped:
         job = {"formats": list(formats), "first": findings.finished, "left_out": findings.left_out}
+        job["may_run_python"] = may_run_python
         arguments = [*arguments_of(examiner), json.dumps(job)]
         if supervise("precast._bench.check_worker", arguments, timeout, findings.record):
             continue
@@ -69,7 +81,9 @@ def check_operator(
             findings.leave_out_last_kernel()
         else:
             findings.finish_subject()
-    return findings.why_skipped
+    if findings.why_skipped:
+        return [f"{examiner.name} were not checked: {findings.why_skipped}"]
+    return [f"{title} was not checked: {why}" for title, why in findings.passed_over.items()]
 
 
 def _first_fault(faults: dict[str, str]) -> str:

@@ -21,8 +21,11 @@ def main(channel: Channel, operator: str, pack_path: str, ordinal: str, job_text
             return
         left_out = job["left_out"]
         for _, subject in examiner.subjects(job["formats"])[job["first"] :]:
-            examiner.check(subject, left_out, channel)
-            channel.report({"finished": True})
+            if reason := examiner.why_unverifiable(subject, job["may_run_python"]):
+                channel.report({"passed_over": reason})
+            else:
+                examiner.check(subject, left_out, channel)
+                channel.report({"finished": True})
             left_out = []
 
 

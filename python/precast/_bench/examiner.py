@@ -47,7 +47,7 @@ class Examiner(ABC, Generic[Subject]):
         self.pack, self.device = pack, device
 
     def on_gpu(self) -> AbstractContextManager[object]:
-        """The context in which `check` and `attempt_for` are used."""
+        """The context in which `why_unverifiable`, `check` and `attempt_for` are used."""
         return nullcontext()
 
     @abstractmethod
@@ -56,6 +56,10 @@ class Examiner(ABC, Generic[Subject]):
 
     def why_unchecked(self) -> str | None:
         """What this machine lacks to check the subjects, if anything."""
+        return None
+
+    def why_unverifiable(self, subject: Subject, may_run_python: bool) -> str | None:
+        """Why one subject cannot be checked, if it cannot. The Python in question is the pack's."""
         return None
 
     @abstractmethod

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from precast import _driver
+from precast._bench.custom.examiner import CustomExaminer
 from precast._bench.examiner import Examiner
 from precast._bench.matmul.examiner import MatmulExaminer
 from precast._bench.routines.examiner import RoutineExaminer
 from precast._packs.pack import Pack
 
-EXAMINERS: tuple[type[Examiner[Any]], ...] = (MatmulExaminer, RoutineExaminer)
+EXAMINERS: tuple[type[Examiner[Any]], ...] = (MatmulExaminer, RoutineExaminer, CustomExaminer)
 
 
 def examiners_of(pack: Pack, device: _driver.Device) -> list[Examiner[Any]]:

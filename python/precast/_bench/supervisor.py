@@ -12,12 +12,16 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from precast._spec.errors import DriverError, PrecastError
+from precast._spec.errors import DriverError, InputError, PrecastError
 from precast._spec.processes import ending_with_this_process, module_command
 
 SETUP_SECONDS = 300  # for anything that was not announced, such as making a large weight
 
 Work = dict[str, Any]
+
+
+class SetupError(InputError):
+    """A mistake for which no kernel is to blame. It ends the command, with just its message."""
 
 
 class Channel:
@@ -37,6 +41,9 @@ class Channel:
     def give_up(self, cause: str) -> None:
         self._connection.send(("failed", cause))
 
+    def refuse(self, error: SetupError) -> None:
+        self._connection.send(("refused", str(error)))
+
 
 def serve(main: Callable[..., None]) -> None:
     """Runs a worker's `main` with its channel, and the arguments that `supervise` was given."""
@@ -44,6 +51,9 @@ def serve(main: Callable[..., None]) -> None:
     channel = Channel(int(descriptor))
     try:
         main(channel, *arguments)
+    except SetupError as error:
+        channel.refuse(error)
+        sys.exit(1)
     except PrecastError as error:
         channel.give_up(str(error))
         sys.exit(1)
@@ -87,6 +97,8 @@ def _follow(
             event, value = receiver.recv()
         except EOFError:
             return running, None
+        if event == "refused":
+            raise SetupError(value)
         if event == "failed":
             return running, value
         if event == "running":

@@ -65,6 +65,7 @@ def read_checks(
         draws=tuple(filter(None, draws)),
         scalars=dict(declared.examples),
         tolerances=tuple(filter(None, tolerances)),
+        is_repeatable=read_flag(table.get("repeatable", True), f"{key}.repeatable"),
     )
 
 

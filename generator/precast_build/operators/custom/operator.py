@@ -53,7 +53,7 @@ _KEYS = Vocabulary(
     (
         *("kind", *_REQUIRED, "dtype", "attributes", "scalars", "dynamic"),
         *(*_KERNEL_KEYS, *_KERNEL_KEYS["cuda"], "requires", "fast_math"),
-        *("reference", "make_inputs"),
+        *("reference", "make_inputs", "repeatable"),
     ),
 )
 

@@ -29,7 +29,7 @@ def bind(
     candidates: Sequence[PackedOperator], settings: Settings, ordinal: int, layouts: Layouts
 ) -> Binding:
     device = _driver.device(ordinal)
-    suited = with_layouts(_runnable(candidates, device), layouts)
+    suited = with_layouts(runnable(candidates, device), layouts)
     is_routine = all(item.signature.kind in KINDS for item in suited)
     # A routine's attributes say all that it computes. Other operators only share a name.
     if len({item.signature.attributes for item in suited} if is_routine else suited) > 1:
@@ -49,19 +49,19 @@ def _is_required(operand: Operand) -> bool:
     return operand.role != OUTPUT and not operand.is_optional and operand.chosen_by is None
 
 
-def _runnable(candidates: Sequence[PackedOperator], device: _driver.Device) -> list[PackedOperator]:
+def runnable(candidates: Sequence[PackedOperator], device: _driver.Device) -> list[PackedOperator]:
     loadable = [item for item in candidates if not driver_refusal(item.pack)]
     if not loadable:
         raise UnsupportedError(driver_refusal(candidates[0].pack))
-    runnable = [item for item in loadable if item in operators_for(item.pack, device)]
-    if not runnable:
+    able = [item for item in loadable if item in operators_for(item.pack, device)]
+    if not able:
         architectures = sorted({item.row.architecture for item in loadable})
         raise UnsupportedError(
             f"{loadable[0].signature.name} has no kernels for cuda:{device.ordinal} "
             f"({device.name}, sm_{device.capability}), only for {', '.join(architectures)}: "
             "build its pack from a catalog whose `architectures` has this GPU's"
         )
-    return runnable
+    return able
 
 
 def with_layouts(candidates: list[PackedOperator], layouts: Layouts) -> list[PackedOperator]:

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from precast._operators.routines.operands import Case, Identity, operands_of
 from precast._spec.chains import ROUNDINGS
+from precast._spec.signature import Signature
 
 FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "none": lambda value: value,
@@ -52,6 +53,13 @@ def reference(identity: Identity, case: Case, **operands: torch.Tensor | None) -
             sums = product(identity, case, wide["x"], wide["weight"])
             result = finish(case, sums, wide.get("bias"), wide.get("operand"))
     return result.float().contiguous()
+
+
+def unknown_functions(identity: Identity, signature: Signature) -> list[str]:
+    """Those of a routine's steps and epilogues that only a later release has a reference for."""
+    steps = {step.split()[0] for step in identity.get("steps", ())}
+    epilogues = {word for size in signature.sizes if size.name == "epilogue" for word in size.words}
+    return sorted((steps - _STEPS.keys()) | (epilogues - FUNCTIONS.keys()))
 
 
 def widened(

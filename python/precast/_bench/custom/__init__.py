@@ -1,0 +1,1 @@
+"""Checking and timing users' operators, as `_spec/checks.py` describes."""

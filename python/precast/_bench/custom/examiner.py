@@ -1,0 +1,98 @@
+"""How users' operators are checked and measured. It needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from precast._bench.custom.calls import ALIGNMENT, Call, title_of
+from precast._bench.custom.capsules import Described
+from precast._bench.custom.cases import runs
+from precast._bench.custom.timing import Stopwatch
+from precast._bench.custom.trial import Trial, plain_variant
+from precast._bench.custom.values import why_impossible
+from precast._bench.examiner import Timer, step
+from precast._bench.rows import RowExaminer, VariantAttempt
+from precast._bench.supervisor import Channel, SetupError
+from precast._operators.named.binding import open_sizes
+from precast._operators.routines.operands import Case
+from precast._packs.operators import Binding, Decision, PackedOperator
+from precast._spec.checks import Checks, read_checks
+from precast._spec.operator_table import Variant
+from precast._spec.routines import KINDS
+
+
+class CustomExaminer(RowExaminer):
+    name = "operators"
+
+    def examines(self, operator: PackedOperator) -> bool:
+        return operator.signature.is_public and operator.signature.kind not in KINDS
+
+    def title(self, operator: PackedOperator) -> str:
+        return title_of(operator.signature)
+
+    def why_unverifiable(self, subject: PackedOperator, may_run_python: bool) -> str | None:
+        try:
+            checks = read_checks(subject.row.checks)
+        except ValueError as error:
+            return str(error)
+        if checks is None:
+            return f"this release does not know the kind {subject.signature.kind}: upgrade precast"
+        if checks.plain and checks.plain not in (item.name for item in subject.row.variants):
+            return "its pack lacks the schedule that it is compared with: give it a `reference`"
+        if not may_run_python and (function := checks.reference or checks.make_inputs):
+            return (
+                f"that would run the pack's {function.file}. If you trust the pack, name it: "
+                f"`precast check --pack {self.pack.name}`"
+            )
+        return None
+
+    def check(self, subject: PackedOperator, left_out: Sequence[str], channel: Channel) -> None:
+        processors = self.device.processors
+        for call, variants in runs(subject, _checks_of(subject), processors):
+            variants = [variant for variant in variants if variant.name not in left_out]
+            if variants and (call.checks.reference or call.fits(plain_variant(call), processors)):
+                self._check_call(call, variants, channel)
+
+    def _check_call(self, call: Call, variants: list[Variant], channel: Channel) -> None:
+        channel.announce(None)
+        trial = Trial(self.device, call)
+        for variant in variants:
+            work = step(f"{variant.name}, {call.text}", variant.name)
+            channel.announce(work)
+            if trial.can_run(variant):
+                outcome = trial.attempt(variant)
+                channel.report(work, fault=outcome if isinstance(outcome, str) else None)
+        channel.announce(None)
+
+    def attempt_at(self, operator: PackedOperator, case: Case) -> VariantAttempt:
+        trial = Trial(self.device, _usual_call(operator, case))
+        stopwatch = Stopwatch(trial)
+
+        def attempt(variant: Variant) -> Timer | str:
+            outcome = trial.attempt(variant)
+            return outcome if isinstance(outcome, str) else stopwatch.timer(outcome)
+
+        return attempt
+
+    def decision_at(self, operator: PackedOperator, case: Case) -> Decision:
+        """The dynamic sizes are left open, as `precast.operator` leaves them."""
+        call, dynamic = _usual_call(operator, case), open_sizes(operator.signature, {})
+        fixed = {name: size for name, size in call.sizes.items() if name not in dynamic}
+        arrays = [Described(ALIGNMENT, call.layout(o), self.device.ordinal) for o in call.operands]
+        values = [*(array.value for array in arrays), *call.scalars]
+        decision = Binding(operator, self.device, fixed).decision(values)
+        assert decision is not None  # No possible call is empty.
+        return decision
+
+
+def _checks_of(operator: PackedOperator) -> Checks:
+    checks = read_checks(operator.row.checks)
+    assert checks is not None  # `why_unverifiable` has seen to that.
+    return checks
+
+
+def _usual_call(operator: PackedOperator, case: Case) -> Call:
+    call = Call(operator, _checks_of(operator), case)
+    if reason := why_impossible(call):
+        raise SetupError(f"{call.occasion} cannot be checked, since {reason}: choose other sizes")
+    return call

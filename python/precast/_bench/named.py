@@ -1,0 +1,80 @@
+"""`precast bench --operator`: checks and times what the dispatcher chooses for an operator."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from precast._bench.matmul.examiner import BENCH_ROUNDS
+from precast._bench.operators import examiners_of
+from precast._bench.rows import RowExaminer
+from precast._driver import Device
+from precast._operators.named.binding import runnable
+from precast._operators.named.finding import Settings, find_candidates, given_sizes
+from precast._operators.routines.operands import Case, case_text
+from precast._packs.operators import Decision, PackedOperator
+from precast._packs.pack import Pack
+from precast._spec.errors import InputError, PrecastError, UnsupportedError
+
+
+class Timing(NamedTuple):
+    case: Case
+    microseconds: float
+    decision: Decision
+
+
+class Subject(NamedTuple):
+    title: str
+    timings: Iterator[Timing]  # Each is measured when it is asked for.
+
+
+def time_operator(
+    name: str, packs: Sequence[Pack], device: Device, settings: Settings
+) -> Iterator[Subject]:
+    """For each operator that has the name, and the attributes among `settings`."""
+    for operator in runnable(find_candidates(name, packs, settings), device):
+        (examiner,) = (
+            item
+            for item in examiners_of(operator.pack, device)
+            if isinstance(item, RowExaminer) and item.examines(operator)
+        )
+        cases, title = _cases(operator, settings), examiner.title(operator)
+        if reason := examiner.why_unchecked():
+            raise UnsupportedError(f"{title} is checked before it is timed, but {reason}: add it")
+        yield Subject(f"{title}, from {operator.pack.name}", _timings(examiner, operator, cases))
+
+
+def _cases(operator: PackedOperator, settings: Settings) -> list[Case]:
+    """The catalog's, with the sizes in `settings` in place of their own."""
+    signature, given = operator.signature, given_sizes(operator.signature, settings)
+    names = [size.name for size in signature.sizes]
+    listed = [dict(zip(names, case, strict=True)) for case in operator.row.cases]
+    try:
+        cases = [signature.in_order(sizes | given) for sizes in listed or [{}]]
+    except KeyError as error:
+        missing = error.args[0].partition(".")[0]
+        raise InputError(
+            f"{signature.name} has no cases in its pack: add --size {missing}=..."
+        ) from None
+    return list(map(signature.case_of, dict.fromkeys(cases)))
+
+
+def _timings(
+    examiner: RowExaminer, operator: PackedOperator, cases: list[Case]
+) -> Iterator[Timing]:
+    with examiner.on_gpu():
+        examiner.refuse_unverifiable(operator)
+        for case in cases:
+            yield _timing(examiner, operator, case)
+
+
+def _timing(examiner: RowExaminer, operator: PackedOperator, case: Case) -> Timing:
+    decision = examiner.decision_at(operator, case)
+    outcome = examiner.attempt_at(operator, case)(decision.variant)
+    if isinstance(outcome, str):
+        raise PrecastError(
+            f"{decision.variant.name} failed its check at {case_text(case)}, so it was not timed: "
+            f"{outcome}"
+        )
+    return Timing(case, statistics.median(outcome() for _ in range(BENCH_ROUNDS)), decision)
