@@ -251,6 +251,22 @@ def test_two_packs_with_one_name_are_never_taken_for_each_other(machine, install
         assert process.explain_operator("mixed", {"pack": pack}, **arrays()).pack == "theirs"
 
 
+KEEPING = """
+import copy, pickle, sys, precast
+found = precast.operator("mixed", pack=sys.argv[1], n=64)
+assert found is precast.operator("mixed", pack=sys.argv[1], n=64)
+assert found is copy.deepcopy(found) is pickle.loads(pickle.dumps(found))
+assert b"_operators" not in pickle.dumps(found)
+print(found)
+"""
+
+
+def test_it_is_found_once_and_copied_by_its_name_without_the_driver(machine, installing):
+    result = machine.run(machine.python, "-c", KEEPING, installing(mixed()))
+    shown = "<precast operator mixed(x, state, index, eps, wide, height) -> y, best>\n"
+    assert (result.stderr, result.stdout, machine.calls()) == ("", shown, [])
+
+
 def test_a_pack_that_the_driver_is_too_old_for_says_so(machine, installing):
     installing(mixed(), cuda="14.0")
     with pytest.raises(UnsupportedError, match=r"built with CUDA 14\.0.* update the driver"):

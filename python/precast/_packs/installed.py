@@ -83,7 +83,17 @@ def named_pack(name: str) -> Pack:
     if Path(name).name == Path(name).stem and not Path(name).exists():
         names = ", ".join([BUILT_IN, *(pack.name for pack in installed_packs().packs), *refusals])
         raise InputError(f"no pack is named {name!r}: use {names}, or a file's path")
-    return Pack(Path(name))
+    path = Path(name)
+    if not path.is_file():
+        return Pack(path)  # which says what is wrong
+    status = path.stat()
+    return _pack_file(path, (status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size))
+
+
+@functools.lru_cache(maxsize=64)
+def _pack_file(path: Path, version: tuple[int, ...]) -> Pack:
+    """A file is opened once for each `version` of it, since loaded kernels are never unloaded."""
+    return Pack(path)
 
 
 @functools.cache

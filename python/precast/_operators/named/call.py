@@ -54,13 +54,17 @@ def operator(
     """
     if not isinstance(name, str):
         raise InputError(f"the name is {name!r}: pass a string, such as 'conv2d'")
-    packs = known_packs() if pack is None else (named_pack(os.fspath(pack)),)
-    return _operator(name, packs, settings_text(settings))
+    source = None if pack is None else os.fspath(pack)
+    packs = known_packs() if source is None else (named_pack(source),)
+    return _operator(name, source, packs, settings_text(settings))
+
+
+operator.__module__ = "precast"  # A pickled `Operator` names this function.
 
 
 @functools.lru_cache(maxsize=1024)
-def _operator(name: str, packs: tuple[Pack, ...], settings: str) -> Operator:
-    return Operator(name, packs, json.loads(settings))
+def _operator(name: str, source: str | None, packs: tuple[Pack, ...], settings: str) -> Operator:
+    return Operator(name, source, packs, json.loads(settings))
 
 
 class Operator:
@@ -70,8 +74,10 @@ class Operator:
     Threads and streams can share it.
     """
 
-    def __init__(self, name: str, packs: tuple[Pack, ...], settings: dict[str, Any]) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, source: str | None, packs: tuple[Pack, ...], settings: dict[str, Any]
+    ) -> None:
+        self.name, self._source = name, source
         self._candidates, self._settings = find_candidates(name, packs, settings), settings
         signatures = [item.signature for item in self._candidates]
         operands, scalars = signatures[0].operands, signatures[0].scalars
@@ -89,6 +95,10 @@ class Operator:
         self._caller = _native.Caller(parameters_of(signatures, varying))
         self._bind = functools.partial(binding.bind, self._candidates, settings)
         self._calls: dict[type, Call] = {}  # by the first array's type
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, such as that in a pickled model, looks the name up again."""
+        return functools.partial(operator, pack=self._source, **self._settings), (self.name,)
 
     def __repr__(self) -> str:
         outputs = ", ".join(self._names[place] for place in self._outputs) or "None"
