@@ -17,6 +17,7 @@ from precast._operators.named.call import Operator
 from precast_build.spec.signature import OUTPUT, UPDATED, Operand, Scalar, Signature, Size
 from support.routine_packs import TWICE, launch, operator, routine, variant, write_pack
 
+IS_TORCH_2_4 = torch.__version__ < "2.5"
 ROWS, N = Size("rows", varies=True), Size("n")
 X = Operand("x", "float32", ("rows", "n"))
 STATE = Operand("state", "float32", ("rows", "n"), UPDATED)
@@ -172,8 +173,11 @@ def test_any_strides_alignment_and_overlap_will_do(get):
 def test_one_compiled_graph_serves_every_size(get, backend):
     ours = [get(name) for name in ("scale", "bump", "mixed")]
 
+    # Inductor of torch 2.4 cannot update a view at a dynamic offset.
+    part = slice(None, -1) if IS_TORCH_2_4 else slice(1, None)
+
     def model(x, state):
-        ours[1](state[1:], ours[0](x)[1:], x.shape[0])
+        ours[1](state[part], ours[0](x)[part], x.shape[0])
         return ours[2](x, state=state, shift=1)
 
     counter = CompileCounterWithBackend(backend)
@@ -187,37 +191,41 @@ def test_one_compiled_graph_serves_every_size(get, backend):
 
 
 def test_compiled_code_may_be_the_first_to_get_it(get, pack):
-    @torch.compile(backend="aot_eager", fullgraph=True)
+    @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
     def model(x):
-        return precast.torch.operator("scale", pack=pack, n=7)(x, 3.0)
+        return precast.torch.operator("scale", pack=pack, n=x.shape[1])(x, 3.0)
 
-    (x,) = randoms(1, n=7)
-    assert torch.equal(model(x), x * 3)
+    for n in (7, 11):
+        (x,) = randoms(1, n=n)
+        assert torch.equal(model(x), x * 3)
 
 
 LOAD = """
 import sys, torch, precast.torch
-precast.torch.operator("mixed", pack=sys.argv[1])
-x, state = torch.empty(2, 9, 4, device="meta")
-y, best = torch.export.load(sys.argv[2]).module()(x, state)
-print(list(y.shape), list(best.shape))
+name, pack, path = sys.argv[1:]
+precast.torch.operator(name, pack=pack)
+x, state = torch.empty(9, 4, device="meta"), torch.empty(9, 4, device="meta")
+print(list(torch.export.load(path).module()(x, state).shape))
 """
 
 
-def test_another_process_loads_an_exported_program(get, pack, tmp_path):
-    ours = get("mixed")
+@pytest.mark.parametrize(("name", "shape"), [("scale", [9, 4]), ("mixed", [5])])
+def test_another_process_loads_an_exported_program(get, pack, tmp_path, name, shape):
+    ours = get(name)
 
     class Model(torch.nn.Module):
         def forward(self, x, state):
-            return ours(x, state=state, shift=1)
+            return ours(x + state) if name == "scale" else ours(x, state=state, shift=1)[1]
 
     rows = {0: torch.export.Dim("rows", min=4, max=1000)}
     program = torch.export.export(Model(), tuple(randoms(2)), dynamic_shapes=(rows, rows))
     torch.testing.assert_close(program.module()(*randoms(2, 8)), Model()(*randoms(2, 8)))
+    if name == "mixed" and IS_TORCH_2_4:
+        pytest.skip("torch 2.4 cannot load an operator that updates an operand")
     torch.export.save(program, tmp_path / "model.pt2")
-    command = [sys.executable, "-c", LOAD, pack, tmp_path / "model.pt2"]
+    command = [sys.executable, "-c", LOAD, name, pack, tmp_path / "model.pt2"]
     output = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONHASHSEED": "1"})
-    assert output == "[9, 4] [5]\n"
+    assert output == f"{shape}\n"
 
 
 def test_fake_gpu_tensors_give_a_convolutions_shape(get):

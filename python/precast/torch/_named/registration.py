@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import threading
+from operator import index
 from typing import Any
 
 import torch
@@ -38,8 +39,18 @@ def operator(
 
     A process must call this before it loads an exported program that has the operator.
     """
+    settings = {key: _constant(value) for key, value in settings.items()}
     overload: OpOverload = getattr(torch.ops.precast, _register(name, pack, **settings)).default
     return overload
+
+
+def _constant(value: Any) -> Any:
+    """Makes a compiler fix a symbolic size at its present value."""
+    if isinstance(value, (list, tuple)):
+        return [_constant(item) for item in value]
+    if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
+        return index(value)
+    return value
 
 
 def _register(name: str, pack: str | os.PathLike[str] | None, /, **settings: Any) -> str:
