@@ -16,6 +16,7 @@ from precast_build.packing.pack import serialize
 from support import ROOT, own_kernels, tuning
 from support.cluster import Cluster, kill, wait_until
 from support.machine import ADA, HOPPER, PATIENCE, Gpu
+from support.planning import lineups_of
 from support.tuning import SCHEDULES, read_lines, record
 
 SHAPES = [(tuning.N, 128), (2 * tuning.N, 128)]  # too short a K to split
@@ -259,3 +260,22 @@ def test_a_users_files_travel_to_the_workers(cluster, tmp_path, monkeypatch):
     run = cluster.client("build", "catalog.toml", "-o", "a.pack", cache=tmp_path / "a")
     assert run.wait(PATIENCE) == 1
     assert re.search(r':\d+: parts/times.cuh:2: identifier "c" is undefined', cluster.log("client"))
+
+
+@pytest.mark.slow
+def test_a_cluster_tunes_a_users_kernel(cluster, tmp_path):
+    """Its right result is to leave y as it was, which is what the fake driver does."""
+    cluster.worker("gpu", gpus=[HOPPER])
+    cluster.wait_for("gpu")
+    edits = [
+        ("catalog.toml", '"output"', '"updated"'),
+        ("reference.py", "(x, factor):\n    return x * factor", "(y):\n    return y"),
+    ]
+    own_kernels.write_project(project := tmp_path / "client", *edits)
+    run = cluster.client("tune", "catalog.toml", "--database=tuning", cache=tmp_path / "cache")
+    succeeds(run, cluster)
+    assert "2 winners of 4 timed (0 rejected)" in cluster.log("client")
+    (lineup,) = lineups_of(
+        load_catalog(project / "catalog.toml"), read_database(project / "tuning")
+    )
+    assert [len(winners) for winners in lineup.winners.values()] == [1, 1]
