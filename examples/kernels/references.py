@@ -10,7 +10,7 @@ def rotate(query: np.ndarray, positions: np.ndarray, cos_sin: np.ndarray) -> np.
 
 
 def greedy_token(
-    logits: np.ndarray, bias: np.ndarray, temperature: float, banned: int
+    logits: np.ndarray, temperature: float, banned: int, bias: np.ndarray | float = 0.0
 ) -> dict[str, np.ndarray]:
     # The kernel adds in float32, and a wider sum could break a tie the other way.
     scores = (logits + bias).astype(np.float32).astype(np.float64)

@@ -279,3 +279,14 @@ def test_a_cluster_tunes_a_users_kernel(cluster, tmp_path):
         load_catalog(project / "catalog.toml"), read_database(project / "tuning")
     )
     assert [len(winners) for winners in lineup.winners.values()] == [1, 1]
+
+
+@pytest.mark.slow
+def test_a_mistake_in_a_users_reference_reaches_the_client(cluster, tmp_path):
+    cluster.worker("gpu", gpus=[HOPPER])
+    cluster.wait_for("gpu")
+    own_kernels.write_project(tmp_path / "client", ("reference.py", "x * factor", "x * factr"))
+    run = cluster.client("tune", "catalog.toml", "--database=tuning", cache=tmp_path / "cache")
+    assert run.wait(PATIENCE) == 1
+    assert "reference.py:2: for scale dtype=float32 at n=1000, scale" in cluster.log("client")
+    assert not (tmp_path / "client" / "tuning").exists()

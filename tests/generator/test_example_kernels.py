@@ -104,6 +104,6 @@ def test_every_variant_of_greedy_token(number, random, tmp_path):
     outputs = {"token": np.full(2, -1, np.int32), "log_probability": np.full(2, np.nan, np.float32)}
     for bias in (None, random.standard_normal(2500).astype(np.float32)):
         got = simulator.run_on(module, values, {"logits": stored, "bias": bias, **outputs})
-        right = REFERENCES["greedy_token"](wide(stored.T), 0 if bias is None else bias, 0.7, 5)
+        right = REFERENCES["greedy_token"](wide(stored.T), 0.7, 5, 0 if bias is None else bias)
         assert got["token"].tolist() == right["token"].tolist()
         assert_close(got["log_probability"], right["log_probability"])

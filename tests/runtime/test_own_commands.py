@@ -267,26 +267,25 @@ def test_bench_explains_bad_input(machine):
 
 
 @pytest.mark.parametrize("reference", ["reference", pytest.param("# none", marks=pytest.mark.slow)])
-def test_a_new_project_is_tuned_packed_and_then_measured(machine, monkeypatch, reference):
+def test_a_new_project_is_tuned_packed_and_then_measured(machine, monkeypatch, capfd, reference):
     assert main(["new", "norm"]) == 0
     monkeypatch.chdir("norm")
     text = Path("catalog.toml").read_text().replace("\nreference", f"\n{reference}")
     text = re.sub("architectures = .*", 'architectures = ["sm_90a"]', text)
     text = text.replace(', "bfloat16"', "").replace("[1, 64, 4096], width = 4096", "3, width = 256")
     Path("catalog.toml").write_text(text)
-    assert main(["candidates", "catalog.toml", "--architecture=sm_90a", "-o", "../c.pack"]) == 0
-    done = machine.precast("measure", "c.pack", "-o", "results.jsonl")
-    lines = read_lines(machine.folder / "results.jsonl")
-    assert len(lines) > 1 and all("microseconds" in line for line in lines), done
-    assert main(["merge", "../results.jsonl", "--database", "tuning"]) == 0
+    with monkeypatch.context() as patch:
+        for name, value in machine.environment().items():
+            if name not in ("PATH", "HOME"):  # The builder needs its compiler and its cache.
+                patch.setenv(name, value)
+        assert main(["tune", "catalog.toml", "--database", "tuning"]) == 0
+    assert re.search(r"1 winners of \d+ timed \(0 rejected\)", capfd.readouterr().out)
     assert main(["build", "catalog.toml", "--database", "tuning", "-o", "../norm.pack"]) == 0
 
+    (record,) = read_lines(*Path("tuning").glob("*/routines.jsonl"))
     done = machine.precast("bench", "--operator=add_rms_norm", "--pack=norm.pack")
-    variant, time = re.search(r"rows=3 width=256 +(\S+) us +(\S+) \(measured\)", done.stdout).group(
-        2, 1
-    )
-    times = {line["variant"]: line["microseconds"] for line in lines}
-    assert times[variant] == float(time) == min(times.values())
+    expected = "rows=3 width=256 {microseconds:.2f} us {variant} (measured)".format(**record)
+    assert done.stdout.splitlines()[1].split() == expected.split()
     done = machine.precast("check", "--pack=norm.pack")
     assert re.fullmatch(rf"add_rms_norm dtype=float16: \d+ kernels ok\n{WORKS}\n", done.stdout), (
         done

@@ -65,7 +65,13 @@ class CustomExaminer(RowExaminer):
         channel.announce(None)
 
     def attempt_at(self, operator: PackedOperator, case: Case) -> VariantAttempt:
-        trial = Trial(self.device, _usual_call(operator, case))
+        call = _usual_call(operator, case)
+        try:
+            trial = Trial(self.device, call)
+        except MemoryError:
+            raise SetupError(
+                f"this machine lacks the memory to check {call.occasion}: choose smaller sizes"
+            ) from None
         stopwatch = Stopwatch(trial)
 
         def attempt(variant: Variant) -> Timer | str:

@@ -50,7 +50,7 @@ class Trial:
             name: Described(memory.address, memory.layout, device.ordinal)
             for name, memory in self.memory.items()
         }
-        self._expectations: dict[str, Expectation] = {}
+        self._expectations: dict[str, Expectation] = {}  # The plain variant runs with none.
         tolerances = {tolerance.operand: tolerance for tolerance in call.checks.tolerances}
         self._expectations = {
             name: Expectation(right, self.memory[name].layout.dtype, tolerances[name])
