@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -35,6 +36,12 @@ def examples():
         if names.issuperset(EXAMPLES):
             return pack
     pytest.skip("the pack of examples/kernels/catalog.toml is not installed for this GPU")
+
+
+@pytest.fixture
+def unused_pack(examples, tmp_path):
+    """A copy of the examples' pack, from which nothing has been loaded or looked up."""
+    return shutil.copy(examples.path, tmp_path)
 
 
 @pytest.fixture(params=[precast.operator, precast.torch.operator], ids=["plain", "torch"])
@@ -136,9 +143,8 @@ def test_a_call_waits_for_the_slow_producer_on_its_stream(get):
     assert_tokens(results, logits)
 
 
-def test_the_first_call_can_be_captured(lookup, examples):
-    """A pack that is named by its file is opened anew, so none of its kernels is loaded yet."""
-    rms_norm, rotate, greedy_token = (lookup(name, pack=examples.path) for name in EXAMPLES)
+def test_the_first_call_can_be_captured(lookup, unused_pack):
+    rms_norm, rotate, greedy_token = (lookup(name, pack=unused_pack) for name in EXAMPLES)
     (x, weight), (query, *others) = norm_operands(), rotate_operands()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -220,10 +226,9 @@ def test_jax(examples):
         rotate(*rotation)
 
 
-def test_torch_without_the_exchange_api(examples, monkeypatch):
+def test_torch_without_the_exchange_api(unused_pack, monkeypatch):
     monkeypatch.setattr(_native, "has_exchange_api", lambda kind: False)
-    # These are new, and so have not yet chosen how to read a tensor.
-    rms_norm, rotate, greedy_token = (precast.operator(n, pack=examples.path) for n in EXAMPLES)
+    rms_norm, rotate, greedy_token = (precast.operator(n, pack=unused_pack) for n in EXAMPLES)
     (x, weight), (query, *others) = norm_operands(), rotate_operands()
     assert_near(rms_norm(x, torch.nn.Parameter(weight)), rms_norm_of(x, weight))
     assert_tokens(greedy_token(x), x)
