@@ -14,7 +14,15 @@ from torch.autograd import forward_ad
 import precast.torch
 from precast import InputError, UnsupportedError
 from precast._operators.named.call import Operator
-from precast_build.spec.signature import OUTPUT, UPDATED, Operand, Scalar, Signature, Size
+from precast_build.spec.signature import (
+    OUTPUT,
+    UPDATED,
+    Attribute,
+    Operand,
+    Scalar,
+    Signature,
+    Size,
+)
 from support.routine_packs import TWICE, launch, operator, routine, variant, write_pack
 
 IS_TORCH_2_4 = torch.__version__ < "2.5"
@@ -122,6 +130,37 @@ def test_equal_requests_give_one_operator(get):
         "conv2d", stride=[1, 2], dtype="float16"
     )
     assert get("conv2d", stride=2) is not get("conv2d")
+
+
+def write_scale(path, *operands, kernel="only", scalars=()):
+    """A pack whose `scale` has each of these pairs of an input and an output."""
+    only = variant(kernel, launch("total", "1", "1", "1"))
+    signatures = (
+        Signature("scale", "custom", (Attribute("dtype", x.dtype),), (ROWS, N), scalars, (x, y))
+        for x, y in operands
+    )
+    written = write_pack(path.with_suffix(".new"), *(operator(item, only) for item in signatures))
+    return precast.torch.operator("scale", pack=written.replace(path))
+
+
+def test_the_name_changes_with_all_that_a_trace_holds(tmp_path):
+    path = tmp_path / "mine.pack"
+    half_x, half_y = (item._replace(dtype="float16") for item in (X, Y))
+    first = write_scale(path, (X, Y))
+    assert write_scale(path, (X, Y), kernel="tuned") is first
+    assert write_scale(path, (X, Y), (half_x, half_y)) is first
+    others = [
+        write_scale(path, (X, Y._replace(shape=("rows",)))),
+        write_scale(path, (X, half_y)),
+        write_scale(path, (X, Y), (half_x, Y)),
+        write_scale(path, (X, half_y), (half_x, half_y)),
+        write_scale(path, (X._replace(role=UPDATED), Y)),
+        write_scale(path, (X, Y), scalars=(Scalar("factor", "float32", "2"),)),
+        write_scale(path, (X, Y), scalars=(Scalar("factor", "float32", "3"),)),
+    ]
+    assert len({item.name() for item in (first, *others)}) == 8
+    assert others[0](meta(5, 4)).shape == (5,)
+    assert others[1](meta(5, 4)).dtype == torch.float16
 
 
 def test_what_torch_cannot_express_is_refused(get):

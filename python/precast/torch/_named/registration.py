@@ -19,7 +19,7 @@ from precast._spec.errors import InputError, UnsupportedError
 from precast._spec.signature import OUTPUT, UPDATED
 from precast.torch._named.copies import plain_copies
 from precast.torch._named.gradients import mark_written, refuse_gradient
-from precast.torch._named.results import describe_results
+from precast.torch._named.results import describe_results, traced_facts
 from precast.torch._named.schema import schema_of, unwritten_defaults
 from precast.torch._watchers import has_other_derivatives, is_watched
 
@@ -54,10 +54,14 @@ def _constant(value: Any) -> Any:
 
 
 def _register(name: str, pack: str | os.PathLike[str] | None, /, **settings: Any) -> str:
-    """The operator's name in torch, which depends on nothing but these arguments."""
+    """The operator's name in torch, from these arguments and from what a trace takes for granted.
+
+    torch's caches on disk and its exported programs know an operator only by this name.
+    """
     found = call.operator(name, pack=pack, **settings)
     request = settings_text({"name": name, "pack": pack and os.fspath(pack)})
-    digest = hashlib.sha256((request + settings_text(settings)).encode()).hexdigest()
+    traced = traced_facts([item.signature for item in found._candidates])
+    digest = hashlib.sha256((request + settings_text(settings) + traced).encode()).hexdigest()
     torch_name = f"{re.sub('[^0-9A-Za-z]', '_', name)}_{digest[:8]}"
     with _registering:
         if torch_name not in _registered:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from precast._packs.operators import PackedOperator
 from precast._spec.errors import InputError
 from precast._spec.expression import OPERATORS, fold
 from precast._spec.signature import OUTPUT, Operand, Signature
+from precast.torch._named.schema import schema_of
 
 Sizes = Mapping[str, Any]  # ints and SymInts
 
@@ -45,6 +47,26 @@ def describe_results(
     if len(results) > 1:
         return tuple(results)
     return results[0] if results else None
+
+
+def traced_facts(signatures: Sequence[Signature]) -> str:
+    """All of the signatures that a trace can depend on: the arguments, and the results' layouts.
+
+    A further dtype leaves it as it is, where the outputs have the type of the first operand.
+    """
+    if len(shared := set(map(_facts, signatures))) == 1:
+        return shared.pop()
+    typed = {_facts(item) + " ".join(each.dtype for each in item.operands) for item in signatures}
+    return "".join(sorted(typed))
+
+
+def _facts(signature: Signature) -> str:
+    first = next((item.dtype for item in signature.operands if item.role != OUTPUT), None)
+    operands = [(item.name, item.role, item.shape) for item in signature.operands]
+    outputs = [item.dtype for item in signature.operands if item.role == OUTPUT]
+    dtypes = [None if dtype == first else dtype for dtype in outputs]
+    defaults = {size.name: size.default for size in signature.sizes}
+    return json.dumps([schema_of(signature), operands, dtypes, defaults], sort_keys=True)
 
 
 def _layout(tensor: Tensor) -> tuple[str, tuple[int, ...]]:
