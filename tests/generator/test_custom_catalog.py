@@ -231,6 +231,11 @@ def test_only_a_custom_table_can_name_a_file():
                 load_catalog(Path(TOML))
 
 
+def test_a_function_cannot_share_an_inputs_array_with_an_output():
+    with pytest.raises(PrecastError, match=r'catalog.toml:15: .*may_be: .*role = "updated"'):
+        request_with(*AS_FUNCTION, *x_with('may_be = "y"'))
+
+
 def test_a_function_carries_the_modules_that_it_imports():
     modules = {"parts/__init__.py": "", "parts/a.py": "from . import b\n", "parts/b.py": "B = 1\n"}
     edits = [(name, "", text) for name, text in (modules | {"unused.py": "("}).items()]

@@ -8,6 +8,7 @@ import pytest
 
 from precast_build.core.errors import UnsuitedError
 from precast_build.operators.custom import tvm as functions
+from precast_build.operators.custom.tvm.program import slowness_of
 from precast_build.spec.checks import USUAL_TOLERANCES
 from precast_build.spec.expression import evaluate
 from precast_build.spec.signature import INPUT, LARGEST_INT32
@@ -141,9 +142,26 @@ def test_a_matrix_product_gets_tensor_cores():
     assert "mma_sync" in module_of(first("linear, tensor cores")).source
 
 
-def test_falling_back_to_the_plain_schedule_is_reported(capsys):
-    first("running sums").programs[0].emit()
-    assert "may be slow, because the turns of the loop column depend" in capsys.readouterr().err
+def test_falling_back_to_the_plain_schedule_is_reported():
+    slow, quick = (first(name) for name in ("running sums", "softmax"))
+    warning = slowness_of(slow.programs[0], module_of(slow))
+    assert "may be slow, because the turns of the loop column depend" in warning
+    assert slowness_of(quick.programs[0], module_of(quick)) is None
+
+
+def test_a_rule_that_fails_is_no_mistake_of_the_users():
+    for name in ("a result without axes", "a reducer of one's own"):
+        assert first(name) in suited(name)
+    slow = first("a reducer of one's own")
+    assert "cannot share its reductions" in slowness_of(slow.programs[0], module_of(slow))
+
+
+@pytest.mark.parametrize("name", ["maxima of bytes", "maxima of bfloat16"])
+def test_no_reduction_takes_a_warp_to_run_in_step(name):
+    for method in ("default", "dlight"):
+        (variant,) = (v for key, v in variants_of(name).items() if key.startswith(f"{method}_n"))
+        module = module_of(variant)
+        assert module is None or "volatile" not in module.source.partition("__global__")[2]
 
 
 def test_a_function_may_refuse_a_combination_of_knobs():

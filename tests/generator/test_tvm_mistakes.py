@@ -42,7 +42,14 @@ HALF_SUM = """def f(x, n):
     k = te.reduce_axis((0, n))
     sums = te.compute(x.shape[:1], lambda i: te.sum(x[i, k], axis=k), name="sums")
     return te.compute(x.shape, lambda i, j: sums[i])"""
+ROW_SUMS = """def f(x, m, n):
+    k = te.reduce_axis((0, n))
+    sums = te.compute((m,), lambda i: te.sum(x[i, k].astype("float32"), axis=k, {}))
+    return te.compute(x.shape, lambda i, j: sums[i].astype(x.dtype))"""
 UNSCHEDULED = [
+    (ROW_SUMS.format("where=k <= i"), 4, "reduces with `where`, which TVM would ignore"),
+    (ROW_SUMS.format("init=T.float32(5)"), 4, "reduces with `init`, which TVM would ignore"),
+    ("from tvm import topi\ndef f(x): return topi.cumsum(x, 1)", 5, "with te.extern or te.scan"),
     ("def f(x:", 4, "never closed"),
     ("import nothing", 4, "No module named 'nothing'"),
     ("def g(x): pass", 1, "defines no f"),
@@ -106,6 +113,16 @@ def test_a_mistake_in_an_imported_file_is_named_there():
     text = "from parts.inner import helper\ndef f(x): return helper(x)"
     modules = (("parts/inner.py", "def helper(x):\n    return 1 / 0\n"),)
     assert message(text, modules=modules).startswith("k/parts/inner.py:2: ZeroDivisionError")
+
+
+def test_a_file_whose_edits_the_cache_would_miss_is_not_imported(tmp_path, monkeypatch):
+    (tmp_path / "elsewhere.py").write_text("FACTOR = 3")
+    monkeypatch.syspath_prepend(tmp_path)
+    refusal = "ImportError: a build would not notice edits to elsewhere"
+    assert message("import math\nimport elsewhere").startswith(f"k/a.py:2: {refusal}")
+    modules = (("inner.py", "def f(x):\n    from elsewhere import FACTOR"),)
+    text = message("from inner import f", modules=modules)
+    assert text.startswith(f"k/inner.py:2: {refusal}")
 
 
 def test_definitions_do_not_share_their_imported_files():

@@ -26,7 +26,7 @@ def signature_of(operands, sizes, scalars=(), varying=("m",)):
         sizes=tuple(Size(name, varies=name in varying) for name in sizes),
         scalars=tuple(Scalar(*item) for item in scalars),
         operands=tuple(
-            Operand(name, dtype, tuple(shape.split(", ")), _ROLES[role])
+            Operand(name, dtype, tuple(shape.split(", ")) if shape else (), _ROLES[role])
             for role, name, dtype, shape in found
         ),
     )
@@ -269,6 +269,27 @@ UNSCHEDULED = {
     ),
     "running sums": Example(
         "running_sums", "updated x int64[m, n]", {"m": 3, "n": 300}, lambda x: x.cumsum(1)
+    ),
+    "swap": Example(
+        "swap", "updated a float32[m]; updated b float32[m]", {"m": 40}, lambda a, b: (b, a)
+    ),
+    "an old value as an output": Example(
+        "doubled_and_old", "updated x float32[m]; out y float32[m]", {"m": 40}, lambda x: (2 * x, x)
+    ),
+    "a result without axes": Example(
+        "total_without_axes", "x float32[m, n]; out y float32[]", {"m": 5, "n": 200}, np.sum
+    ),
+    "maxima of bytes": Example(
+        "row_maxima", "x int8[m, n]; out y int8[m]", {"m": 30, "n": 3}, lambda x: x.max(1)
+    ),
+    "maxima of bfloat16": Example(
+        "row_maxima", "x bfloat16[m, n]; out y bfloat16[m]", {"m": 5, "n": 200}, lambda x: x.max(1)
+    ),
+    "a reducer of one's own": Example(
+        "largest_magnitudes",
+        "x float32[m, n]; out y float32[m]",
+        {"m": 5, "n": 200},
+        lambda x: abs(x).max(1),
     ),
     **{f"seed {seed}": random_example(seed) for seed in range(6)},
 }

@@ -114,6 +114,29 @@ def padded_windows(x, m, n):
     return te.compute((m, n), lambda i, j: te.max(padded[i, j + k], axis=k))
 
 
+def swap(a, b):
+    return b, a
+
+
+def doubled_and_old(x):
+    return x * 2.0, x
+
+
+def total_without_axes(x):
+    return topi.sum(x)
+
+
+def row_maxima(x):
+    return topi.max(x, axis=1)
+
+
+def largest_magnitudes(x, m, n):
+    """TVM cannot share this reducer among threads."""
+    larger = te.comm_reducer(lambda a, b: te.max(te.abs(a), te.abs(b)), lambda _: T.float32(0))
+    k = te.reduce_axis((0, n))
+    return te.compute((m,), lambda i: larger(x[i, k], axis=k))
+
+
 def by_steps(x, other, steps, results):
     """Each step makes a further tensor of the operands' shape from two earlier ones."""
     (m, n), values = x.shape, [x, other]

@@ -18,6 +18,7 @@ def build_pack(
     """`rejected` are the variants of users' kernels that failed their checks."""
     left_out = own_kernels.rejected_units(catalog, rejected)
     built = planner.build(catalog, planner.for_shipping(database), catalog.architectures, left_out)
+    own_kernels.report_slow_schedules(built)
     own_kernels.report_untuned(built.lineups)
     return description.shipped_pack(built, catalog)
 
@@ -25,6 +26,7 @@ def build_pack(
 def build_candidates(catalog: Catalog, architecture: Architecture, top: int | None) -> bytes:
     """Has only what a build has on this architecture, since a build ignores other records."""
     built = planner.build(catalog, planner.for_tuning(top), [architecture])
+    own_kernels.report_slow_schedules(built)
     return description.candidates_pack(built)
 
 

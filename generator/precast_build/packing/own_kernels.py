@@ -12,10 +12,11 @@ from precast_build.core.errors import BuildError
 from precast_build.core.record import Record, RecordIndex
 from precast_build.core.workers import report
 from precast_build.operators.case import Case
+from precast_build.operators.custom.tvm.program import slowness_of
 from precast_build.operators.interface import Request
 from precast_build.packing.catalog import Catalog
 from precast_build.packing.operator_table import OPERATORS
-from precast_build.packing.planner import Lineup
+from precast_build.packing.planner import Built, Lineup, units_of
 from precast_build.spec.catalog_text import as_toml
 from precast_build.targets.cuda.architectures import ARCHITECTURES
 
@@ -54,6 +55,14 @@ def report_untuned(lineups: Sequence[Lineup]) -> None:
             f"the database has no record, for today's source, of {'; '.join(counts)}. They get "
             "the first variant that fits: `precast-build tune` checks and times them all"
         )
+
+
+def report_slow_schedules(built: Built) -> None:
+    warnings = (
+        slowness_of(unit[0], built.compiled[unit].module) for unit in units_of(built.lineups)
+    )
+    for warning in dict.fromkeys(filter(None, warnings)):
+        report(warning)
 
 
 def _is_users_own(request: Request) -> bool:

@@ -27,6 +27,7 @@ from precast_build.operators.custom.request import MOST_SETTINGS, CustomRequest,
 from precast_build.operators.custom.tvm_kernels import (
     ScheduledKernel,
     UnscheduledKernel,
+    check_unscheduled,
     read_definition,
 )
 from precast_build.operators.interface import Caption, Operator, Request
@@ -149,6 +150,8 @@ class CustomOperator(Operator):
         else:
             place = f"{key}.{word}"
             definition = read_definition(table[word], place, declared, self._folder, fast_math)
+            if word == "function":
+                check_unscheduled(declared)
             kind = UnscheduledKernel if word == "function" else ScheduledKernel
             kernel = kind(definition, settings)
         plain = kernel.plain()

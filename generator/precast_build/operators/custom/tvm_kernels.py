@@ -83,6 +83,16 @@ def read_definition(
     )
 
 
+def check_unscheduled(declared: Declaration) -> None:
+    """A schedule may read an input after it has written a part of an output."""
+    for operand in declared.signature.operands:
+        if operand.may_be:
+            raise BuildError(
+                f"{declared.key}.operands.{operand.name}.may_be: a `function` cannot share an "
+                'input\'s array with an output; to work in place, give it role = "updated"'
+            )
+
+
 def _may_define(module: ast.Module, name: str) -> bool:
     for node in ast.walk(module):
         match node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,13 @@ class Definition:
     is_scheduled: bool = False
     scratch: str = "0"  # postfix: the bytes of a scheduled function's parameter `scratch`
     fast_math: bool = False
+
+    @property
+    def place(self) -> str:
+        """The file and the line at which the function is defined."""
+        start = re.compile(rf"(def\s+)?{re.escape(self.function)}\s*[(=:]")
+        lines = [n for n, line in enumerate(self.text.splitlines(), 1) if start.match(line)]
+        return f"{self.path}:{lines[-1] if lines else 1}"
 
     @property
     def fingerprint(self) -> str:

@@ -15,10 +15,12 @@ from precast_build.targets.cuda import intrinsics, kernels
 
 _RULES = (gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.GeneralReduction, gpu.Fallback)
 _MOST_INLINED_TERMS = 400
+# TVM reduces these through shared memory, and takes a warp's threads to run in step.
+_UNSHUFFLED_TYPES = ("int8", "uint8", "int16", "uint16", "float8_e4m3fn", "float8_e5m2", "bfloat16")
 
 
-def schedules(function: Any, stages: Sequence[Stage]) -> Iterator[Any]:
-    """The function under each rule that takes it, from the most special rule on."""
+def schedules(function: Any, stages: Sequence[Stage]) -> Iterator[tuple[Any, bool]]:
+    """The function under each rule that takes it, and whether that rule is the last resort."""
     terms: dict[Any, int] = {}  # of each stage, once all before it are inlined
     for stage in stages:
         count = sum(terms.get(load.source, 1) for load in stage.loads())
@@ -29,6 +31,10 @@ def schedules(function: Any, stages: Sequence[Stage]) -> Iterator[Any]:
             raise UnsuitedError(f"it writes only a part of {stage.buffer.name}")
         if stage.initial is not None and not stage.reduced:  # dlight would inline its update.
             raise UnsuitedError(f"{stage.buffer.name} is a reduction of one element")
+        if stage.reduced and (dtype := trees.dtype_of(stage.buffer)) in _UNSHUFFLED_TYPES:
+            raise UnsuitedError(
+                f"{stage.buffer.name} is reduced in {dtype}, and not in a type of 32 bits"
+            )
         if stage.is_result and not _is_safe_to_inline(stage, stages):
             raise UnsuitedError(f"it updates {stage.buffer.name} from other elements of it")
     types = {trees.dtype_of(load.source) for stage in stages for load in stage.loads()}
@@ -43,7 +49,7 @@ def schedules(function: Any, stages: Sequence[Stage]) -> Iterator[Any]:
         except Exception:  # Many rules refuse a function by failing.
             continue
         if isinstance(schedule, tvm.s_tir.Schedule):
-            yield schedule.mod["main"]
+            yield schedule.mod["main"], rule is gpu.Fallback
 
 
 def _is_safe_to_inline(result: Stage, stages: Sequence[Stage]) -> bool:

@@ -8,9 +8,8 @@ from typing import Any
 
 import tvm
 
-from precast_build.core.errors import UnsuitedError
+from precast_build.core.errors import BuildError, UnsuitedError
 from precast_build.core.program import Module
-from precast_build.core.workers import report
 from precast_build.operators.custom.tvm import (
     dlight_schedule,
     fused_schedule,
@@ -20,7 +19,7 @@ from precast_build.operators.custom.tvm import (
     user_code,
 )
 from precast_build.operators.custom.tvm.function import define
-from precast_build.operators.custom.tvm.program import FunctionProgram
+from precast_build.operators.custom.tvm.program import FunctionProgram, marked_as_slow
 from precast_build.operators.custom.tvm.stages import read_stages
 from precast_build.operators.custom.tvm.sweeps import Sweeps
 from precast_build.targets.cuda import kernels
@@ -65,11 +64,7 @@ class _Emitter:
                 return choice()
             except UnsuitedError as error:
                 reason = error
-        report(
-            f"{user_code.place_of(self._definition)}: {self._program.name} has a kernel for each "
-            f"nest of loops, which may be slow, because {reason}"
-        )
-        return self._plain()
+        return marked_as_slow(self._plain(), str(reason))
 
     def _plain(self) -> Module:
         return self._lower(plain_schedule.schedule(self._function))
@@ -86,11 +81,16 @@ class _Emitter:
         return self._lower(scheduled, [fused_schedule.HEADER])
 
     def _dlight(self) -> Module:
-        for scheduled in dlight_schedule.schedules(self._function, read_stages(self._function)):
+        stages, has_failed = read_stages(self._function), False
+        for scheduled, is_last_resort in dlight_schedule.schedules(self._function, stages):
             try:
-                return self._lower(scheduled)
-            except tvm.error.InternalError:  # A rule may take a function and leave it unfinished.
+                module = self._lower(scheduled)
+            except (tvm.error.InternalError, ValueError, BuildError):
+                has_failed = True  # A rule may take a function and leave it unfinished.
                 continue
+            if has_failed and is_last_resort and self._program.method == "default":
+                return marked_as_slow(module, "TVM cannot share its reductions among threads")
+            return module
         raise UnsuitedError("no rule of dlight takes it")
 
     def _lower(self, scheduled: Any, headers: Sequence[Path] = ()) -> Module:

@@ -129,10 +129,13 @@ class _Caller:
         for name, tensor in results.items():
             self._check_array(self._operands[name], tensor.dtype, tensor.shape, "returns")
         self._check_sources(list(results.values()))
-        copies = {
-            name: te.compute(self._shape(self._operands[name]), tensor.__call__, name=name)
-            for name, tensor in results.items()
-        }
+        updated = {self._tensors[name].op for name in results if name in self._tensors}
+        copies = {}
+        for name, tensor in results.items():
+            shape = self._shape(self._operands[name])
+            if tensor.op in updated:  # Another result may overwrite it before this one is copied.
+                tensor = _copy(tensor, shape, f"old_{tensor.name}")
+            copies[name] = _copy(tensor, shape, name)
         numbers = [*self._scalars.values(), *self._variables.values()]
         function = te.create_prim_func([*self._tensors.values(), *copies.values(), *numbers])
         old = dict(zip(self._tensors, function.params, strict=False))
@@ -161,8 +164,30 @@ class _Caller:
                     f"{self._name} reads a placeholder that it made itself: "
                     f"take operands as parameters, from among {', '.join(self._tensors)}"
                 )
+            if not isinstance(operation, te.ComputeOp):
+                raise self._mistake(
+                    f"{self._name} makes {operation.name} with te.extern or te.scan, which Precast "
+                    "cannot schedule: use te.compute, or write its loops in TVMScript"
+                )
+            self._check_reduction(operation)
             seen.add(operation)
             tensors.extend(operation.input_tensors)
+
+    def _check_reduction(self, operation: Any) -> None:
+        """TVM accepts these two arguments, and then lowers the reduction without them."""
+        reduction = operation.body[0]
+        if not isinstance(reduction, te.Reduce):
+            return
+        if trees.constant(reduction.condition) != 1:
+            raise self._mistake(
+                f"{self._name} reduces with `where`, which TVM would ignore: choose each term with "
+                "te.if_then_else, as in te.sum(te.if_then_else(k <= i, x[i, k], 0.0), axis=k)"
+            )
+        if reduction.init:
+            raise self._mistake(
+                f"{self._name} reduces with `init`, which TVM would ignore: "
+                "combine that value with the result in a further te.compute"
+            )
 
     def _checked(self, function: Any) -> Call:
         function = self._with_our_sizes(function)
@@ -252,6 +277,10 @@ class _Caller:
                 "in the catalog: make the two agree",
                 buffer,
             )
+
+
+def _copy(tensor: Any, shape: Sequence[Any], name: str) -> Any:
+    return te.compute(shape, tensor.__call__ if shape else lambda: tensor(), name=name)
 
 
 def _array_text(dtype: str, shape: Sequence[Any]) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from precast_build.core.program import Module, Program
@@ -17,6 +18,8 @@ Method = Literal[
     "plain",  # a kernel for each stage, and a thread for each of its elements
     "scheduled",  # as the user wrote it
 ]
+
+_SLOW = "// This has a simple schedule, because: "
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,23 @@ class FunctionProgram(Program):
         from precast_build.operators.custom.tvm import emitting
 
         return emitting.emit(self)
+
+
+def marked_as_slow(module: Module, reason: str) -> Module:
+    """The reason heads the source, so that it also comes out of the cache or from a worker."""
+    return replace(module, source=f"{_SLOW}{json.dumps(reason)}\n{module.source}")
+
+
+def slowness_of(program: Program, module: Module) -> str | None:
+    """A warning, if a user's function got a simple schedule for want of a better one."""
+    if not isinstance(program, FunctionProgram) or not module.source.startswith(_SLOW):
+        return None
+    reason = json.loads(module.source.partition("\n")[0].removeprefix(_SLOW))
+    return (
+        f"{program.definition.place}: {program.definition.function} gets a simple schedule, "
+        f"which may be slow, because {reason}. A `template` or `cuda` kernel can have "
+        "any schedule"
+    )
 
 
 def _identifier(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import importlib.abc
 import importlib.util
 import linecache
@@ -20,6 +21,7 @@ from precast_build.operators.custom.tvm.definition import Definition, Definition
 from precast_build.targets.cuda import intrinsics
 
 _MODULE_NAME = "precast_definition"
+_PACKAGES = sys.stdlib_module_names | {"tvm", "tvm_ffi", "numpy", "ml_dtypes"}
 # How TVMScript's parser reports a mistake. A picture of the line follows it.
 _DIAGNOSTIC = re.compile(r"(?:error: )?(?P<cause>.*?)\n --> (?P<place>[^\n]*:\d+):\d+\n", re.DOTALL)
 _VERIFIER_PREFACE = re.compile(r"Program is not well-formed\..*?Traceback: ", re.DOTALL)
@@ -62,14 +64,7 @@ def mistake(definition: Definition, cause: str, span: Any = None) -> DefinitionE
     """`span` is where TVMScript found the thing at fault, if it did."""
     if hasattr(span, "line") and span.source_name.name in _texts(definition):
         return DefinitionError(f"{span.source_name.name}:{span.line}: {cause}")
-    return DefinitionError(f"{place_of(definition)}: {cause}")
-
-
-def place_of(definition: Definition) -> str:
-    """The file and the line at which the function is defined."""
-    start = re.compile(rf"(def\s+)?{re.escape(definition.function)}\s*[(=:]")
-    lines = [n for n, line in enumerate(definition.text.splitlines(), 1) if start.match(line)]
-    return f"{definition.path}:{lines[-1] if lines else 1}"
+    return DefinitionError(f"{definition.place}: {cause}")
 
 
 def cause_of(error: BaseException) -> str:
@@ -87,7 +82,7 @@ def _message(definition: Definition, error: BaseException) -> str:
         return f"{found['place']}: {cause_of(Exception(found['cause']))}"
     frames = [item for item in traceback.extract_tb(error.__traceback__) if item.filename in texts]
     if not frames:
-        return f"{place_of(definition)}: {definition.function} cannot be built: {cause_of(error)}"
+        return f"{definition.place}: {definition.function} cannot be built: {cause_of(error)}"
     return f"{frames[-1].filename}:{frames[-1].lineno}: {type(error).__name__}: {cause_of(error)}"
 
 
@@ -124,7 +119,21 @@ class _Files(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             # TVMScript reads a function's source from here. An entry without a time never expires.
             linecache.cache[path] = (len(text), None, f"{text}\n".splitlines(True), path)
             module.__file__ = path
+            vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
             exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+
+    def _import(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> types.ModuleType:
+        """The cache knows a function by its texts, and so would miss an edit to any other file."""
+        module = builtins.__import__(name, globals, locals, fromlist, level)
+        package = name.partition(".")[0]
+        if not level and package not in _PACKAGES and package not in self._loaded:
+            raise ImportError(
+                f"a build would not notice edits to {package}; import only TVM, NumPy, ml_dtypes, "
+                "the standard library, and files from this kernel's own folder"
+            )
+        return module
 
     def forget(self) -> None:
         """Another definition may have other files under the same names."""
