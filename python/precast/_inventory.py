@@ -10,7 +10,7 @@ from precast._operators.routines.precision import inexact_options
 from precast._packs.pack import Pack
 from precast._spec.expression import readable
 from precast._spec.routines import KINDS
-from precast._spec.signature import OUTPUT, Operand, Scalar, Signature
+from precast._spec.signature import OUTPUT, UPDATED, Operand, Scalar, Signature
 
 
 def contents_of(pack: Pack) -> dict[str, Any]:
@@ -94,7 +94,10 @@ def _call_text(signature: Signature) -> str:
     """Such as `rms_norm(x: float16[rows, n], eps: float32) -> y: float16[rows, n]`."""
 
     def text(operand: Operand) -> str:
-        return f"{operand.name}: {operand.dtype}[{', '.join(map(readable, operand.shape))}]"
+        words = ["optional"] if operand.is_optional else []
+        words += ["updated"] if operand.role == UPDATED else []
+        words += [f"{operand.dtype}[{', '.join(map(readable, operand.shape))}]"]
+        return f"{operand.name}: {' '.join(words)}"
 
     given = [text(operand) for operand in signature.operands if operand.role != OUTPUT]
     given += [f"{scalar.name}: {scalar.dtype}" for scalar in signature.scalars]

@@ -167,8 +167,8 @@ def test_an_installed_builder_keeps_records_out_of_its_own_folder(folder):
 @pytest.mark.parametrize(
     ("options", "file", "name", "pack_file"),
     [
-        ([], "acme_kernels-2.1", "Acme.Kernels", "acme_kernels"),
-        (["--distribution", "a-b", "--version", "3"], "a_b-3", "a-b", "a_b"),
+        ([], "acme_kernels-2.1", "Acme.Kernels", "acme_kernels.own"),
+        (["--distribution", "a-b", "--version", "3"], "a_b-3", "a-b", "a_b.own"),
         (["--name", "small"], "precast_pack_small-2.1", "precast-pack-small", "small"),
     ],
 )

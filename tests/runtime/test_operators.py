@@ -343,7 +343,9 @@ def test_info_lists_what_a_caller_must_know(machine, installing):
     assert listed["scalars"][0] == {"name": "eps", "dtype": "float32", "default": 1e-5}
     state = listed["operands"][1]
     assert (state["name"], state["shape"], state["role"]) == ("state", ["n"], "updated")
-    assert "mixed(x: bfloat16[rows, n], state: float32[n], " in machine.precast("info").stdout
+    assert (
+        "mixed(x: bfloat16[rows, n], state: updated float32[n], " in machine.precast("info").stdout
+    )
 
 
 @pytest.fixture(scope="module")

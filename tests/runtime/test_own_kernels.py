@@ -17,6 +17,31 @@ from support.machine import HOPPER
 from support.own_kernels import EXAMPLES, SM_90A, offered, only_request, write_project
 
 X, RESIDUAL, WEIGHT = 2**40, 2**41, 2**42
+RUNNING_SUMS = {
+    "catalog.toml": """\
+version = 1
+architectures = ["sm_90a"]
+
+[[operator]]
+kind = "custom"
+name = "running_sums"
+dtype = "float32"
+function = "kernel.py:running_sums"
+cases = [{ n = 8 }]
+operands = { x = { shape = ["n"], role = "updated" } }
+""",
+    "kernel.py": """\
+from tvm.script import tirx as T
+
+def running_sums(n):
+    @T.prim_func(s_tir=True)
+    def main(x: T.Buffer((n,), "float32")):
+        for i in range(n - 1):
+            x[i + 1] += x[i]
+
+    return main
+""",
+}
 
 
 def install(catalog, machine, *options):
@@ -38,6 +63,7 @@ def test_a_new_project_is_packed_installed_and_called(machine, tmp_path):
     project = tmp_path / "acme"
     assert main(["new", str(project)]) == 0
     assert install(project / "catalog.toml", machine)["name"] == "acme_kernels"
+    assert "residual: updated float16[rows, width], weight: f" in machine.precast("info").stdout
     process, variants = machine.start(), set()
     for rows, width in ((1, 4096), (65, 4096), (3, 1001)):
         x, residual = (ndarray(address, (rows, width)) for address in (X, RESIDUAL))
@@ -72,6 +98,47 @@ def test_a_cuda_kernel_gets_the_launch_that_its_catalog_describes(machine, tmp_p
     with pytest.raises(precast.InputError, match="float32"):
         process.call_operator("scale", {}, ndarray(X, (1032,), dtype="float16"))
     assert machine.launches() == []
+
+
+def test_a_distribution_and_a_pack_of_one_name_are_both_installed(machine, tmp_path):
+    first = write_project(tmp_path / "first")
+    second = write_project(tmp_path / "second", ("catalog.toml", "default = 2.0", "default = 3.0"))
+    options = ["-o", str(machine.folder / "dist"), "--database", str(machine.folder / "tuning")]
+    assert main(["pack", str(first), "--name", "llama", *options]) == 0
+    install(second, machine, "--distribution", "llama")
+    _, *packs = json.loads(machine.precast("info", "--json").stdout)["packs"]
+    assert [pack["name"] for pack in packs] == ["llama", "llama"]
+
+    process, x = machine.start(), ndarray(X, (8,), dtype="float32")
+    for settings in ({}, {"pack": "llama"}):
+        with pytest.raises(precast.InputError) as caught:
+            process.call_operator("scale", settings, x)
+        assert all(pack["path"] in str(caught.value) for pack in packs)
+    for pack in packs:
+        process.call_operator("scale", {"pack": pack["path"]}, x)
+    factors = [launch.arguments[-1] for launch in machine.launches()]
+    assert factors == [float_bits(2.0), float_bits(3.0)]
+
+
+def test_a_dtype_does_not_choose_between_two_projects(machine, tmp_path):
+    double = write_project(tmp_path / "double", ("catalog.toml", "float32", "float64"))
+    options = ["-o", str(machine.folder / "dist"), "--database", str(machine.folder / "tuning")]
+    assert main(["pack", str(double), "--name", "theirs", *options]) == 0
+    install(write_project(tmp_path / "single"), machine, "--name", "mine")
+    process, x = machine.start(), ndarray(X, (8,), dtype="float64")
+    with pytest.raises(precast.InputError, match="the packs mine and theirs each have"):
+        process.call_operator("scale", {}, x)
+    assert machine.launches() == []
+    assert process.call_operator("scale", {"pack": "theirs"}, x).dtype == "float64"
+
+
+def test_every_build_says_that_a_function_got_the_plain_schedule(tmp_path, capsys):
+    catalog = str(write_project(tmp_path, files=RUNNING_SUMS))
+    for _ in range(2):
+        assert main(["pack", catalog, "-o", str(tmp_path / "dist")]) == 0
+        said = capsys.readouterr().err
+        assert said.count("kernel.py:3: running_sums gets a simple schedule") == 1
+    assert "emitted" not in said  # The second came from the cache.
 
 
 def test_a_winner_is_run_and_reported(machine, tmp_path):

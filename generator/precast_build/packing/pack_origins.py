@@ -42,7 +42,7 @@ def write_own_wheel(pack: bytes, origin: Origin, facts: WheelFacts, folder: Path
             known = _recall(earlier)
             if known and known.is_same_pack(origin):
                 continue
-            if not pack_wheel.holds(earlier, pack, name):
+            if not pack_wheel.holds(earlier, pack, name, facts):
                 source = f"{known.title!r} of {known.catalog}" if known else "an unknown catalog"
                 raise BuildError(
                     f"this pack would replace {earlier}, which was made from {source}: "

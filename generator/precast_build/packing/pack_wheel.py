@@ -19,6 +19,8 @@ from precast_build.spec.files import write_atomically
 from precast_build.spec.pack_files import PACK_FOLDER, PACK_SUFFIX
 
 _SUMMARY = "Compiled CUDA kernels for Precast"
+# pip lets one wheel overwrite another's file, so `llama` must not have precast-pack-llama's path.
+_OF_A_DISTRIBUTION = ".own"
 _TAG = "py3-none-any"
 _BY_CONTENT = "0+h"  # and a hash, since pip skips a wheel whose version it has installed already
 _EARLIEST_ZIP_TIME = "315532800"  # the start of 1980
@@ -46,7 +48,7 @@ def write_wheel(pack: bytes, name: str, facts: WheelFacts, folder: Path) -> Path
     metadata += [f"License-Expression: {facts.license}"] if facts.license else []
     metadata += [f"License-File: {notice}" for notice in notices]
     files = {
-        _path_in_wheel(name): pack,
+        _path_in_wheel(name, facts): pack,
         **{f"{info}/licenses/{notice}": text for notice, text in notices.items()},
         f"{info}/METADATA": "".join(f"{line}\n" for line in metadata).encode(),
         f"{info}/WHEEL": _WHEEL.encode(),
@@ -63,11 +65,11 @@ def replaced_wheels(name: str, facts: WheelFacts, folder: Path) -> list[Path]:
     return sorted(folder.glob(f"{_project(name, facts)}-{version}-{_TAG}.whl"))
 
 
-def holds(wheel: Path, pack: bytes, name: str) -> bool:
+def holds(wheel: Path, pack: bytes, name: str, facts: WheelFacts) -> bool:
     """Whether the file is a wheel of exactly this pack."""
     try:
         with zipfile.ZipFile(wheel) as archive:
-            return archive.read(_path_in_wheel(name)) == pack
+            return archive.read(_path_in_wheel(name, facts)) == pack
     except (zipfile.BadZipFile, zlib.error, KeyError):
         return False
 
@@ -77,8 +79,8 @@ def _project(name: str, facts: WheelFacts) -> str:
     return pack_name(facts.name) if facts.name else f"precast_pack_{name}"
 
 
-def _path_in_wheel(name: str) -> str:
-    return f"{PACK_FOLDER}/{name}{PACK_SUFFIX}"
+def _path_in_wheel(name: str, facts: WheelFacts) -> str:
+    return f"{PACK_FOLDER}/{name}{_OF_A_DISTRIBUTION if facts.name else ''}{PACK_SUFFIX}"
 
 
 def _packed(files: dict[str, bytes]) -> bytes:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from precast import _driver
-from precast._packs.pack import BUILT_IN, Pack, built_in_pack
+from precast._packs.pack import BUILT_IN, Pack, built_in_pack, name_of
 from precast._spec.errors import InputError, PackError
 from precast._spec.pack_files import PACK_FOLDER, PACK_SUFFIX
 
@@ -74,10 +74,13 @@ def known_packs() -> tuple[Pack, ...]:
 
 def named_pack(name: str) -> Pack:
     """Anything but the name of the built-in pack or of an installed one is a path."""
-    packs = {pack.name: pack for pack in known_packs()}
-    if name in packs:
-        return packs[name]
-    refusals = {path.stem: reason for path, reason in installed_packs().refusals.items()}
+    packs = [pack for pack in known_packs() if pack.name == name]
+    if len(packs) > 1:
+        paths = " or ".join(str(pack.path) for pack in packs)
+        raise InputError(f"two installed packs are named {name!r}: give the path {paths}")
+    if packs:
+        return packs[0]
+    refusals = {name_of(path): reason for path, reason in installed_packs().refusals.items()}
     if name in refusals:
         raise PackError(refusals[name])
     if Path(name).name == Path(name).stem and not Path(name).exists():

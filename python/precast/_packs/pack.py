@@ -67,11 +67,16 @@ class Site:
     pack: Pack
 
 
+def name_of(path: Path) -> str:
+    """A wheel with a distribution name of its own installs NAME.own.pack."""
+    return path.stem.removesuffix(".own")
+
+
 class Pack:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
         self.native = _native.Pack(None if path is None else os.fsencode(path))
-        self.name = BUILT_IN if path is None else Path(path).stem
+        self.name = BUILT_IN if path is None else name_of(Path(path))
         self.label = "the built-in kernel pack" if path is None else f"the kernel pack {path}"
         if self.native.format_version() == 1:
             with self._reading("its routines"):

@@ -6,12 +6,11 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from precast import _driver
-from precast._operators.named.finding import Settings, ambiguity, given_sizes
+from precast._operators.named.finding import Settings, ambiguity, are_rivals, given_sizes
 from precast._packs.installed import driver_refusal, precedence
 from precast._packs.operators import Binding, PackedOperator, operators_for
 from precast._packs.pack import built_in_pack
 from precast._spec.errors import InputError, UnsupportedError
-from precast._spec.routines import KINDS
 from precast._spec.signature import OUTPUT, Operand, Signature, Size
 
 # The type and the shape of each operand. An output has None, as has one that was left out.
@@ -29,10 +28,11 @@ def bind(
     candidates: Sequence[PackedOperator], settings: Settings, ordinal: int, layouts: Layouts
 ) -> Binding:
     device = _driver.device(ordinal)
-    suited = with_layouts(runnable(candidates, device), layouts)
-    is_routine = all(item.signature.kind in KINDS for item in suited)
-    # A routine's attributes say all that it computes. Other operators only share a name.
-    if len({item.signature.attributes for item in suited} if is_routine else suited) > 1:
+    able = runnable(candidates, device)
+    if are_rivals(able):
+        raise InputError(ambiguity(able))
+    suited = with_layouts(able, layouts)
+    if len({item.signature.attributes for item in suited}) > 1:
         raise InputError(ambiguity(suited))
     signature = suited[0].signature
     sizes = find_sizes(signature, settings, layouts, open_sizes(signature, settings))

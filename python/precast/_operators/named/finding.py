@@ -13,6 +13,7 @@ from precast._packs.installed import installed_packs
 from precast._packs.operators import PackedOperator, all_operators, public
 from precast._packs.pack import Pack
 from precast._spec.errors import InputError, UnsupportedError
+from precast._spec.routines import KINDS
 from precast._spec.signature import Signature, Size, attribute_text, attribute_value
 
 Settings = Mapping[str, Any]  # attributes and sizes, by name
@@ -41,14 +42,22 @@ def find_candidates(name: str, packs: Sequence[Pack], settings: Settings) -> lis
     return found
 
 
+def are_rivals(operators: Sequence[PackedOperator]) -> bool:
+    """A routine's attributes say all that it computes, but users' operators only share a name."""
+    has_own = any(item.signature.kind not in KINDS for item in operators)
+    return has_own and len({item.pack for item in operators}) > 1
+
+
 def ambiguity(operators: Sequence[PackedOperator]) -> str:
     name = operators[0].signature.name
-    if len({item.signature.attributes for item in operators}) > 1:
+    if not are_rivals(operators):
         return (
             f"there are several of {name}, with {choices_text(operators)}: "
             "give precast.operator the attributes that tell them apart"
         )
     packs = sorted({item.pack.name for item in operators})
+    if len(paths := {str(item.pack.path) for item in operators}) > len(packs):
+        packs = sorted(paths)
     return (
         f"the packs {' and '.join(packs)} each have an operator {name}: "
         f"choose one, as in precast.operator({name!r}, pack={packs[0]!r})"
