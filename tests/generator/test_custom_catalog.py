@@ -147,6 +147,7 @@ MISTAKES = [
     (toml(", default = 2.0", ""), "catalog.toml:19", "add a `default`, or an `example`"),
     (toml("2.0", "nan"), "catalog.toml:19", "expected a finite number"),
     (toml("4096] }", "4096] }, { m = 1 }"), "catalog.toml:12", "the sizes of the first case: n"),
+    (toml("[128, 256]", "[2048, 4096]"), "catalog.toml:21", "would need 2048 <= 1024"),
     (toml("[128, 256]", '["a b"]'), "catalog.toml:10", "cannot be a name"),
     (toml("[128, 256]", str([*range(257)])), "catalog.toml:10", "the limit is 256"),
     (toml("[1000, 4096]", str([*range(1, 10_002)])), "catalog.toml:12", "the limit is 10,000"),
@@ -229,6 +230,13 @@ def test_only_a_custom_table_can_name_a_file():
             Path(TOML).write_text(text.replace(line, f'{line}\n{key} = "kernel.py:f"'))
             with pytest.raises(PrecastError, match=f'unknown key "{key}"'):
                 load_catalog(Path(TOML))
+
+
+def test_the_words_of_c_mean_what_they_do_there():
+    edits = toml('"float32"', '"double"') + toml('"float32"', '"float"') + x_with('role = "inout"')
+    signature = request_with(*edits).signature()
+    x, factor = signature.operands[0], signature.scalars[0]
+    assert (x.dtype, x.role, factor.dtype) == ("float64", "updated", "float32")
 
 
 def test_a_function_cannot_share_an_inputs_array_with_an_output():

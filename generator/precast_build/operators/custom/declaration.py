@@ -26,16 +26,17 @@ from precast_build.spec.signature import Attribute, Operand, Scalar, Signature, 
 
 KIND = "custom"
 MOST_CASES = 10_000  # over a catalog's operators
+_C_FLOATS = {"float": "float32", "double": "float64"}
 DTYPES = Vocabulary(
     "dtype",
     OPERAND_BYTES,
-    {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"},
+    {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"} | _C_FLOATS,
 )
 
 _WIDEST_ALIGNMENT = 256  # of what CUDA allocates
 _LARGEST_FLOAT32 = (2 - 2**-23) * 2**127
-_ROLES = Vocabulary("role", (spec.INPUT, spec.UPDATED, spec.OUTPUT))
-_SCALAR_TYPES = Vocabulary("dtype", spec.SCALAR_TYPES)
+_ROLES = Vocabulary("role", (spec.INPUT, spec.UPDATED, spec.OUTPUT), {"inout": spec.UPDATED})
+_SCALAR_TYPES = Vocabulary("dtype", spec.SCALAR_TYPES, _C_FLOATS)
 _SCALAR_KEYS = Vocabulary("key", ("dtype", "default", "example"))
 _OPERAND_KEYS = Vocabulary(
     "key",

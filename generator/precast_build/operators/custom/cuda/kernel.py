@@ -71,6 +71,7 @@ def read_cuda_kernel(
     launches = read_launches(table, declared, knob_scope([item.knobs for item in settings]))
     _check_macros(declared, settings[0])
     _check_cases(launches, declared, settings)
+    _check_limits(launches, settings)
     texts = [sources.text, *(text for _, text in sources.headers)]
     uses_cutlass = any(map(toolchain.includes_cutlass, texts))
     flags = ["--use_fast_math"] if fast_math else []
@@ -104,6 +105,20 @@ def _check_macros(declared: Declaration, setting: Setting) -> None:
                     f"{declared.key}.{word}.{name}: `{first}` already makes the macro "
                     f"{name.upper()}; choose another name"
                 )
+
+
+def _check_limits(launches: Mapping[str, WrittenLaunch], settings: Sequence[Setting]) -> None:
+    """Refuses a launch that no GPU can make, whatever the knobs and the sizes."""
+    roomiest = max(ARCHITECTURES.values(), key=lambda item: item.shared_memory)
+    for place, launch in launches.items():
+        filled = (launch.with_values(integers_of(item.knobs), place) for item in settings)
+        limits = [item.limits(roomiest) for item in filled]
+        if all(open_conditions(conditions) is None for conditions in limits):
+            broken = next(item for item in limits[0] if open_conditions([item]) is None)
+            raise BuildError(
+                f"{place}: it is beyond CUDA's limits, which would need {broken.words}; "
+                "make its block, grid or shared_bytes smaller"
+            )
 
 
 def _check_cases(
