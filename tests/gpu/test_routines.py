@@ -7,6 +7,7 @@ from precast._bench.check import check_operator
 from precast._bench.routines.examiner import RoutineExaminer
 from precast._operators.routines.finding import routines_for
 from precast._operators.routines.operands import case_text, routine_text
+from precast._operators.routines.precision import Precision
 from support.gpu import pack_under_test, torch
 
 # isort: split
@@ -31,7 +32,7 @@ def bench():
 def test_the_chosen_variants_run_in_a_graph_and_out_of_one(bench, entry):
     """A kernel that nothing has used yet is loaded during the capture."""
     identity, faults = entry.identity, []
-    routine = find(identity, bench.place)
+    routine = find(identity, bench.place, Precision(tf32=True, fast_math=True))
     for case in map(entry.signature.case_of, entry.row.cases):
         trial, graph = RoutineTrial(bench, entry, case), torch.cuda.CUDAGraph()
         given, dtype = dict(trial.inputs), getattr(torch, identity["dtype"])
