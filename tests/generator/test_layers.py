@@ -51,6 +51,12 @@ TABLES = {
         "activations": "bf16",
         "shapes": [64, 256],
     },
+    "moe": {
+        "formats": "fp8_e4m3_block",
+        "activations": "fp8_e4m3_g128",
+        "layers": {"hidden": 256, "inner": 128, "experts": 4, "top_k": 2},
+        "search": "minimal",
+    },
     "products": {"dtype": "float32", "cases": {"m": 8, "n": 64, "k": 512}},
     "chain": {"dtype": "fp16", "inputs": ["float16[a]"], "steps": ["neg v0"], "cases": {"a": 8}},
     "custom": own_kernels.EXAMPLE_TABLES["greedy_token"],

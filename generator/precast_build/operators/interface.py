@@ -233,6 +233,10 @@ class Search(ABC):
         """The variants of other operators that this one runs."""
         return ()
 
+    def companions(self) -> Sequence[Borrowing]:
+        """The variants of other operators that callers need, as to prepare this one's weights."""
+        return ()
+
     def why_nothing_fits(self, case: Case) -> str:
         return f"there is no kernel for {self.describe(case)} on {self.architecture.name}"
 

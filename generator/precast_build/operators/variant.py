@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from precast_build.core.cache import digest
 from precast_build.core.program import Module, Program
@@ -13,6 +13,21 @@ from precast_build.spec.expression import Expression, combine
 from precast_build.targets.cuda.architectures import Architecture
 
 HASH_DIGITS = 16
+
+
+class Call(NamedTuple):
+    """One launch of one of a variant's programs."""
+
+    program: Program
+    launch: int  # among the program's
+    values: tuple[tuple[str, str], ...]  # postfix, for each name in the launch's expressions
+
+
+class Script(NamedTuple):
+    """Launches that each wait for the kernel before them, so that all may start early."""
+
+    calls: tuple[Call, ...]
+    scratch: str  # postfix: bytes
 
 
 @dataclass(frozen=True)
@@ -30,11 +45,15 @@ class Variant:
     # Without a model of its time, `cost` only ranks it for the builder. A call then takes the
     # variant that was chosen for the nearest case.
     has_model: bool = True
+    # If its kernels run more than once or on each other's results, this replaces their order.
+    script: Script | None = None
 
     def source_hash(self, modules: Sequence[Module]) -> str:
         """A hash of all that decides its speed but the compiler, given its programs' modules."""
-        text = json.dumps([[asdict(module) for module in modules], self.constants])
-        return digest(text)[:HASH_DIGITS]
+        parts: list[Any] = [[asdict(module) for module in modules], self.constants]
+        if self.script:
+            parts.append([(c.program.name, c.launch, c.values) for c in self.script.calls])
+        return digest(json.dumps(parts))[:HASH_DIGITS]
 
 
 def cluster_processors(architecture: Architecture, blocks: int) -> Any:

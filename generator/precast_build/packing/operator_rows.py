@@ -12,7 +12,7 @@ from precast_build.core.record import json_text
 from precast_build.operators.case import Case
 from precast_build.operators.interface import Borrowing
 from precast_build.operators.matmul.request import MatmulRequest
-from precast_build.operators.variant import Variant
+from precast_build.operators.variant import Call, Variant
 from precast_build.packing.families import as_matmul
 from precast_build.packing.pack import Row
 from precast_build.packing.planner import Built, Lineup
@@ -82,6 +82,9 @@ class OperatorRows:
                 prepared=routines.prepared_operands(matmul.activation),
                 copy_cost=variant.copy_cost,
             )
+        if variant.script:
+            calls = (self._call(lineup, call) for call in variant.script.calls)
+            return row._replace(scratch=variant.script.scratch, steps=tuple(calls))
         constants, programs = dict(variant.constants), self._built.programs_of(lineup, variant)
         sizes = [Expression(_fill(module.scratch, constants)) for module, _ in programs]
         steps = (
@@ -104,11 +107,20 @@ class OperatorRows:
     def _step(
         self, launch: Launch, module: Module, image: bytes, constants: Mapping[str, int]
     ) -> rows.Step:
+        values = (rows.Value(name, _fill(name, constants)) for name in launch.names())
+        return rows.Step(self._number(launch, image), None, tuple(values), module.waits)
+
+    def _call(self, lineup: Lineup, call: Call) -> rows.Step:
+        module, image = self._built.compiled[call.program, lineup.architecture]
+        launch, given = module.launches[call.launch], dict(call.values)
+        values = (rows.Value(name, given[name]) for name in launch.names())
+        return rows.Step(self._number(launch, image), None, tuple(values), is_dependent=True)
+
+    def _number(self, launch: Launch, image: bytes) -> int:
+        """The kernel's row, which is added if it is new."""
         if (kernel := Row(launch.symbol, launch, image)) not in self.kernels:
             self.kernels.append(kernel)
-        values = (rows.Value(name, _fill(name, constants)) for name in launch.names())
-        number = self._first_kernel + self.kernels.index(kernel)
-        return rows.Step(number, None, tuple(values), is_dependent=module.waits)
+        return self._first_kernel + self.kernels.index(kernel)
 
 
 def _row(

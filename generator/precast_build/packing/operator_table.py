@@ -4,10 +4,12 @@ from precast_build.operators.chain import operator as chain
 from precast_build.operators.custom import operator as custom
 from precast_build.operators.interface import Operator
 from precast_build.operators.matmul import operator as matmul
+from precast_build.operators.moe import operator as moe
 from precast_build.operators.products import operator as products
 
 _IN_ORDER: list[Operator] = [
     *matmul.OPERATORS,  # The first also reads a table that lacks its `kind`, to say what is wrong.
+    *moe.OPERATORS,
     *products.OPERATORS,
     *chain.OPERATORS,
     *custom.OPERATORS,

@@ -151,11 +151,13 @@ def plan(
                 lineup.add(lineup.search.yardsticks())
                 lineups[architecture, request.key] = lineup
     for lineup in list(lineups.values()):
+        borrowings = list(lineup.search.companions())
         for variant in lineup.sorted_variants():
-            for request, borrowed in lineup.search.borrowed(variant):
-                lender = request.search(lineup.architecture, lineup.search.failures)
-                empty = Lineup(lender, lender.helpers(is_shipped=False))
-                lineups.setdefault((lineup.architecture, request.key), empty).add([borrowed])
+            borrowings += lineup.search.borrowed(variant)
+        for request, borrowed in borrowings:
+            lender = request.search(lineup.architecture, lineup.search.failures)
+            empty = Lineup(lender, lender.helpers(is_shipped=False))
+            lineups.setdefault((lineup.architecture, request.key), empty).add([borrowed])
     return list(lineups.values())
 
 

@@ -55,6 +55,9 @@ class Expression:
     def __rfloordiv__(self, other: Any) -> Any:
         return combine("/", other, self)
 
+    def __mod__(self, other: Any) -> Any:
+        return combine("%", self, other)
+
     __radd__ = __add__
     __rmul__ = __mul__
 
@@ -62,6 +65,10 @@ class Expression:
 def ceil_div(dividend: Any, divisor: Any) -> Any:
     """The quotient, rounded up, of ints or of any kind of expression."""
     return (dividend + (divisor - 1)) // divisor
+
+
+def round_up(value: Any, multiple: Any) -> Any:
+    return ceil_div(value, multiple) * multiple
 
 
 def fold(postfix: str, leaf: Callable[[str], Any], join: Callable[[str, Any, Any], Any]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,11 +61,9 @@ class MatmulTable(Table):
         return [MatmulRequest(format.kernel_format, (format,), (grid,)) for format in self.formats]
 
     def written(self) -> dict[str, Any]:
-        activations = unique(format.activation_name for format in self.formats)
         return {
             "kind": NAME,
-            "formats": _weight_names(self.formats, activations),
-            "activations": activations,
+            **written_formats(self.formats),
             "shapes": self.shapes,
             "m": self.m,
             "search": self.search,
@@ -115,19 +113,32 @@ def read_matmul(value: dict[str, object], key: str) -> MatmulTable:
             "shapes": "`shapes = [[N, K]]`",
         },
     )
+    return MatmulTable(
+        formats=read_formats(table, key),
+        shapes=_read_shapes(table["shapes"], f"{key}.shapes"),
+        m=tuple(sorted(read_list(table.get("m", list(DEFAULT_M)), f"{key}.m", read_size))),
+        search=read_search(table, key),
+    )
+
+
+def read_formats(table: Mapping[str, object], key: str) -> tuple[Format, ...]:
+    """Each of a table's `formats` with each of its `activations`."""
     written = table.get("activations", list(HALF_TYPES))
     activations = read_list(written, f"{key}.activations", _ACTIVATIONS.read)
     if read_list(table["formats"], f"{key}.formats", _is_all) == (True,):
-        formats = _all_formats(activations)
-    else:
-        weight_names = read_list(table["formats"], f"{key}.formats", _WEIGHT_FORMATS.read)
-        formats = _product(weight_names, activations, key)
-    return MatmulTable(
-        formats=formats,
-        shapes=_read_shapes(table["shapes"], f"{key}.shapes"),
-        m=tuple(sorted(read_list(table.get("m", list(DEFAULT_M)), f"{key}.m", read_size))),
-        search=_SEARCHES.read(table.get("search", DEFAULT_SEARCH), f"{key}.search"),
-    )
+        return _all_formats(activations)
+    weight_names = read_list(table["formats"], f"{key}.formats", _WEIGHT_FORMATS.read)
+    return _product(weight_names, activations, key)
+
+
+def read_search(table: Mapping[str, object], key: str) -> str:
+    return _SEARCHES.read(table.get("search", DEFAULT_SEARCH), f"{key}.search")
+
+
+def written_formats(formats: Sequence[Format]) -> dict[str, Any]:
+    """The inverse of `read_formats`."""
+    activations = unique(format.activation_name for format in formats)
+    return {"formats": _weight_names(formats, activations), "activations": activations}
 
 
 def _is_all(value: object, key: str) -> bool:

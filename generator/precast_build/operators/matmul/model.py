@@ -57,7 +57,7 @@ CONTENTION_PERCENT = 18  # what it adds when the SMs and memory are equally busy
 
 
 @functools.cache
-def _step_nanoseconds(
+def step_nanoseconds(
     format: Format, schedule: Schedule, architecture: Architecture
 ) -> tuple[int, int]:
     """A step's share of a busy SM, and the time that one warp needs for it."""
@@ -115,7 +115,7 @@ def modelled_nanoseconds(
 ) -> Any:
     """The last five are ints, or `Expression`s. `processors` is how many SMs the split can fill."""
     format, step_columns, block_bytes = _step(format, architecture)
-    throughput, latency = _step_nanoseconds(format, schedule, architecture)
+    throughput, latency = step_nanoseconds(format, schedule, architecture)
     steps = ceil_div(k, step_columns)
     share = ceil_div(steps, split)
     waves = ceil_div(ceil_div(m, schedule.tokens) * ceil_div(n, schedule.rows) * split, processors)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from precast_build.core.errors import BuildError
 from precast_build.core.program import Program
@@ -11,7 +11,7 @@ from precast_build.core.record import Record
 from precast_build.operators.interface import Caption, Operator
 from precast_build.operators.matmul import programs
 from precast_build.operators.matmul.catalog import MatmulTable, read_matmul
-from precast_build.operators.matmul.problem import FORMATS
+from precast_build.operators.matmul.problem import FORMATS, Format
 from precast_build.operators.matmul.request import NAME, Grid, MatmulRequest
 from precast_build.operators.matmul.resources import why_illegal
 from precast_build.operators.matmul.support import TABLE, is_refused, support
@@ -37,13 +37,7 @@ class Matmul(Operator):
                 "without being listed, or split it into several catalogs, and make a pack of "
                 "each"
             )
-        for format in sorted({format for table in tables for format in table.formats}):
-            if all(is_refused(format, architecture) for architecture in architectures):
-                able = [name for name in TABLE if support(format, name).instructions]
-                raise BuildError(
-                    f"architectures: none of them runs {format.activation} activations; "
-                    f"add one of {', '.join(able)}"
-                )
+        require_an_architecture({item for table in tables for item in table.formats}, architectures)
 
     def request_for(self, record: Record) -> MatmulRequest:
         format, sizes = FORMATS.get(_format_name(record)), _sizes(record)
@@ -69,6 +63,16 @@ class Matmul(Operator):
             return Caption.of(record)
         variant = record.variant.replace("_split", ", split ")
         return Caption(_format_name(record), "N={} K={} M={}".format(*sizes), variant, sizes)
+
+
+def require_an_architecture(formats: Iterable[Format], targets: Sequence[Architecture]) -> None:
+    for format in sorted(formats):
+        if all(is_refused(format, architecture) for architecture in targets):
+            able = [name for name in TABLE if support(format, name).instructions]
+            raise BuildError(
+                f"architectures: none of them runs {format.activation} activations; "
+                f"add one of {', '.join(able)}"
+            )
 
 
 def _format_name(record: Record) -> str:

@@ -153,6 +153,15 @@ def loop(name: str, start: Value, stop: Value, step: Value = 1) -> Iterator[Valu
 
 
 @contextmanager
+def count_while(name: str, condition: Value) -> Iterator[Value]:
+    """A loop that counts its turns. The condition must read a register that the body assigns."""
+    turn = variable(name, 0)
+    with T.While(condition):
+        yield turn
+        assign(turn, turn + 1)
+
+
+@contextmanager
 def repeat(name: str, count: Value) -> Iterator[Value]:
     """A counted loop that the compiler must not unroll."""
     with T.serial(count, unroll=False) as index:

@@ -33,13 +33,16 @@ def prefetch_first_steps(context: Context, work: Work) -> None:
             "step", first, ir.minimum(stop, work.stop_step), context.schedule.consumer_warps
         ) as step,
     ):
-        ir.call(
-            "prefetch_to_l2",
-            _PREFETCH,
+        prefetch_to_l2(
             context.weight_source(work, step, plane=0),
             context.tiles(work) * context.layout.planes[0],
         )
     ir.sync_warp()
+
+
+def prefetch_to_l2(address: ir.Value, size: ir.Value) -> None:
+    """It does nothing before sm_90."""
+    ir.call("prefetch_to_l2", _PREFETCH, address, size)
 
 
 def await_previous_kernel() -> None:

@@ -6,6 +6,7 @@ One only copies, and one quantises 16-bit floats. A thread takes a *run* of 8 po
 from __future__ import annotations
 
 from precast_build.operators.matmul.layout import CHUNK_BYTES, WARP
+from precast_build.operators.matmul.templates.overlap import await_previous_kernel
 from precast_build.operators.matmul.templates.portable import source_column
 from precast_build.spec.expression import ceil_div
 from precast_build.targets.cuda import ir, numbers
@@ -104,12 +105,19 @@ def gather(source_bits: int, target_bits: int) -> ir.Function:
     return kernel
 
 
-def quantize(activation: str, target_bits: int, group_size: int) -> ir.Function:
-    """A scale for each token, or for each of its groups: the given one, or one that just fits."""
+def quantize(
+    activation: str, target_bits: int, group_size: int, waits: bool = False
+) -> ir.Function:
+    """A scale for each token, or for each of its groups: the given one, or one that just fits.
+
+    If it `waits` for the previous kernel, it may be launched before that has ended.
+    """
     with ir.function() as kernel:
         rows = _Rows(kernel, 16, target_bits)
         quantizer = _Quantizer(kernel, rows, activation, target_bits)
         thread = rows.enter(whole_rows=not group_size)
+        if waits:
+            await_previous_kernel()
         if group_size:
             quantizer.by_group(thread, group_size // RUN)
         else:

@@ -108,7 +108,10 @@ class Wgmma(Multiplier):
         format, shape = self._context.format, f"m64n{len(sums) * 2}k{self._depth}"
         instruction = f"wgmma.mma_async.sync.aligned.{shape}.{self._sum_type}.{self._operand_types}"
         if format.has_integer_activations:
-            _integer_wgmma(instruction, sums, operands[:-1], operands[-1], adds)
+            name = "add_product" if adds else "set_product"
+            if self._schedule != self._context.memory.schedule:  # one of a kernel's several widths
+                name += f"_{self._schedule.tokens}"
+            _integer_wgmma(name, instruction, sums, operands[:-1], operands[-1], adds)
             return
         signs = [1, 1]
         not_transposed = [0] * (1 + self._layout.is_raw) if format.has_wide_activations else []
@@ -116,7 +119,7 @@ class Wgmma(Multiplier):
 
 
 def _integer_wgmma(
-    instruction: str, sums: list[Value], weights: list[Value], tokens: Value, adds: bool
+    name: str, instruction: str, sums: list[Value], weights: list[Value], tokens: Value, adds: bool
 ) -> None:
     """Spelt out, because TVM knows this instruction only up to 224 tokens."""
     from_registers = len(weights) > 1
@@ -127,7 +130,6 @@ def _integer_wgmma(
     *places, b = (f"%{index}" for index in range(len(kinds)))
     d, a = ", ".join(places[: len(sums)]), ", ".join(places[len(sums) :])
     text = f"{instruction} {{{d}}}, {f'{{{a}}}' if from_registers else a}, {b}, {int(adds)};"
-    name = "add_product" if adds else "set_product"
     source = (
         f"__device__ __forceinline__ void {name}({parameters}) {{\n"
         f'  asm volatile("{text}" : {", ".join(bound[: len(sums)])}\n'

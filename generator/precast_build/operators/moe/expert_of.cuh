@@ -1,0 +1,10 @@
+// The local expert of one token's slot, or -1 if this GPU has none for it.
+// `map` is 0 or has `routed` entries. With `has_wide_ids` an id is an int64, and else an int32.
+__device__ __forceinline__ uint32_t expert_of(long long ids, int has_wide_ids, long long map,
+                                              int routed, int experts, int pair) {
+  const long long id = has_wide_ids ? reinterpret_cast<const long long*>(ids)[pair]
+                                    : reinterpret_cast<const int*>(ids)[pair];
+  if (id < 0 || id >= (map ? routed : experts)) return ~0u;
+  const int expert = map ? reinterpret_cast<const int*>(map)[id] : static_cast<int>(id);
+  return expert >= 0 && expert < experts ? expert : ~0u;
+}

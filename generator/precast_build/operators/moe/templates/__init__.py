@@ -1,0 +1,1 @@
+"""The TVM templates of the experts' products. Only emitting a program imports them."""
