@@ -1,9 +1,11 @@
-"""Prebuilt, tuned kernels for NVIDIA GPUs: low-bit matmuls, and operators of your own."""
+"""Prebuilt, tuned kernels for NVIDIA GPUs: low-bit matmuls, experts, and operators of your own."""
 
 from precast import _installation  # noqa: F401 (it checks, before any native code loads)
 from precast._native import version as __version__
 from precast._operators.matmul.call import matmul
 from precast._operators.matmul.preparation import PreparedWeight, prepare
+from precast._operators.moe.call import moe
+from precast._operators.moe.preparation import PreparedExperts, prepare_experts
 from precast._operators.named.call import Operator, OperatorChoice, operator
 from precast._ops import Choice, explain
 from precast._spec.errors import DriverError, InputError, PackError, PrecastError, UnsupportedError
@@ -19,6 +21,7 @@ __all__ = [
     "OperatorChoice",
     "PackError",
     "PrecastError",
+    "PreparedExperts",
     "PreparedWeight",
     "QuantizedWeight",
     "UnsupportedError",
@@ -26,7 +29,9 @@ __all__ = [
     "explain",
     "load_checkpoint",
     "matmul",
+    "moe",
     "operator",
     "prepare",
+    "prepare_experts",
     "quantize",
 ]

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass
+from typing import Any
 
+from precast import _driver
 from precast._operators.matmul.preparation import PreparedWeight, refuse_unprepared
+from precast._operators.moe.flat import decision_at
+from precast._operators.moe.gpu import chunk_tokens
+from precast._operators.moe.preparation import PreparedExperts
 from precast._spec.errors import InputError
+from precast._spec.experts import KIND
 
 
 @dataclass(frozen=True)
 class Choice:
-    """What `matmul` runs at one M. Names of kernels and schedules may change between releases."""
+    """What runs at one M. Names of kernels and schedules may change between releases."""
 
     kernel: str
     schedule: str
@@ -23,13 +29,37 @@ class Choice:
     pack: str | None = None  # "built-in", or an installed pack's name; None on the CPU
 
 
-def explain(weight: PreparedWeight, m: int) -> Choice:
-    """Which kernel multiplies `m` rows by this weight, and where that choice came from."""
+_REFERENCE = Choice("numpy", "", 1, "cpu", "reference", None, None)
+
+
+def explain(weight: PreparedWeight | PreparedExperts, m: int, top_k: int | None = None) -> Choice:
+    """Which kernels take `m` rows of x, and where that choice came from. Experts need `top_k`."""
+    if isinstance(weight, PreparedExperts):
+        slots = _count(top_k, "top_k", "the number of experts for each token")
+        return _explain_experts(weight, _count(m, "m", "the number of rows of x"), slots)
     if type(weight) is not PreparedWeight:
         refuse_unprepared(weight)
-    if not hasattr(m, "__index__") or not 1 <= operator.index(m) < 2**31:
-        raise InputError(f"m is {m!r}: pass the number of rows of x, from 1 to 2**31 - 1")
+    if top_k is not None:
+        raise InputError("top_k is only for experts: leave it out")
+    m = _count(m, "m", "the number of rows of x")
     if weight._portable is not None:
-        return Choice("numpy", "", 1, "cpu", "reference", None, None)
-    facts = weight._site.plan.explain(int(m)) | {"pack": weight._site.pack.name}
+        return _REFERENCE
+    facts = weight._site.plan.explain(m) | {"pack": weight._site.pack.name}
     return Choice(**{key: value or None for key, value in facts.items()})  # type: ignore[arg-type]
+
+
+def _count(value: Any, name: str, meaning: str) -> int:
+    if not hasattr(value, "__index__") or not 1 <= operator.index(value) < 2**31:
+        raise InputError(f"{name} is {value!r}: pass {meaning}, from 1 to 2**31 - 1")
+    return operator.index(value)
+
+
+def _explain_experts(experts: PreparedExperts, tokens: int, top_k: int) -> Choice:
+    if experts._portable is not None:
+        return _REFERENCE
+    site, device = experts._site, _driver.device(experts._site.ordinal)
+    row = site.offer.rows(device)[0]
+    sizes = site.sizes | {"tokens": chunk_tokens(site, tokens, top_k), "top_k": top_k}
+    variant, origin, record, _ = decision_at(row, device, sizes)
+    gpu, tuned_m = (record.device, record.sizes[0]) if record else (None, None)
+    return Choice(KIND, variant.name, 1, row.row.architecture, origin, gpu, tuned_m, row.pack.name)

@@ -14,7 +14,7 @@ LAYERS = """
     __init__
     _cli
     _survey _bench _inventory
-    _bench.routines _bench.custom
+    _bench.routines _bench.custom _bench.moe
     _bench.matmul _bench.rows
     _bench.examiner
     _bench.supervisor
@@ -24,6 +24,7 @@ LAYERS = """
     torch._graph
     torch
     _ops checkpoints
+    _operators.moe
     _operators.routines _operators.named
     _operators.matmul
     _operators

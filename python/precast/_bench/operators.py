@@ -9,10 +9,16 @@ from precast import _driver
 from precast._bench.custom.examiner import CustomExaminer
 from precast._bench.examiner import Examiner
 from precast._bench.matmul.examiner import MatmulExaminer
+from precast._bench.moe.examiner import ExpertsExaminer
 from precast._bench.routines.examiner import RoutineExaminer
 from precast._packs.pack import Pack
 
-EXAMINERS: tuple[type[Examiner[Any]], ...] = (MatmulExaminer, RoutineExaminer, CustomExaminer)
+EXAMINERS: tuple[type[Examiner[Any]], ...] = (
+    MatmulExaminer,
+    ExpertsExaminer,
+    RoutineExaminer,
+    CustomExaminer,
+)
 
 
 def examiners_of(pack: Pack, device: _driver.Device) -> list[Examiner[Any]]:

@@ -1,5 +1,6 @@
 """Round-to-nearest quantisation of a float matrix."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,8 @@ def quantize(w: Any, dtype: str, group_size: int | None = _USUAL_FOR_THE_TYPE) -
     """Round a float matrix to the nearest low-bit values. None moves by more than half a step.
 
     Args:
-        w: Finite floats [N, K], as a NumPy, torch, CuPy or JAX array on any device.
+        w: Finite floats [N, K], or a stack of experts [E, N, K], as a NumPy, torch, CuPy or JAX
+            array on any device.
         dtype: A weight type, such as "int4" (symmetric), "uint4" (with zero points) or "nf4".
             "float16" and "bfloat16" give a dense weight, which has no groups.
         group_size: 16, 32, 64 or 128 columns a scale, where the last group may be short;
@@ -45,9 +47,10 @@ def quantize(w: Any, dtype: str, group_size: int | None = _USUAL_FOR_THE_TYPE) -
     group_size = normalize_group_size(group_size)
     check_group_size(code_type, group_size)
     w = to_numpy(w, "w")
-    if w.ndim != 2 or w.size == 0:
+    if w.ndim not in (2, 3) or w.size == 0:
         raise InputError(
-            f"w has shape {list(w.shape)}: pass a matrix [N, K] with N >= 1 and K >= 1"
+            f"w has shape {list(w.shape)}: pass a matrix [N, K] with N >= 1 and K >= 1, "
+            "or a stack of experts [E, N, K]"
         )
     if not is_float(w.dtype):
         raise InputError(
@@ -56,6 +59,8 @@ def quantize(w: Any, dtype: str, group_size: int | None = _USUAL_FOR_THE_TYPE) -
         )
     if code_type.is_dense:
         return QuantizedWeight.from_codes(_round_to_dense(w, code_type), dtype=code_type.name)
+    if w.ndim == 3:
+        return _quantize_stack(w, dtype, group_size)
 
     n, k = w.shape
     groups, group_width = group_count(k, group_size), min(group_size or k, k)
@@ -78,6 +83,20 @@ def quantize(w: Any, dtype: str, group_size: int | None = _USUAL_FOR_THE_TYPE) -
     return QuantizedWeight._from_packed(
         packed, scales, zeros, dtype=dtype, k=k, group_size=group_size, global_scale=global_scale
     )
+
+
+def _quantize_stack(w: NDArray[Any], dtype: str, group_size: int | None) -> QuantizedWeight:
+    arrays: dict[str, Any] = {}
+    for expert, matrix in enumerate(w):
+        try:
+            parts = quantize(matrix, dtype, group_size)._parts
+        except InputError as error:
+            raise InputError(f"in expert {expert}, {error}") from None
+        for name, array in parts.arrays().items():
+            if name not in arrays:
+                arrays[name] = np.empty((len(w), *array.shape), array.dtype)
+            arrays[name][expert] = array
+    return QuantizedWeight._of(replace(parts, **arrays))
 
 
 def _round_to_dense(w: NDArray[Any], code_type: WeightType) -> NDArray[Any]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from precast._arrays.capsules import Described
 from precast._operators.routines.operands import Case, case_text
 from precast._packs.operators import PackedOperator
 from precast._spec.checks import Checks
@@ -38,6 +39,9 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
     offset: int  # the bytes from an aligned address to its first element
+
+    def described(self, address: int, ordinal: int) -> Described:
+        return Described(address, ordinal, self.dtype, self.shape, self.strides)
 
     @property
     def bytes(self) -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from precast._bench.custom.calls import ALIGNMENT, Call, title_of
-from precast._bench.custom.capsules import Described
 from precast._bench.custom.cases import runs
 from precast._bench.custom.timing import Stopwatch
 from precast._bench.custom.trial import Trial, plain_variant
@@ -84,8 +83,8 @@ class CustomExaminer(RowExaminer):
         """The dynamic sizes are left open, as `precast.operator` leaves them."""
         call, dynamic = _usual_call(operator, case), open_sizes(operator.signature, {})
         fixed = {name: size for name, size in call.sizes.items() if name not in dynamic}
-        arrays = [Described(ALIGNMENT, call.layout(o), self.device.ordinal) for o in call.operands]
-        values = [*(array.value for array in arrays), *call.scalars]
+        arrays = [call.layout(o).described(ALIGNMENT, self.device.ordinal) for o in call.operands]
+        values = [*arrays, *call.scalars]
         decision = Binding(operator, self.device, fixed).decision(values)
         assert decision is not None  # No possible call is empty.
         return decision

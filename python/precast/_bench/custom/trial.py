@@ -8,7 +8,6 @@ import numpy as np
 
 from precast import _driver
 from precast._bench.custom.calls import Call, Layout
-from precast._bench.custom.capsules import Described
 from precast._bench.custom.comparison import Expectation, bits_of
 from precast._bench.custom.memory import Guarded
 from precast._bench.custom.values import Arrays, make_inputs, reference_results
@@ -47,7 +46,7 @@ class Trial:
         }
         self.memory |= {output: self.memory[name] for output, name in self._overwritten.items()}
         self._described = {
-            name: Described(memory.address, memory.layout, device.ordinal)
+            name: memory.layout.described(memory.address, device.ordinal)
             for name, memory in self.memory.items()
         }
         self._expectations: dict[str, Expectation] = {}  # The plain variant runs with none.
@@ -103,7 +102,7 @@ class Trial:
 
     def _values(self) -> list[Any]:
         described = (self._described.get(item.name) for item in self.call.signature.operands)
-        return [item and item.value for item in described] + self.call.scalars
+        return [*described, *self.call.scalars]
 
     def _checked_results(self, bound: Bound) -> Arrays:
         scratch = Guarded(self.device, Layout("uint8", (bound.scratch_bytes,), (1,), 0))

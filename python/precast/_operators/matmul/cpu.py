@@ -43,7 +43,7 @@ def cpu_matmul(
     library, parts = library_of(x), weight._parts
     given = {"x": x, "bias": bias, "x_scale": x_scale, "out": out}
     given |= epilogue.operands() if epilogue else {}
-    arrays = {n: _view(a, n, library) for n, a in given.items() if a is not None or n == "x"}
+    arrays = {n: host_view(a, n, library) for n, a in given.items() if a is not None or n == "x"}
     types = {name: array.dtype.name for name, array in arrays.items()}
     _check_x(arrays["x"], parts.k, activation)
     _check_x_scale(types, activation, activation_group_size)
@@ -57,9 +57,14 @@ def cpu_matmul(
 
     values = _values_of_x(arrays, parts, activation, activation_group_size)
     y = _multiply(values, weight, arrays.get("bias"), epilogue, result_type)
+    return deliver(y, x, out, arrays)
+
+
+def deliver(y: NDArray[Any], x: Any, out: Any, arrays: dict[str, NDArray[Any]]) -> Any:
+    """y as an array like x, or else in `out`. `arrays` has a view of each of the call's arrays."""
     if out is None:
         return _like(x, y)
-    target = arrays.pop("out")
+    library, target = library_of(x), arrays.pop("out")
     if library == "jax" or not target.flags.writeable:
         raise InputError("out is immutable: leave it unset, and use the result")
     if library is None and not out.dtype.isnative:
@@ -75,7 +80,7 @@ def cpu_matmul(
     return out
 
 
-def _view(array: Any, name: str, library: str | None) -> NDArray[Any]:
+def host_view(array: Any, name: str, library: str | None) -> NDArray[Any]:
     if library_of(array) != library or not (library or isinstance(array, np.ndarray)):
         raise InputError(f"{name} is a {type(array).__name__}: pass a {library or 'NumPy'} array")
     if not _is_on_host(array, library):

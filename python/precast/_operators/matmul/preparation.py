@@ -124,8 +124,8 @@ def requested_kind(
     parts, activation = weight._parts, activation_name(activation)
     if len(parts.shape) != 2:
         raise UnsupportedError(
-            f"the weight is a stack of experts {list(parts.shape)}, and there is no grouped "
-            'matmul: prepare each weight[e], on a GPU or with device="cpu"'
+            f"the weight is a stack of experts {list(parts.shape)}: pass it to "
+            "precast.prepare_experts, or prepare each weight[e]"
         )
     check_pair(parts, activation, activation_group_size)
     return WeightKind(

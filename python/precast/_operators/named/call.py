@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from precast import _native
+from precast._arrays.capsules import Described
 from precast._arrays.exchange import (
     EXCHANGES,
     NUMPY_DTYPES,
@@ -62,6 +63,11 @@ def operator(
 operator.__module__ = "precast"  # A pickled `Operator` names this function.
 
 
+def operator_in(pack: Pack, name: str, settings: dict[str, Any]) -> Operator:
+    """For the runtime's own use, with a pack that it has chosen."""
+    return _operator(name, pack.name, (pack,), settings_text(settings))
+
+
 @functools.lru_cache(maxsize=1024)
 def _operator(name: str, source: str | None, packs: tuple[Pack, ...], settings: str) -> Operator:
     return Operator(name, source, packs, json.loads(settings))
@@ -105,7 +111,9 @@ class Operator:
         return f"<precast operator {self.name}({', '.join(self._positions)}) -> {outputs}>"
 
     def __call__(self, /, *arguments: Any, out: Any = None, **keywords: Any) -> Any:
-        values = self._arrange(arguments, keywords, out)
+        return self._call_with(self._arrange(arguments, keywords, out))
+
+    def _call_with(self, values: Values) -> Any:
         first = self._first_array(values)
         call = self._calls.get(type(first)) or self._call_for(first)
         return call(first, values)
@@ -244,6 +252,8 @@ class Operator:
         capsules = values.copy()
         for place in (*self._given, *self._outputs):
             array, name = values[place], self._names[place]
+            if isinstance(array, Described):
+                continue
             if array is not None and exchange.gpu_of(array, name) is None:
                 raise InputError(f"{name} is not on a GPU: move it to one")
             capsules[place] = exchange.capsule(array)

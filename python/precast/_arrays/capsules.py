@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint32, c_uint64, c_void_p
+from typing import Any
 
-from precast._bench.custom.calls import Layout
 from precast._spec.dtypes import OPERAND_TYPE_CODES
 
 _NAME = b"dltensor"
@@ -31,18 +32,31 @@ class _ManagedTensor(ctypes.Structure):
     )
 
 
-class Described:
-    """`value` is an operand of a binding, for as long as this object lives."""
+class Described(tuple[Any, int]):
+    """An operand that is a capsule and its precast_dtype. It does not own the memory."""
 
-    def __init__(self, address: int, layout: Layout, ordinal: int) -> None:
-        axes = c_int64 * len(layout.shape)
-        self._tensor = _ManagedTensor(
+    _tensor: _ManagedTensor  # at which the capsule points
+
+    def __new__(
+        cls,
+        address: int,
+        ordinal: int,
+        dtype: str,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...] | None = None,
+    ) -> Described:
+        """Without `strides`, which count elements, it is contiguous."""
+        axes = c_int64 * len(shape)
+        dense = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        tensor = _ManagedTensor(
             data=address,
             device_type=_CUDA,
             device_id=ordinal,
-            ndim=len(layout.shape),
-            shape=axes(*layout.shape),
-            strides=axes(*layout.strides),
+            ndim=len(shape),
+            shape=axes(*shape),
+            strides=axes(*(strides or dense)),
         )
-        capsule = _new_capsule(ctypes.addressof(self._tensor), _NAME, None)
-        self.value = capsule, OPERAND_TYPE_CODES[layout.dtype]
+        capsule = _new_capsule(ctypes.addressof(tensor), _NAME, None)
+        described = super().__new__(cls, (capsule, OPERAND_TYPE_CODES[dtype]))
+        described._tensor = tensor
+        return described

@@ -1,0 +1,1 @@
+"""How layers of experts are checked and timed."""

@@ -1,0 +1,1 @@
+"""Mixture-of-experts layers: `prepare_experts`, `moe`, and their NumPy reference."""

@@ -1,0 +1,71 @@
+"""A call of experts on a GPU, in chunks of tokens so that its scratch is bounded."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from precast._arrays.libraries import library_of
+from precast._operators.moe.arguments import check_arrays, type_name
+from precast._operators.moe.site import Site
+from precast._spec.dtypes import HALF_TYPES
+from precast._spec.errors import InputError
+from precast._spec.expression import ceil_div
+
+MOST_SCRATCH_BYTES = 2**30
+_PADDING = 256  # the most that rounding adds to the columns of a pair's two rows
+
+
+def gpu_moe(
+    x: Any, site: Site, stored: Sequence[Any], ids: Any, weights: Any, out: Any, expert_map: Any
+) -> Any:
+    """`stored` has the layer's own operands, as arrays like x or as `Described` memory."""
+    if (library := library_of(x)) is None:
+        raise InputError(
+            f"x is a {type(x).__name__}, but the experts are on a GPU: pass a torch, CuPy or JAX "
+            "array on that GPU, or prepare them with device='cpu'"
+        )
+    check_arrays(site.settings, x, ids, weights, out, expert_map)
+    ids, weights = _contiguous(ids), _contiguous(weights)
+    scalars = (*site.settings.function.scalars, int(site.settings.weights_on_input))
+    run = site.operator._call_with
+
+    def call(x: Any, ids: Any, weights: Any, out: Any) -> Any:
+        all_ids = (ids, None) if type_name(ids.dtype) == "int32" else (None, ids)
+        all_weights = (weights, None) if type_name(weights.dtype) == "float32" else (None, weights)
+        return run([x, *all_ids, *all_weights, expert_map, *stored, out, *scalars])
+
+    tokens, top_k = ids.shape
+    if (size := chunk_tokens(site, tokens, top_k)) == tokens:
+        return call(x, ids, weights, out)
+    chunks = [slice(first, first + size) for first in range(0, tokens, size)]
+    if library == "jax":  # whose arrays cannot be written in parts
+        results = [call(x[rows], ids[rows], weights[rows], out) for rows in chunks]
+        return sys.modules["jax"].numpy.concatenate(results)
+    y = x.new_empty(x.shape) if library == "torch" else sys.modules["cupy"].empty_like(x, order="C")
+    for rows in chunks:
+        call(x[rows], ids[rows], weights[rows], y[rows])
+    if out is None:
+        return y
+    out[...] = y  # only now, since no chunk could tell that it overlaps a later one's input
+    return out
+
+
+def chunk_tokens(site: Site, tokens: int, top_k: int) -> int:
+    """A slot takes a row of each product's result, and perhaps rows of copies and of codes."""
+    settings, sizes = site.settings, site.sizes
+    padding = sizes["hidden_padding"] + sizes["inner_padding"]
+    is_ordered = sizes["hidden_ordered"] or sizes["inner_ordered"]
+    column_bytes = 4 if padding or is_ordered or settings.weights_on_input else 2
+    column_bytes += settings.activation not in HALF_TYPES
+    columns = settings.hidden + settings.inner + padding + _PADDING
+    most = max(MOST_SCRATCH_BYTES // (columns * (top_k * column_bytes + 2)), 1)
+    return tokens if tokens <= most else ceil_div(tokens, ceil_div(tokens, most))
+
+
+def _contiguous(array: Any) -> Any:
+    library = library_of(array)
+    if library == "cupy":
+        return array if array.flags.c_contiguous else array.copy(order="C")
+    return array.contiguous() if library == "torch" else array
