@@ -129,9 +129,9 @@ def test_a_key_covers_every_file_that_emitting_reads(name):
         ("operators/chain/new.py", {"chain"}),
         ("operators/products/cutlass/add.cuh", {"products"}),
         ("operators/routines/stages.py", {"products", "chain"}),
-        ("operators/matmul/templates/decoder.py", {"matmul", "products"}),
-        ("targets/cuda/functions.cuh", {"matmul", "products", "chain", "custom"}),
-        ("spec/expression.py", {"matmul", "products", "chain", "custom"}),
+        ("operators/matmul/templates/decoder.py", {"matmul", "moe", "products"}),
+        ("targets/cuda/functions.cuh", {"matmul", "moe", "products", "chain", "custom"}),
+        ("spec/expression.py", {"matmul", "moe", "products", "chain", "custom"}),
         ("packing/planner.py", set()),
     ],
 )
