@@ -22,6 +22,18 @@ def fake_driver(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def experts_pack(tmp_path_factory):
+    """A pack file with the least that runs int4_g128 experts with bfloat16 on an H100."""
+    from precast_build.packing.build import build_pack
+    from precast_build.packing.catalog import load_catalog
+
+    catalog = load_catalog(Path(__file__).parent / "catalogs" / "tiny_experts.toml")
+    path = tmp_path_factory.mktemp("experts") / "experts.pack"
+    path.write_bytes(build_pack(catalog, []))
+    return path
+
+
 @pytest.fixture
 def no_driver(tmp_path):
     """A folder whose libcuda.so.1 cannot be loaded, and so hides a real one too."""
