@@ -12,7 +12,7 @@ import timing
 import vllm_contenders
 from floor import floor_microseconds
 from operands import Layer
-from records import Case, Outcome
+from records import Case, ExpertsCase, Outcome
 from rotation import Contender
 
 CONTENDERS: dict[str, Callable[[Layer], Contender]] = {
@@ -58,7 +58,7 @@ def fastest_way(name: str, contender: Contender, layer: Layer, m: int) -> list[t
     return ways[0]
 
 
-def _failed(cases: Sequence[Case], error: Exception) -> Iterator[Outcome]:
+def failed(cases: Sequence[Case | ExpertsCase], error: Exception) -> Iterator[Outcome]:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     message = " ".join(str(error).split())[:300]
     reason = f"{type(error).__name__} in {frame.name}: {message}"
@@ -81,7 +81,7 @@ def run(heat: Heat, announce: Callable[[Sequence[Case]], None]) -> Iterator[Outc
             torch.cuda.synchronize()
             entrants[peer, format] = contender
         except Exception as error:
-            yield from _failed(cases, error)
+            yield from failed(cases, error)
     for m in batches:
         calls = {}
         for case in (c for c in heat if c.m == m and (c.peer, c.format) in entrants):
@@ -90,7 +90,7 @@ def run(heat: Heat, announce: Callable[[Sequence[Case]], None]) -> Iterator[Outc
                 contender = entrants[case.peer, case.format]
                 calls[case] = fastest_way(case.peer, contender, layers[case.format], m)
             except Exception as error:
-                yield from _failed([case], error)
+                yield from failed([case], error)
         if calls:
             announce(list(calls))
             yield from _race(calls)
@@ -101,6 +101,6 @@ def _race(calls: dict[Case, list[timing.Call]]) -> Iterator[Outcome]:
     try:
         times = timing.race(calls, rough)
     except Exception as error:
-        yield from _failed(list(calls), error)
+        yield from failed(list(calls), error)
     else:
         yield from (Outcome(case, time) for case, time in times.items())

@@ -78,7 +78,7 @@ def _free_bytes() -> int:
 def _prepare_model() -> dict[str, float]:
     """Each layer has host memory of its own, so that nothing is read from a CPU cache."""
     shapes = [Layer("w4a16", n, k, [1]).portable() for n, k in LLAMA_3_8B]
-    weights = [_copy_of(weight) for _ in range(LLAMA_3_8B_LAYERS) for weight in shapes]
+    weights = [copy_of(weight) for _ in range(LLAMA_3_8B_LAYERS) for weight in shapes]
     free, start = _free_bytes(), time.perf_counter()
     prepared = [precast.prepare(weight) for weight in weights]
     seconds, taken = time.perf_counter() - start, free - _free_bytes()
@@ -87,7 +87,7 @@ def _prepare_model() -> dict[str, float]:
     return {"prepare_8b_seconds": seconds, "allocated_8b_over_portable": taken / portable_bytes}
 
 
-def _copy_of(weight: precast.QuantizedWeight) -> precast.QuantizedWeight:
+def copy_of(weight: precast.QuantizedWeight) -> precast.QuantizedWeight:
     return pickle.loads(pickle.dumps(weight))
 
 

@@ -17,8 +17,10 @@ from typing import Any
 import narrow
 import peers
 import records
+from experts import report as experts_report
 from floor import floor_microseconds
 from formats import SHAPES
+from printing import MISSING, print_failures, print_table
 
 # format -> M -> (N, K) -> contender -> microseconds
 Cells = dict[tuple[int, int], dict[str, float]]
@@ -36,7 +38,6 @@ LABELS = {
     "scaled_mm": "`_scaled_mm`",
 }
 W4A16_PEERS = ("humming", "machete", "marlin", "cublas")
-MISSING = "-"
 
 
 def _read(path: Path) -> Results:
@@ -74,14 +75,6 @@ def _by_m(
     return [summary([figure(m, *item) for item in cells.items()]) for m, cells in by_m.items()]
 
 
-def _table(title: str, header: Iterable[object], rows: dict[str, Sequence[object]]) -> None:
-    columns = [title, *map(str, header)]
-    print("", f"| {' | '.join(columns)} |", "|---" * len(columns) + "|", sep="\n")
-    for name, values in rows.items():
-        texts = (f"{value:.2f}" if isinstance(value, float) else str(value) for value in values)
-        print(f"| {name} | {' | '.join(texts)} |")
-
-
 def _leads(results: Results) -> None:
     timed = {format: results[format] for format in peers.PEERS if format in results}
     batches = sorted({m for by_m in timed.values() for m in by_m})
@@ -98,8 +91,8 @@ def _leads(results: Results) -> None:
             m, (n, k) = min(product(leads, SHAPES), key=lambda cell: leads[cell[0]][cell[1]])
             lowest = [min(leads[m].values()) if m in leads else MISSING for m in batches]
             worst[f"`{format}`"] = [*lowest, f"{m} x {n} x {k}"]
-    _table("best peer / Precast, at M", batches, means)
-    _table("worst cell, at M", [*batches, "worst M x N x K"], worst)
+    print_table("best peer / Precast, at M", batches, means)
+    print_table("worst cell, at M", [*batches, "worst M x N x K"], worst)
 
 
 def _floors(results: Results) -> None:
@@ -113,14 +106,14 @@ def _floors(results: Results) -> None:
     formats = [format for format in peers.PEERS if format in results]
     batches = sorted({m for format in formats for m in results[format]})
     rows = {f"`{format}`": [over_floor(format, m) for m in batches] for format in formats}
-    _table("Precast / floor, at M", batches, rows)
+    print_table("Precast / floor, at M", batches, rows)
 
 
 def _w4a16(plain: dict[int, Cells], half: dict[int, Cells]) -> None:
     rows = {f"{LABELS[p]} / Precast": _by_m(plain, _ratio(p, "precast")) for p in W4A16_PEERS}
     if half.keys() == plain.keys():
         rows["fp16 / bf16"] = _by_m(half, lambda m, s, c: c["precast"] / plain[m][s]["precast"])
-    _table("`w4a16`, at M", plain, rows)
+    print_table("`w4a16`, at M", plain, rows)
 
 
 def _cells(format: str, by_m: dict[int, Cells]) -> None:
@@ -134,7 +127,7 @@ def _cells(format: str, by_m: dict[int, Cells]) -> None:
 
     shapes = dict.fromkeys(shape for cells in by_m.values() for shape in cells)
     rows = {f"{n} x {k}": [describe(by_m[m].get((n, k), {})) for m in by_m] for n, k in shapes}
-    _table(f"`{format}`, N x K", (f"M = {m}" for m in by_m), rows)
+    print_table(f"`{format}`, N x K", (f"M = {m}" for m in by_m), rows)
 
 
 def _narrow(path: Path) -> None:
@@ -154,12 +147,12 @@ def _narrow(path: Path) -> None:
 
     steps = [pair for ladder in narrow.LADDERS for pair in pairwise(ladder)]
     rows = {f"`{a}` / `{b}`": [step(a, b, m) for m in batches] for a, b in steps}
-    _table("narrower / wider time (worst shape), at M", batches, rows)
+    print_table("narrower / wider time (worst shape), at M", batches, rows)
 
     ours, dense = narrow.HEADLINE_ENTRANTS
     leads = [ratios(dense, ours, m, [narrow.HEADLINE_SHAPE]) for m in narrow.HEADLINE_BATCHES]
     headline = {"cuBLAS fp16 / `ternary_int8`": [lead[0] if lead else MISSING for lead in leads]}
-    _table("{} x {}, at M".format(*narrow.HEADLINE_SHAPE), narrow.HEADLINE_BATCHES, headline)
+    print_table("{} x {}, at M".format(*narrow.HEADLINE_SHAPE), narrow.HEADLINE_BATCHES, headline)
 
     def cost(*cell: object) -> str:
         given, made = (times.get((name, *cell)) for name in ("precast", "precast_quantizing"))
@@ -169,25 +162,12 @@ def _narrow(path: Path) -> None:
         f"`{format}`, {n} x {k}": [cost(format, m, n, k) for m in batches]
         for format, (n, k) in product(narrow.QUANTIZING_FORMATS, narrow.QUANTIZING_SHAPES)
     }
-    _table("quantising x in the call, µs (and ratio), at M", batches, costs)
-
-
-def _failures(paths: Iterable[Path]) -> None:
-    reasons = defaultdict(list)
-    for case, microseconds, failure in (
-        outcome for path in paths for outcome in records.read(path)
-    ):
-        if microseconds is None:
-            reasons[case.peer, case.format].append((case, failure))
-    for (peer, format), found in reasons.items():
-        first, failure = found[0]
-        size = f"{first.m} x {first.n} x {first.k}"
-        print(f"FAILED: {peer}, {format}, {len(found)} cases from {size}: {failure}")
+    print_table("quantising x in the call, µs (and ratio), at M", batches, costs)
 
 
 def _options(by_m: dict[int, Cells], rivals: dict[int, Cells]) -> None:
     invariant = _by_m(by_m, _ratio("precast_batch_invariant", "precast"))
-    _table("M", by_m, {"batch-invariant / default": invariant})
+    print_table("M", by_m, {"batch-invariant / default": invariant})
     small = {m: cells for m, cells in by_m.items() if m <= 64}
     behind = _ratio("precast_behind_ordinary", "precast_dependent_behind_ordinary")
     rows = {
@@ -198,7 +178,7 @@ def _options(by_m: dict[int, Cells], rivals: dict[int, Cells]) -> None:
         rows["best peer / dependent, back to back"] = _by_m(
             small, lambda m, s, c: _best_peer(rivals[m][s])[0] / c["precast_dependent"]
         )
-    _table("M", small, rows)
+    print_table("M", small, rows)
 
 
 def _cliffs(by_m: dict[int, Cells]) -> None:
@@ -207,7 +187,7 @@ def _cliffs(by_m: dict[int, Cells]) -> None:
         times = {m: cells[n, k]["precast"] for m, cells in by_m.items()}
         worst = max((times[a] / times[b], a, b) for a in times for b in times if a < b)
         rows[f"{n} x {k}"] = worst
-    _table("N x K", ["worst time of a smaller M over a larger", "smaller M", "larger M"], rows)
+    print_table("N x K", ["worst time of a smaller M over a larger", "smaller M", "larger M"], rows)
 
 
 def _plot(by_m: dict[int, Cells], path: Path) -> None:
@@ -251,7 +231,7 @@ def _model(contenders: dict[str, dict[str, Any]]) -> None:
         for batch in next(iter(measured.values()), {}).get("tokens_per_second", ())
     }
     rows |= {title: [f[key] for f in measured.values()] for key, title in titles.items()}
-    _table("Llama-3 8B", [labels[name] for name in measured], rows)
+    print_table("Llama-3 8B", [labels[name] for name in measured], rows)
     for name in contenders.keys() - measured.keys():
         print(f"FAILED: {name}, the whole model: {contenders[name]['failure']}")
 
@@ -269,7 +249,7 @@ def engine_tables(engines: dict[str, dict[str, Any]]) -> None:
         ]
         for job, figures in timed.items()
     }
-    _table("Engine", [*header, "loading, s"], rows)
+    print_table("Engine", [*header, "loading, s"], rows)
     for job, figures in engines.items():
         print(f"{job}: {figures.get('failure') or figures['error']}")
 
@@ -284,7 +264,7 @@ def _epilogues(results: Results) -> None:
             gated, gain
         ),
     }
-    _table("M", dense, rows)
+    print_table("M", dense, rows)
 
 
 def _compiled_speeds(models: dict[str, Any], suffix: str, figure: str, title: str) -> None:
@@ -306,7 +286,7 @@ def _compiled_speeds(models: dict[str, Any], suffix: str, figure: str, title: st
             ]
     if speeds:
         times_header = ["eager", "Inductor", "Precast", "eager / Precast", "Inductor / Precast"]
-        _table(title, [*times_header, "error: Precast / eager"], speeds)
+        print_table(title, [*times_header, "error: Precast / eager"], speeds)
         print(f"\nInductor / Precast, geometric mean: {geometric_mean(leads):.2f}")
 
 
@@ -321,7 +301,7 @@ def compiled_tables(models: dict[str, dict[str, dict[str, Any]]]) -> None:
             seconds = [figures[name]["first_call_seconds"] for name in names]
             share = f"{figures['precast']['flops_share']:.1%}"
             starts[model] = [*seconds, seconds[1] / seconds[0], share]
-    _table(
+    print_table(
         "First call, s",
         ["Inductor", "Precast", "Dynamo alone", "Precast / Inductor", "FLOPs covered"],
         starts,
@@ -347,13 +327,13 @@ def report(stem: Path, detailed_formats: Sequence[str] = ("w4a16",)) -> None:
     if decoder := _read(Path(f"{stem}-decoder.csv"))["w4a16"]:
         names = ("precast", "precast_dependent")
         rows = {name: [cells[0, 0][name] for cells in decoder.values()] for name in names}
-        _table("Decoder layer, microseconds at M", decoder, rows)
+        print_table("Decoder layer, microseconds at M", decoder, rows)
     if sweep := _read(Path(f"{stem}-sweep.csv")):
         _cliffs(sweep["w4a16"])
     if untuned := _read(Path(f"{stem}-untuned.csv"))["w4a16"]:
         loss = _ratio("precast", "precast_tuned")
         rows = {"modelled / tuned": _by_m(untuned, loss), "worst": _by_m(untuned, loss, max)}
-        _table("M", untuned, rows)
+        print_table("M", untuned, rows)
     if epilogues := _read(Path(f"{stem}-epilogues.csv")):
         _epilogues(epilogues)
     if (compiled := Path(f"{stem}-compiled.json")).exists():
@@ -364,7 +344,8 @@ def report(stem: Path, detailed_formats: Sequence[str] = ("w4a16",)) -> None:
         _model(json.loads(model.read_text())["contenders"])
     if (engines := Path(f"{stem}-engines.json")).exists():
         engine_tables(json.loads(engines.read_text())["engines"])
-    _failures([peers_path, narrow_path])
+    experts_report.report(stem)
+    print_failures(records.read(peers_path) + records.read(narrow_path))
 
 
 if __name__ == "__main__":

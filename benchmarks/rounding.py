@@ -16,9 +16,9 @@ LARGEST_FP8 = 448
 
 
 @functools.cache
-def levels(weight: str) -> torch.Tensor:
+def levels(weight: str, device: str | torch.device = "cuda") -> torch.Tensor:
     """What each code stands for. A signed integer's code counts from its lowest value."""
-    return torch.tensor(field_values(weight_type(weight)), device="cuda")
+    return torch.tensor(field_values(weight_type(weight)), device=device)
 
 
 def _scales(format: Format, groups: torch.Tensor) -> torch.Tensor:
@@ -50,9 +50,10 @@ def quantize_weight(format: Format, w: torch.Tensor) -> tuple[torch.Tensor, ...]
     elif format.weight == "fp8_e4m3":
         codes = scaled.clamp(-LARGEST_FP8, LARGEST_FP8).to(FP8).view(torch.uint8)
     elif format.weight in ("mxfp4", "nvfp4"):
-        codes = (_nearest(scaled.abs(), levels(format.weight)[:8]) + 8 * (scaled < 0)).byte()
+        sizes = levels(format.weight, w.device)[:8]
+        codes = (_nearest(scaled.abs(), sizes) + 8 * (scaled < 0)).byte()
     elif format.weight == "nf4":
-        codes = _nearest(scaled, levels("nf4")).byte()
+        codes = _nearest(scaled, levels("nf4", w.device)).byte()
     else:
         integer = weight_type(format.weight)
         if integer.has_zeros:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import re
 import time
 import traceback
@@ -27,6 +28,11 @@ import supervisor
 import timing
 import untuned
 from engines import supervisor as engine_runs
+from experts import cases as expert_cases
+from experts import latency as expert_latency
+from experts import options as expert_options
+from experts import races as expert_races
+from experts import untuned as expert_untuned
 from formats import BATCHES, FORMATS, SHAPES
 from heats import CONTENDERS, Heat
 
@@ -38,8 +44,13 @@ STUDIES = {
     "untuned": untuned.measure,
     "epilogues": epilogues.measure,
 }
+EXPERT_STUDIES = {
+    "experts-options": expert_options.measure,
+    "experts-untuned": expert_untuned.measure,
+}
+LATENCIES = {"latency": latency.measure, "experts-latency": expert_latency.measure}
 USUAL_PARTS = ["compile", *RACES, *STUDIES, "latency", "model"]
-PARTS = [*USUAL_PARTS, "compiled", "engines"]
+PARTS = [*USUAL_PARTS, "compiled", "engines", "experts", *EXPERT_STUDIES, "experts-latency"]
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -55,8 +66,8 @@ def _arguments() -> argparse.Namespace:
         choices=PARTS,
         default=USUAL_PARTS,
         help="`compile` fills the peers' caches on every core; without them `peers` is very slow. "
-        "`compiled` and `engines` run only when named: one needs a wheel of compiled.toml, and "
-        "the other a whole vLLM 0.35",
+        "`compiled`, `engines` and the experts' parts run only when named: the first needs a wheel "
+        "of compiled.toml, and the second a whole vLLM 0.35",
     )
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument(
@@ -67,13 +78,47 @@ def _arguments() -> argparse.Namespace:
         help="for the part engines, such as 8b:gptq:precast",
     )
     races = parser.add_argument_group("for the parts compile, peers and narrow")
-    races.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    races.add_argument(
+        "--formats", nargs="+", choices=FORMATS, default=list(FORMATS), help="for `experts` too"
+    )
     races.add_argument(
         "--peers", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="for `model` too"
     )
     races.add_argument("--shapes", nargs="+", type=_shape, default=SHAPES, metavar="NxK")
     races.add_argument("--m", nargs="+", type=int, default=BATCHES)
+    _add_expert_arguments(parser)
     return parser.parse_args()
+
+
+def _add_expert_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("for the part experts")
+    contenders, layers = expert_cases.USUAL_CONTENDERS, list(expert_cases.LAYERS)
+    group.add_argument(
+        "--expert-peers", nargs="+", choices=[*contenders, "marlin"], default=contenders
+    )
+    group.add_argument("--layers", nargs="+", choices=layers, default=layers)
+    group.add_argument(
+        "--within",
+        type=float,
+        default=math.inf,
+        metavar="PERCENT",
+        help="a peer skips the cells in which experts/survey.csv has it further behind the best",
+    )
+    group.add_argument(
+        "--compiling-seconds",
+        type=float,
+        default=1800,
+        metavar="SECONDS",
+        help="a case whose kernels are not compiled by then fails; likely winners compile first",
+    )
+
+
+def _race_experts(arguments: argparse.Namespace, path: Path, card: str) -> int:
+    heats = expert_cases.heats(
+        arguments.expert_peers, arguments.formats, arguments.layers, arguments.within
+    )
+    outcomes = expert_races.measure(heats, arguments.compiling_seconds)
+    return records.merge(path, outcomes, card, records.ExpertsCase)
 
 
 def _chosen_heats(race: str, arguments: argparse.Namespace) -> list[Heat]:
@@ -99,10 +144,14 @@ def _run_part(part: str, arguments: argparse.Namespace, stem: Path, card: str) -
         return compiled.measure(path.with_suffix(".json"), card)
     if part == "engines":
         return engine_runs.measure(arguments.engines, path.with_suffix(".json"), card)
+    if part == "experts":
+        return _race_experts(arguments, path, card)
     timing.start()
     if part in STUDIES:
         return records.merge(path, STUDIES[part](), card)
-    figures = {name: round(value, 4) for name, value in latency.measure().items()}
+    if part in EXPERT_STUDIES:
+        return records.merge(path, EXPERT_STUDIES[part](), card, records.ExpertsCase)
+    figures = {name: round(value, 4) for name, value in LATENCIES[part]().items()}
     path.with_suffix(".json").write_text(json.dumps({"card": card} | figures, indent=2) + "\n")
     return 0
 

@@ -80,6 +80,7 @@ def measure(pending: Sequence[Heat]) -> Iterator[Outcome]:
         case = outcome.case
         if outcome.failure and (case.peer, case.format) not in reported:
             reported.add((case.peer, case.format))
-            size = f"{case.m} x {case.n} x {case.k}"
-            print(f"FAILED: {case.peer}, {case.format}, {size}: {outcome.failure}", flush=True)
+            print(
+                f"FAILED: {case.peer}, {case.format}, {case.place}: {outcome.failure}", flush=True
+            )
         yield outcome
