@@ -5,7 +5,7 @@ import io
 
 import pytest
 
-from support.gpu import pack_under_test, skipping_unlisted, torch  # skips without a GPU
+from support.gpu import pack_preamble, skipping_unlisted, torch  # skips without a GPU
 
 # isort: split
 import precast
@@ -30,12 +30,7 @@ def backend():
 
 @pytest.fixture
 def preamble():
-    path = pack_under_test().path
-    patch = (
-        f"pack = precast._packs.pack.Pack({str(path)!r}); "
-        "precast._operators.matmul.preparation.built_in_pack = lambda: pack"
-    )
-    return "" if path is None else patch
+    return pack_preamble()
 
 
 @pytest.fixture

@@ -26,6 +26,16 @@ def pack_under_test():
     return Pack(Path(path)) if path else built_in_pack()
 
 
+def pack_preamble():
+    """Code that gives a new process the pack under test."""
+    path = pack_under_test().path
+    patch = (
+        f"pack = precast._packs.pack.Pack({str(path)!r}); "
+        "precast._operators.matmul.preparation.built_in_pack = lambda: pack"
+    )
+    return "" if path is None else patch
+
+
 @functools.cache
 def _runnable():
     return {item.format: item for item in runnable_formats(pack_under_test(), _driver.device(0))}

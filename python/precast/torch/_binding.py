@@ -22,14 +22,14 @@ def site_of(weight: Any, layout: str) -> Site:
     if (layout, ordinal) not in SITES:
         check_place(weight, layout)
         wanted = parse_layout(layout)
-        site = shared_site(_writer_of(wanted, ordinal), wanted.kind, ordinal)
+        site = shared_site(writer_of(wanted, ordinal), wanted.kind, ordinal)
         SITES[layout, ordinal] = site, (site.plan.prepared_bytes(),)
     site, (nbytes,) = SITES[layout, ordinal]
-    _check_bytes(weight, nbytes)
+    check_bytes(weight, nbytes)
     return site
 
 
-def _writer_of(layout: Layout, ordinal: int) -> Pack:
+def writer_of(layout: Layout, ordinal: int) -> Pack:
     """Precedence plays no part, so a layout stays valid when more packs are installed."""
     packs = [pack for pack in preparation.packs_in_use() if pack.serves(layout.kind, ordinal)]
     here = {kernels_for(pack, layout.kind, ordinal): pack for pack in packs}
@@ -47,22 +47,36 @@ def parts_of(weight: Any, layout: str) -> Parts:
     check_place(weight, layout)
     form = parse_layout(layout).form
     assert form is not None
-    _check_bytes(weight, form.nbytes)
+    check_bytes(weight, form.nbytes)
     return form.view(weight.numpy())
 
 
 def check_place(weight: Any, layout: str) -> None:
-    for_gpu = parse_layout(layout).form is None
-    if weight.device.type not in ("cuda" if for_gpu else "cpu", "meta"):
+    check_device(weight, is_for_gpu=parse_layout(layout).form is None)
+
+
+def check_device(weight: Any, is_for_gpu: bool) -> None:
+    if weight.device.type not in ("cuda" if is_for_gpu else "cpu", "meta"):
         raise InputError(
-            f"the weight was prepared for {'a GPU' if for_gpu else 'the CPU'}, but its tensor is "
-            f"on {weight.device}: prepare it there, or move a Linear with its own `to`"
+            f"the weight was prepared for {'a GPU' if is_for_gpu else 'the CPU'}, but its tensor "
+            f"is on {weight.device}: prepare it there, or move its module with that one's own `to`"
         )
 
 
-def _check_bytes(weight: Any, nbytes: int) -> None:
+def check_together(weight: Any, inputs: dict[str, Any]) -> None:
+    for name, tensor in inputs.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise InputError(f"{name} is a {type(tensor).__name__}: pass a torch tensor")
+        if tensor.device != weight.device:
+            fix = "load the weight first" if weight.is_meta else f"move {name} there"
+            raise InputError(
+                f"{name} is on {tensor.device}, but the weight is on {weight.device}: {fix}"
+            )
+
+
+def check_bytes(weight: Any, nbytes: int) -> None:
     if weight.dtype != torch.uint8 or weight.shape != (nbytes,) or not weight.is_contiguous():
         raise InputError(
             f"weight is {weight.dtype} {list(weight.shape)}, but the layout needs {nbytes} "
-            "contiguous bytes: pass the tensor that precast.torch.prepare returned with it"
+            "contiguous bytes: pass the tensor that was prepared with it"
         )

@@ -38,12 +38,18 @@ class Form:
         sizes = {name: getattr(parts, name) for name in sorted(LAYOUT)}
         return cls(sizes, {n: (a.dtype.name, a.shape) for n, a in parts.arrays().items()})
 
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Form:
+        """From its fields, as they come back from JSON."""
+        arrays = {name: (dtype, tuple(shape)) for name, (dtype, shape) in fields["arrays"].items()}
+        return cls(fields["sizes"], arrays)
+
     @property
     def nbytes(self) -> int:
         return sum(padded for _, _, padded in self._spans())
 
     def view(self, memory: NDArray[np.uint8]) -> Parts:
-        arrays: dict[str, Any] = {"zeros": None} | self._views(memory)
+        arrays: dict[str, Any] = {"zeros": None} | self.views(memory)
         return Parts(**arrays, **self.sizes)
 
     def blank(self) -> Parts:
@@ -51,16 +57,23 @@ class Form:
         return self.view(untouched_zeros([self.nbytes]))
 
     def write(self, parts: Parts, memory: NDArray[np.uint8]) -> None:
-        for name, target in self._views(memory).items():
+        for name, target in self.views(memory).items():
             target[...] = getattr(parts, name)
 
-    def _views(self, memory: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
-        views, start = {}, 0
-        for name, size, padded in self._spans():
+    def views(self, memory: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+        views, starts = {}, self.starts()
+        for name, size, _ in self._spans():
             dtype, shape = self.arrays[name]
-            views[name] = memory[start : start + size].view(dtype).reshape(shape)
-            start += padded
+            views[name] = memory[starts[name] : starts[name] + size].view(dtype).reshape(shape)
         return views
+
+    def starts(self) -> dict[str, int]:
+        """Each array's offset in bytes."""
+        starts, start = {}, 0
+        for name, _, padded in self._spans():
+            starts[name] = start
+            start += padded
+        return starts
 
     def _spans(self) -> Iterator[tuple[str, int, int]]:
         for name, (dtype, shape) in self.arrays.items():
@@ -86,8 +99,7 @@ def parse_layout(text: str) -> Layout:
         kind = WeightKind(**fields["kind"])
         if "kernels" in fields:
             return Layout(kind, kernels=str(fields["kernels"]))
-        arrays = {name: (dtype, tuple(shape)) for name, (dtype, shape) in fields["arrays"].items()}
-        return Layout(kind, form=Form(fields["sizes"], arrays))
+        return Layout(kind, form=Form.parse(fields))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"the layout {text!r} is not one of this release's: "

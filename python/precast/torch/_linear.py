@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -26,12 +25,13 @@ from precast.torch._float_layers import (
     weight_and_bias,
 )
 from precast.torch._layout import parse_layout
+from precast.torch._module import PreparedModule
 from precast.torch._operators import HALVES, _is_compiling, _operator, matmul
-from precast.torch._preparing import prepare, reload, resolve_device
+from precast.torch._preparing import prepare, reload
 from precast.torch._pretrained_methods import adapt_transformers
 from precast.torch._quantizing import quantize_tensor
 from precast.torch._stand_in import StandIn, is_inside_forward, untraced
-from precast.torch._state import from_numpy, from_state, to_state
+from precast.torch._state import for_pickle, from_numpy, from_pickle, from_state, to_state
 
 log = logging.getLogger("precast")
 
@@ -46,9 +46,10 @@ class Options:
     dependent_launch: bool = False
 
     @classmethod
-    def of(cls, given: dict[str, Any]) -> Options:
-        known = asdict(cls())
-        if unknown := given.keys() - known.keys():
+    def of(cls, given: dict[str, Any], besides: tuple[str, ...] = ()) -> Options:
+        """`besides` has the names of any further options that the caller takes."""
+        known = [*asdict(cls()), *besides]
+        if unknown := given.keys() - known:
             raise InputError(f"{min(unknown)!r} is not an option: use {', '.join(known)}")
         return cls(**given)
 
@@ -60,7 +61,7 @@ class Options:
         return replace(self, activation="float16" if dtype == torch.float16 else "bfloat16")
 
 
-class Linear(nn.Module):  # type: ignore[misc]
+class Linear(PreparedModule[QuantizedWeight]):
     """`x @ W.T + bias` with a quantised W, for inference. A new layer's weight is all zeros.
 
     `dtype` is the float type of the model around it. `options` are those of `precast.prepare`:
@@ -70,7 +71,6 @@ class Linear(nn.Module):  # type: ignore[misc]
     undone exactly, so the portable weight stays in host memory.
     """
 
-    prepared: Tensor
     bias: nn.Parameter | None
     input_scale: Tensor | None
 
@@ -183,9 +183,7 @@ class Linear(nn.Module):  # type: ignore[misc]
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         dtype, out_dtype = x.dtype, None
-        if dtype not in self._input_dtypes and (
-            dtype is torch.float32 or (dtype in HALVES and torch.is_autocast_enabled(x.device.type))
-        ):
+        if dtype not in self._input_dtypes and self._may_round(x):
             x, out_dtype = x.to(self._input_dtypes[-1]), dtype
         if bias is not None and bias.dtype is not dtype and dtype.itemsize > 1:
             bias = bias.to(dtype)
@@ -207,16 +205,10 @@ class Linear(nn.Module):  # type: ignore[misc]
         self, weight: QuantizedWeight, device: Any, dtype: Any, options: dict[str, Any]
     ) -> None:
         super().__init__()
-        dtype = torch.get_default_dtype() if dtype is None else dtype
-        if dtype not in (*HALVES, torch.float32):
-            raise InputError(
-                f"dtype is {dtype!r}: pass torch.float16, torch.bfloat16 or torch.float32, "
-                "and name the weight's type with weight_dtype"
-            )
         self._options = Options.of(options)
         self.register_parameter("bias", None)
         self.input_scale = None
-        self._adopt(weight, torch.empty(0).device if device is None else device, dtype)
+        self._start(weight, device, dtype)
         self.out_features, self.in_features = weight.shape
 
     def _adopt(self, weight: QuantizedWeight, device: Any, dtype: torch.dtype) -> None:
@@ -266,24 +258,20 @@ class Linear(nn.Module):  # type: ignore[misc]
             return QuantizedWeight._of(form.blank())
         return QuantizedWeight._of(parts_of(self.prepared, self.layout))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-        """What `to` and its like go through. A tensor that moves otherwise is refused when used."""
-        probe = fn(self.prepared.new_empty(1, dtype=self._dtype))
-        device, weight = resolve_device(probe.device), self._stored_weight()
-        activation = self._options.resolved(weight, probe.dtype).activation
-        if (device, activation) != (self.prepared.device, self.activation):
-            self._adopt(weight, device, probe.dtype)
-        if probe.dtype != self._dtype:
-            self._dtype, self._floats = probe.dtype, None
+    def _serves(self, dtype: torch.dtype) -> bool:
+        options = self._options.resolved(self._stored_weight(), dtype)
+        return bool(options.activation == self.activation)
 
-        def convert(tensor: Tensor) -> Tensor:
-            if self.input_scale is not None and tensor is self.input_scale:  # which stays float32
-                return (
-                    torch.ones_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
-                )
-            return tensor if tensor is self.prepared else fn(tensor)
+    def _follow(self, device: torch.device, dtype: torch.dtype) -> None:
+        if dtype != self._dtype:
+            self._floats = None
+        super()._follow(device, dtype)
 
-        return super()._apply(convert, *args, **kwargs)
+    def _converted(self, tensor: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
+        if self.input_scale is not None and tensor is self.input_scale:  # which stays float32
+            device = self.prepared.device
+            return torch.ones_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+        return super()._converted(tensor, fn)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for name, tensor in to_state(self._stored_weight()._parts, self.prepared.device).items():
@@ -325,12 +313,7 @@ class Linear(nn.Module):  # type: ignore[misc]
         )
 
     def _load_weight(self, state: dict[str, Any], assign: bool) -> None:
-        if self.prepared.is_meta and state[FORMAT].is_meta:
-            return
-        if self.prepared.is_meta and not assign:
-            warnings.warn(
-                "a Linear on the meta device loads nothing: pass assign=True", stacklevel=2
-            )
+        if not self._can_load(state[FORMAT], assign):
             return
         weight = QuantizedWeight._of(from_state(state))
         if weight.shape != (self.out_features, self.in_features):
@@ -351,24 +334,11 @@ class Linear(nn.Module):  # type: ignore[misc]
         if self._floats is not None:  # in place, since a captured graph may read it
             self._floats.copy_(torch.from_numpy(weight.dequantize()))
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Without the prepared layout, which another wheel or another GPU could not read."""
-        state = dict(super().__getstate__())
-        state.pop("_floats", None)
-        state["_buffers"] = {n: b for n, b in state["_buffers"].items() if n != "prepared"}
-        weight = self._stored_weight()
-        # An empty tensor marks the place, so that `map_location` applies.
-        state["_place"] = self.prepared.new_empty(0)
-        state["_portable"] = (
-            parse_layout(self.layout).form
-            if self.prepared.is_meta
-            else to_state(weight._parts, torch.device("cpu"))
-        )
-        return state
+    def _for_pickle(self) -> Any:
+        return for_pickle(self._stored_weight()._parts, self.prepared.is_meta)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        place, portable = state.pop("_place"), state["_portable"]
-        parts = from_state(portable) if isinstance(portable, dict) else portable.blank()
-        super().__setstate__(state)
-        self._adopt(QuantizedWeight._of(parts), place.device, self._dtype)
+    def _from_pickle(self, stored: Any) -> QuantizedWeight:
+        return QuantizedWeight._of(from_pickle(stored))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_floats"}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,16 +14,13 @@ from precast._operators.matmul.epilogues import epilogue_of
 from precast._operators.matmul.gpu import GPU_CALLS, gpu_call_for
 from precast._spec.errors import InputError, UnsupportedError
 from precast._weights import QuantizedWeight
-from precast.torch._binding import SITES, check_place, parts_of, site_of
+from precast.torch._binding import SITES, check_place, check_together, parts_of, site_of
 from precast.torch._layout import parse_layout
+from precast.torch._registration import NO_GRADIENT, register
 from precast.torch._watchers import has_other_derivatives, is_watched
 
 HALVES = (torch.float16, torch.bfloat16)
 _BYTE = torch.uint8
-_NO_GRADIENT = (
-    "a gradient was asked of a Precast matmul, which is for inference only: "
-    "train with float weights and quantise afterwards, or detach the layer's input"
-)
 
 
 def matmul(
@@ -76,7 +73,7 @@ def _call(
         )
     ):
         if has_other_derivatives(x, bias, x_scale, residual, gate):
-            raise UnsupportedError(_NO_GRADIENT)
+            raise UnsupportedError(NO_GRADIENT)
         return _dispatch(x, weight, layout, bias, x_scale, out_dtype, epilogue, residual, gate)
     return _multiply(x, weight, layout, bias, x_scale, out_dtype, epilogue, residual, gate)
 
@@ -142,12 +139,7 @@ def _describe_result(
     check_place(weight, layout)
     fused = epilogue_of(epilogue, residual, gate)
     inputs = {"x": x} | (fused.operands() if fused else {})
-    for name, tensor in inputs.items():
-        if tensor.device != weight.device:
-            fix = "load the weight first" if weight.is_meta else f"move {name} there"
-            raise InputError(
-                f"{name} is on {tensor.device}, but the weight is on {weight.device}: {fix}"
-            )
+    check_together(weight, inputs)
     kind = parse_layout(layout).kind
     is_packed = kind.activation == "int4" and x.dtype not in HALVES
     columns = -(-kind.k // 2) if is_packed else kind.k
@@ -165,45 +157,13 @@ def _describe_result(
     return x.new_empty(shape, dtype=getattr(torch, result_type))
 
 
-def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.inputs = [(a.shape, a.dtype) if isinstance(a, Tensor) else None for a in inputs]
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """torch.compile traces this even for inference, so the error waits inside an operator."""
-    # The dispatcher leaves out trailing arguments that have their defaults.
-    return tuple(
-        torch.ops.precast.no_gradient(gradient, *description) if is_needed else None
-        for description, is_needed in zip(ctx.inputs, ctx.needs_input_grad, strict=False)
-    )
-
-
-def _refuse_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> NoReturn:
-    raise UnsupportedError(_NO_GRADIENT)
-
-
-def _describe_gradient(gradient: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    return gradient.new_empty(shape, dtype=dtype)
-
-
 _is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
 
-# `torch.library.custom_op` would import Dynamo on the first call, which takes seconds.
-_library = torch.library.Library("precast", "DEF")
-_library.define(
+_operator, _dispatch = register(
     "matmul(Tensor x, Tensor weight, str layout, Tensor? bias=None, Tensor? x_scale=None, "
     "ScalarType? out_dtype=None, str? epilogue=None, Tensor? residual=None, Tensor? gate=None) "
     "-> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
+    _multiply,
+    _describe_result,
+    _call,
 )
-_library.define("no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor")
-_library.impl("matmul", _multiply, "CompositeExplicitAutograd")
-_library.impl("no_gradient", _refuse_gradient, "CompositeExplicitAutograd")
-torch.library.register_fake("precast::matmul", _describe_result, lib=_library)
-torch.library.register_fake("precast::no_gradient", _describe_gradient, lib=_library)
-torch.library.register_autograd(
-    "precast::matmul", _backward, setup_context=_keep_inputs, lib=_library
-)
-_operator = torch.ops.precast.matmul.default
-# A compiled graph calls the operator itself, so that skips the dispatcher too.
-_dispatch, _operator._op = _operator._op, _call

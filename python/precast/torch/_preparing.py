@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from precast import _native
 from precast._operators.matmul import preparation
 from precast._operators.matmul.kernel_weight import Arrays, for_kernels, lay_out
 from precast._packs.pack import Pack, Site, WeightKind, shared_site
@@ -123,20 +124,36 @@ def _for_gpu(
 
 
 def _fill(weight: Parts | DeviceWeight, arrays: Arrays, site: Site, tensor: torch.Tensor) -> None:
+    with filling(tensor):
+        queue_lay_out(weight, arrays, site.plan, tensor.data_ptr(), tensor.device)
+
+
+@contextmanager
+def filling(tensor: torch.Tensor) -> Iterator[None]:
     """On the current stream, and so after whatever there still reads the old values."""
     with torch.cuda.device(tensor.device):
         if torch.cuda.is_current_stream_capturing():
             raise InputError(
                 "a weight cannot be prepared while a CUDA graph is being captured: do it beforehand"
             )
-        staged = {"codes": weight.codes.contiguous()} if isinstance(weight, DeviceWeight) else {}
-        for name in arrays.keys() - staged.keys():
-            staged[name] = upload_array(arrays[name], tensor.device)
-        addresses = {name: part.data_ptr() for name, part in staged.items()}
         tensor.data.zero_()  # the padding, so that equal weights have equal checksums
-        stream = torch.cuda.current_stream()
-        lay_out(site.plan, arrays, addresses, tensor.data_ptr(), stream.cuda_stream)
-        stream.synchronize()
+        yield
+        torch.cuda.current_stream().synchronize()
+
+
+def queue_lay_out(
+    weight: Parts | DeviceWeight,
+    arrays: Arrays,
+    plan: _native.Plan,
+    target: int,
+    device: torch.device,
+) -> None:
+    """Within `filling`. torch reuses the staged arrays' memory only later in the same stream."""
+    staged = {"codes": weight.codes.contiguous()} if isinstance(weight, DeviceWeight) else {}
+    for name in arrays.keys() - staged.keys():
+        staged[name] = upload_array(arrays[name], device)
+    addresses = {name: part.data_ptr() for name, part in staged.items()}
+    lay_out(plan, arrays, addresses, target, torch.cuda.current_stream().cuda_stream)
 
 
 def _check_same(old: Layout, new: Layout) -> None:

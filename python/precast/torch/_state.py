@@ -36,6 +36,14 @@ def from_state(state: Mapping[str, Any]) -> Parts:
     return parts_from_state({name: to_numpy(tensor, name).copy() for name, tensor in state.items()})
 
 
+def for_pickle(parts: Parts, is_meta: bool) -> Form | dict[str, torch.Tensor]:
+    return Form.of(parts) if is_meta else to_state(parts, torch.device("cpu"))
+
+
+def from_pickle(stored: Form | dict[str, torch.Tensor]) -> Parts:
+    return stored.blank() if isinstance(stored, Form) else from_state(stored)
+
+
 def from_numpy(array: NDArray[Any]) -> torch.Tensor:
     """Shares its memory. torch takes only NumPy's own types, so the values cross as bytes."""
     raw = torch.from_numpy(np.ascontiguousarray(array).reshape(-1).view(np.uint8))

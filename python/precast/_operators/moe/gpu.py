@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from precast._arrays.libraries import library_of
 from precast._operators.moe.arguments import check_arrays, type_name
-from precast._operators.moe.site import Site
+from precast._operators.moe.layer import Settings
+from precast._operators.named.call import Operator
 from precast._spec.dtypes import HALF_TYPES
 from precast._spec.errors import InputError
 from precast._spec.expression import ceil_div
@@ -17,8 +18,19 @@ MOST_SCRATCH_BYTES = 2**30
 _PADDING = 256  # the most that rounding adds to the columns of a pair's two rows
 
 
+class Kernels(Protocol):
+    """What a call needs of a `Site`. torch's operator finds it from a layout instead."""
+
+    @property
+    def settings(self) -> Settings: ...
+    @property
+    def sizes(self) -> dict[str, int]: ...
+    @property
+    def operator(self) -> Operator: ...
+
+
 def gpu_moe(
-    x: Any, site: Site, stored: Sequence[Any], ids: Any, weights: Any, out: Any, expert_map: Any
+    x: Any, site: Kernels, stored: Sequence[Any], ids: Any, weights: Any, out: Any, expert_map: Any
 ) -> Any:
     """`stored` has the layer's own operands, as arrays like x or as `Described` memory."""
     if (library := library_of(x)) is None:
@@ -52,7 +64,7 @@ def gpu_moe(
     return out
 
 
-def chunk_tokens(site: Site, tokens: int, top_k: int) -> int:
+def chunk_tokens(site: Kernels, tokens: int, top_k: int) -> int:
     """A slot takes a row of each product's result, and perhaps rows of copies and of codes."""
     settings, sizes = site.settings, site.sizes
     padding = sizes["hidden_padding"] + sizes["inner_padding"]

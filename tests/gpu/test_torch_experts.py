@@ -1,0 +1,83 @@
+"""Experts in `precast.torch` on a GPU. The CPU shares support/torch_expert_cases.py."""
+
+import gc
+
+import pytest
+
+from support.gpu import torch  # first, because it skips this module where there is no GPU
+
+# isort: split
+import precast
+import precast.torch
+from support.experts import USUAL, require_experts
+from support.gpu import pack_preamble
+from support.torch_cases import assert_same
+from support.torch_expert_cases import *  # noqa: F403
+from support.torch_expert_cases import call_for, experts_of, stacks
+
+
+@pytest.fixture(autouse=True)
+def usual_format():
+    require_experts(USUAL)
+
+
+@pytest.fixture
+def device():
+    return "cuda"
+
+
+@pytest.fixture
+def backend():
+    return "inductor"
+
+
+@pytest.fixture
+def preamble():
+    return pack_preamble()
+
+
+@pytest.fixture
+def require():
+    return require_experts
+
+
+def test_a_captured_graph_sees_new_routings_and_reloaded_weights(make):
+    layer, other, call = experts_of("cuda", make), experts_of("cuda", make, 1), call_for("cuda", 6)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = layer(*call)  # the very first call with these weights
+    call[1].fill_(3)
+    graph.replay()
+    assert_same(y, layer(*call))
+    layer.load_state_dict(other.state_dict())
+    graph.replay()
+    assert_same(y, other(*call))
+
+
+def test_the_weights_are_held_once_by_torchs_allocator():
+    gc.collect()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    layer = experts_of("cuda")
+    taken = torch.cuda.memory_stats()["requested_bytes.all.current"] - before
+    assert taken == layer.prepared.nbytes == precast.prepare_experts(**stacks(0)).nbytes
+
+
+def test_another_format_needs_assign():
+    require_experts("mxfp4_g32_bfloat16")
+    layer, call = experts_of("cuda"), call_for("cuda")
+    expected, other = layer(*call), experts_of("cuda", lambda seed: stacks(seed, "mxfp4"))
+    with pytest.raises(RuntimeError, match="assign=True"):
+        layer.load_state_dict(other.state_dict())
+    assert_same(layer(*call), expected)
+    layer.load_state_dict(other.state_dict(), assign=True)
+    assert_same(layer(*call), other(*call))
+
+
+def test_a_layout_is_read_only_by_the_kernels_that_wrote_it():
+    (tensor, layout), (x, *routing) = precast.torch.prepare_experts(**stacks(0)), call_for("cuda")
+    with pytest.raises(precast.UnsupportedError, match="prepare it again"):
+        precast.torch.moe(x, tensor, layout.replace("of pack ", "of pack 1"), *routing)
+    with pytest.raises(precast.InputError, match="prepared for a GPU"):
+        precast.torch.moe(x, tensor.cpu(), layout, *routing)
+    tensor, layout = precast.torch.prepare_experts(**stacks(0), device="cpu")
+    with pytest.raises(precast.InputError, match="prepared for the CPU"):
+        precast.torch.moe(x, tensor.cuda(), layout, *routing)
