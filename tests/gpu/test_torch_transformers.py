@@ -31,18 +31,18 @@ def test_logits_and_generate(model_type, device, tmp_path):
     model = from_pretrained(tmp_path)
     assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {device}
 
-    def values(module):
-        if isinstance(module, Linear):
-            return torch.from_numpy(module.weight.dequantize())
-        return torch.stack([torch.cat([values(layer) for layer in expert]) for expert in module])
+    def values(*weights):
+        return torch.cat([torch.from_numpy(weight.dequantize()) for weight in weights])
 
     for name, parameter in reference.float().named_parameters():
         owner, _, last = name.rpartition(".")
         module = model.get_submodule(owner)
         if isinstance(module, Linear):
-            parameter.data = values(module)
-        elif owner.endswith("experts"):
-            parameter.data = values(module.down if last == "down_proj" else module.up)
+            parameter.data = values(module.weight)
+        elif last == "gate_up_proj":
+            parameter.data = torch.stack([values(*pair) for pair in module.gate_up])
+        elif last == "down_proj":
+            parameter.data = torch.stack([values(weight) for weight in module.down])
     tokens = torch.arange(3, 43).reshape(2, 20)
     with torch.no_grad():
         logits, expected = model(tokens.to(device)).logits.cpu(), reference(tokens).logits

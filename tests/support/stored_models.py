@@ -37,6 +37,14 @@ def llama4():
     return transformers.Llama4ForCausalLM(config).half().eval()
 
 
+def mixture(model_type):
+    """Mixtral stores its experts apart, and gpt-oss in stacks with alternating rows and biases."""
+    sizes = {"intermediate_size": 32, "num_local_experts": 2, "num_experts_per_tok": 2}
+    sizes |= {"head_dim": 16, "num_key_value_heads": 2, "initializer_range": 0.2}
+    config = transformers.AutoConfig.for_model(model_type, **sizes, **_SIZES)
+    return transformers.AutoModelForCausalLM.from_config(config).half().eval()
+
+
 def gpt_neox_japanese():
     config = transformers.GPTNeoXJapaneseConfig(
         intermediate_multiple_size=1, bos_token_id=0, eos_token_id=1, **_SIZES

@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoModelForSeq2SeqLM, AutoModelForSequenceC
 import precast
 from precast.integrations.transformers import from_pretrained
 from precast.torch import Linear, quantize_model
+from support.tiny_mixtures import experts_in, weight_types
 from support.tiny_models import (
     GPTQ,
     TOKENS,
@@ -194,7 +195,8 @@ def test_experts_that_are_quantised_one_by_one(model_type, tmp_path):
     reference = tiny_model(model_type)
     save_experts_apart(reference, tmp_path, stays_float=["layers.0.", "layers.1.", "experts.2."])
     model = load(tmp_path, activation="float16")
-    assert count_layers(model) == 2 * 3 * 3
+    assert len(experts_in(model)) == 2
+    assert weight_types(model).count("int4") == 2 * 3 * 3
     assert error(logits(model), logits(reference)) < 0.01
     model.save_pretrained(tmp_path / "again")
     assert torch.equal(logits(load(tmp_path / "again", activation="float16")), logits(model))

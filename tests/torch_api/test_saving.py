@@ -39,7 +39,8 @@ def load(path, *arguments, **options):
 
 def model_of(model_type="qwen2", dtype=torch.bfloat16, **changes):
     """Its weights have all sorts of values, and of ranges."""
-    layers = {"layer_types": ["full_attention"]} if model_type in ("qwen2", "gpt_oss") else {}
+    has_types = model_type in ("qwen2", "gpt_oss", "llama4_text")
+    layers = {"layer_types": ["full_attention"]} if has_types else {}
     model = tiny_model(model_type, num_hidden_layers=1, **layers, **changes)
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1 and "embed" not in name:
@@ -106,7 +107,9 @@ COMPRESSED = {
     "fp8 blocks": with_layers(in_blocks),
     "experts": loaded("mixtral", "int4", 32),
     "fp8 experts": loaded("qwen3_moe", "fp8_e4m3", None),
-    "float experts": rounded("int4", 32, model_type="mixtral"),
+    "float experts": rounded("int4", 32, model_type="mixtral", skip=["experts", "lm_head"]),
+    "experts that were stacked": rounded("int4", 32, model_type="mixtral"),
+    "Llama 4's experts": rounded("int4", 32, model_type="llama4_text"),
     "an initialiser that reads weights": rounded("int4", 32, model_type="falcon"),
 }
 OWN = {

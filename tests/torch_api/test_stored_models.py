@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from precast.integrations.transformers import from_pretrained
-from precast.torch import Linear, quantize_model
+from precast.torch import Experts, quantize_model
 from support import STORED, stored_models
+from support.tiny_models import error
 
 TENSORS = load_file(STORED / "torch" / "model_states.safetensors")
 
@@ -42,7 +43,7 @@ def test_on_the_meta_device(name):
 def test_after_from_pretrained(tmp_path, caplog):
     stored_models.llama4().save_pretrained(tmp_path)
     model = from_pretrained(tmp_path, "int4", 32, device="cpu")
-    assert isinstance(model.model.layers[0].feed_forward.experts.down[0][0], Linear)
+    assert isinstance(model.model.layers[0].feed_forward.experts, Experts)
     assert_opens(model, "llama4")
     assert "feed_forward.experts as floats" in caplog.text
 
@@ -63,3 +64,21 @@ def test_a_bias_that_was_stored_twice_is_added_once(route, tmp_path, caplog):
     torch.testing.assert_close(model.state_dict(), once, rtol=0, atol=0)
     with pytest.raises(RuntimeError, match=f'Unexpected key.*"{extra}"'):
         model.load_state_dict(state | {extra: state[extra] + 1})
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type"), [("mixtral", "mixtral"), ("gpt_oss", "gpt_oss"), ("floats", "gpt_oss")]
+)
+def test_experts_that_were_lists_of_layers_or_floats(name, model_type, tmp_path):
+    tensors = load_file(STORED / "experts" / "states.safetensors")
+    state = {key.partition("/")[2]: t for key, t in tensors.items() if key.startswith(f"{name}/")}
+    if name == "floats":
+        models = [quantize_model(stored_models.mixture(model_type), "int4", 32)]
+    else:
+        stored_models.mixture(model_type).save_pretrained(tmp_path)
+        models = [from_pretrained(tmp_path, "int4", 32, device="cpu")]
+        models.append(pickle.loads((STORED / "experts" / f"{name}.pickle").read_bytes()))
+    models[0].load_state_dict(state)
+    for model in models:
+        assert isinstance(model.model.layers[0].mlp.experts, Experts) == (name != "floats")
+        assert error(stored_models.result_of(model).float(), tensors[name].float()) < 0.002

@@ -19,6 +19,7 @@ import precast
 from precast.integrations.transformers import from_pretrained
 from precast.torch import Linear
 from support import GOLDEN
+from support.tiny_mixtures import weight_types
 from support.tiny_models import rewrite
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -138,7 +139,7 @@ FLOAT_MODELS = {
     "gpt2": ({"n_inner": 96}, 8),  # whose weights are transposed
     "falcon": ({}, 8),
     "mixtral": (EXPERTS, 8 + 2 * 12 * 3),  # whose experts are stored apart, under other names
-    "gpt_oss": (EXPERTS | {"head_dim": 32}, 8 + 2 * 12 * 2),  # stacked, transposed, with biases
+    "gpt_oss": (EXPERTS | {"head_dim": 32}, 8 + 2 * 12 * 3),  # stacked, transposed, with biases
 }
 
 
@@ -148,7 +149,7 @@ def test_float_checkpoints(model_type, tmp_path):
     reference = tiny(model_type, **changes)
     reference.save_pretrained(tmp_path, max_shard_size="200KB")
     model = load(tmp_path, "int8", 16)
-    assert len(linears(model)) == count
+    assert len(weight_types(model)) == count
     assert not any(tensor.is_meta for tensor in model.state_dict().values())
     assert 0 < error(model, reference) < 0.03
     assert model.generate(TOKENS, max_new_tokens=2, min_new_tokens=2).shape == (2, 22)
@@ -198,7 +199,7 @@ def test_quantised_experts_that_are_stored_apart(tmp_path):
     tiny("mixtral", **EXPERTS).save_pretrained(tmp_path)
     reference = to_fp8(tmp_path, lambda name: ".experts." in name)
     model = load(tmp_path, activation="bfloat16")
-    assert len(linears(model)) == 2 * 12 * 3
+    assert weight_types(model) == ["fp8_e4m3"] * 2 * 12 * 3
     assert error(model, reference) < 0.01
 
 
@@ -220,7 +221,7 @@ def test_gpt_oss_in_mxfp4(tmp_path):
         quantization_config={"quant_method": "mxfp4"},
     )
     model = load(tmp_path)
-    assert [layer.weight.dtype for layer in linears(model).values()] == ["mxfp4"] * 48
+    assert weight_types(model) == ["mxfp4"] * 2 * 12 * 3
     assert error(model, reference) < 0.01
 
 

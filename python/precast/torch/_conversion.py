@@ -1,7 +1,10 @@
-"""Replaces a model's linear layers with quantised ones."""
+"""Replaces a model's linear layers and experts with quantised ones."""
 
 from __future__ import annotations
 
+import logging
+import re
+from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
@@ -11,9 +14,22 @@ from torch import nn
 
 from precast._spec.errors import InputError, blaming_layer
 from precast.torch._blank import USUAL
-from precast.torch._float_layers import check_replaceable, hand_over_handles, is_plain_linear
+from precast.torch._float_experts import (
+    has_float_stacks,
+    is_llama4,
+    projection_names,
+    quantize_stacks,
+)
+from precast.torch._float_layers import (
+    check_own_forward,
+    check_replaceable,
+    hand_over_handles,
+    is_plain_linear,
+)
 from precast.torch._linear import Linear
+from precast.torch._llama4 import adapt_block, is_llama4_block
 from precast.torch._migration import accept_stored_biases, accept_stored_codes, accept_stored_floats
+from precast.torch._model_experts import LoopWarning, ModelExperts
 from precast.torch._name_patterns import NamePatterns
 from precast.torch._pretrained import (
     compute_buffers_on_loading,
@@ -22,8 +38,12 @@ from precast.torch._pretrained import (
     note_original,
     pretrained_models,
 )
+from precast.torch._switch import can_fuse_switch, fuse_switch
+
+log = logging.getLogger("precast")
 
 USUAL_SKIP = ("lm_head",)
+_EXPERTS_CLASS = re.compile(r"Experts?(GLU)?$")
 
 
 def quantize_model(
@@ -37,6 +57,7 @@ def quantize_model(
 ) -> nn.Module:
     """Replace each linear layer by `Linear.from_linear` of it, in place, and return the model.
 
+    A transformers model's stacked experts become `Experts`.
     These stay as they are: layers that `skip` names, subclasses of `nn.Linear`, and layers whose
     weight another kind of module shares, such as an embedding. `skip` holds glob patterns, each
     for a layer, or a module above it, by its full name or its last parts.
@@ -47,11 +68,24 @@ def quantize_model(
     patterns = checked_patterns(skip, model)
     if is_plain_linear(model):
         return Linear.from_linear(model, dtype, group_size, device=device, **options)
+    warning = LoopWarning()
+
+    def experts_for(old: nn.Module) -> ModelExperts:
+        place = old.down_proj.device if device is None else device
+        matrices = quantize_stacks(old, dtype, group_size)
+        return ModelExperts(old, matrices, place, old.down_proj.dtype, options, warning)
+
+    mixtures = _mixtures(model, patterns)
+    for names in mixtures:
+        with blaming_layer(names[0]):
+            check_own_forward(model.get_submodule(names[0]))
+    if mixtures == [[""]]:
+        return experts_for(model)
     # Only names are held, so that each float layer is freed as it is replaced.
     layers = _convertible(model, patterns)
     wide = _kept_wide(model, [name for names in layers for name in names])
     layers = [names for names in layers if wide.isdisjoint(names)]
-    if not layers:
+    if not (layers or mixtures):
         raise InputError(
             f"{type(model).__name__} has no layer to quantise: pass a model with an nn.Linear "
             "that is not skipped, tied to an embedding, of a subclass, or quantised already"
@@ -71,6 +105,14 @@ def quantize_model(
             replace_module(model, name, layer)
             if type(old) is not nn.Linear:
                 accept_stored_floats(model, name, old)
+    for names in mixtures:
+        old = model.get_submodule(names[0])
+        with blaming_layer(names[0]):
+            experts = experts_for(old)
+        for name in names:
+            replace_experts(model, name, experts)
+            accept_stored_floats(model, name, old)
+    finish_experts(model, patterns, warning)
     for name in wide:
         sizes = {} if group_size is USUAL else {"group_size": group_size}
         accept_stored_codes(model, name, {"dtype": dtype, **sizes, **options})
@@ -103,6 +145,61 @@ def checked_patterns(skip: Iterable[str], model: nn.Module) -> NamePatterns:
 def replace_module(model: nn.Module, name: str, module: nn.Module) -> None:
     parent, _, child = name.rpartition(".")
     setattr(model.get_submodule(parent), child, module)
+
+
+def replace_experts(model: nn.Module, name: str, experts: ModelExperts) -> None:
+    replace_module(model, name, experts)
+    if is_llama4_block(block := model.get_submodule(name.rpartition(".")[0])):
+        adapt_block(block)
+
+
+def finish_experts(model: nn.Module, skip: NamePatterns, warning: LoopWarning) -> None:
+    """Fuses experts that are separate layers, and warns of any stacks that no rule knows."""
+    for name in [name for name, module in model.named_modules() if can_fuse_switch(module)]:
+        with blaming_layer(name):
+            replace_module(model, name, fuse_switch(model.get_submodule(name), warning))
+    unknown = [
+        key
+        for name, module in model.named_modules()
+        if _EXPERTS_CLASS.search(type(module).__name__) and not projection_names(module)
+        for key, stack in module.named_parameters(name, recurse=False)
+        if stack.ndim > 1 and not skip.matching(key)
+    ]
+    if unknown:
+        log.warning(
+            "Leaving %d weights of experts as floats, such as %s, because their module lacks "
+            "transformers' common interface for experts",
+            len(unknown),
+            unknown[0],
+        )
+
+
+def _mixtures(model: nn.Module, skip: NamePatterns) -> list[list[str]]:
+    """The names of each module of stacked experts that is to be converted."""
+    names: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if has_float_stacks(module):
+            names.setdefault(module, []).append(name)
+    owners = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
+    is_narrow = getattr(model, "dtype", None) != torch.float32
+    wide = NamePatterns(kept_in_float32(model) if is_narrow else ())
+
+    def stays(module: nn.Module, name: str) -> bool:
+        if is_llama4(module) and not is_llama4_block(model.get_submodule(name.rpartition(".")[0])):
+            return True  # Only its block knows the routing, so that must be there too.
+        stacks = {f"{name}.{key}": getattr(module, key) for key in projection_names(module)}
+        return any(
+            owners[stack] > 1
+            or skip.matching(key)
+            or (stack.dtype == torch.float32 and wide.matching(key))
+            for key, stack in stacks.items()
+        )
+
+    return [
+        aliases
+        for module, aliases in names.items()
+        if not any(stays(module, name) for name in aliases)
+    ]
 
 
 def _convertible(model: nn.Module, skip: NamePatterns) -> list[list[str]]:

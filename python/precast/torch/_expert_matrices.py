@@ -76,11 +76,8 @@ def by_role(*matrices: Matrix) -> dict[str, Matrix]:
     return dict(zip((GATE, UP, DOWN)[-len(matrices) :], matrices, strict=True))
 
 
-def named(matrices: Matrices) -> Iterator[tuple[str, Matrix]]:
-    """Under the names that checkpoints give them, such as "3.gate_proj"."""
-    for number, expert in enumerate(matrices):
-        for role, matrix in expert.items():
-            yield f"{number}.{role}", matrix
+def each_of(matrices: Matrices) -> Iterator[Matrix]:
+    return (matrix for expert in matrices for matrix in expert.values())
 
 
 def matrices_of(layer: Layer) -> Matrices:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,9 @@ from precast.torch._expert_matrices import (
     Matrices,
     Matrix,
     by_role,
+    each_of,
     layer_of,
     matrices_of,
-    named,
     weights_of,
     without_values,
 )
@@ -185,7 +186,7 @@ class Experts(PreparedModule[Matrices]):
 
     def _activation_for(self, weight: Matrices, dtype: torch.dtype) -> str:
         """Dense matrices have a say only if all are dense."""
-        quantized = (m for _, m in named(weight) if not m.parts.code_type.is_dense)
+        quantized = (m for m in each_of(weight) if not m.parts.code_type.is_dense)
         sample = QuantizedWeight._of(next(quantized, weight[0][DOWN]).parts)
         return str(self._options.resolved(sample, dtype).activation)
 
@@ -210,8 +211,17 @@ class Experts(PreparedModule[Matrices]):
             for expert in stored
         ]
 
+    def _name_of(self, number: int, role: str) -> str:
+        """As in checkpoints, such as "3.gate_proj"."""
+        return f"{number}.{role}"
+
+    def _named_matrices(self) -> Iterator[tuple[str, Matrix]]:
+        for number, expert in enumerate(self._portable):
+            for role, matrix in expert.items():
+                yield self._name_of(number, role), matrix
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for name, matrix in named(self._portable):
+        for name, matrix in self._named_matrices():
             for key, tensor in matrix.to_state(self.prepared.device).items():
                 destination[f"{prefix}{name}.{key}"] = tensor
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -247,7 +257,7 @@ class Experts(PreparedModule[Matrices]):
         """Takes each matrix's entries out of the state dict, and lists the keys that it lacks."""
         states, missing = {}, []
         scale = () if self.activation in HALF_TYPES else ("input_scale",)
-        for name, matrix in named(self._portable):
+        for name, matrix in self._named_matrices():
             start, bias = f"{prefix}{name}.", () if matrix.bias is None else ("bias",)
             found = [key for key in (*NAMES, *bias, *scale) if start + key in state_dict]
             states[name] = {key: state_dict.pop(start + key) for key in found}
@@ -255,7 +265,7 @@ class Experts(PreparedModule[Matrices]):
         return states, missing
 
     def _load_states(self, states: dict[str, dict[str, Any]], assign: bool) -> None:
-        format = states[f"0.{DOWN}"][FORMAT]
+        format = states[self._name_of(0, DOWN)][FORMAT]
         if not self._can_load(format, assign):
             return
 
@@ -270,7 +280,7 @@ class Experts(PreparedModule[Matrices]):
             return new
 
         matrices = [
-            {role: read(f"{number}.{role}", old) for role, old in expert.items()}
+            {role: read(self._name_of(number, role), old) for role, old in expert.items()}
             for number, expert in enumerate(self._portable)
         ]
         if assign:

@@ -23,6 +23,7 @@ HOOK_TABLES = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
+_WRAPPER = ("forward", "_old_forward", "_hf_hook")
 _WAY_OUT = "leave the layer as it is, with skip"
 
 
@@ -53,11 +54,7 @@ def check_replaceable(layer: nn.Module) -> None:
             f"{kind.__name__} has a forward of its own, which a quantised layer would not run: "
             f"{_WAY_OUT}, or build one with Linear.from_weight"
         )
-    if "forward" in vars(layer) and not _only_moves_inputs(layer):
-        raise UnsupportedError(
-            "the layer's forward has been replaced, as offloading does, and a quantised layer "
-            f"would not run the replacement: remove it, or {_WAY_OUT}"
-        )
+    check_own_forward(layer)
     hooks = layer._forward_pre_hooks.values()
     is_recomputed = any(isinstance(hook, _RECOMPUTING_HOOKS) for hook in hooks)
     if hooks and not is_recomputed and vars(layer).keys() & {"weight", "bias"}:
@@ -65,6 +62,19 @@ def check_replaceable(layer: nn.Module) -> None:
             "the layer's weight or bias is not a parameter, so a hook may compute it anew for "
             f"each call: make it a parameter and remove the hook, or {_WAY_OUT}"
         )
+
+
+def check_own_forward(layer: nn.Module) -> None:
+    if "forward" in vars(layer) and not _only_moves_inputs(layer):
+        raise UnsupportedError(
+            "the layer's forward has been replaced, as offloading does, and a quantised layer "
+            f"would not run the replacement: remove it, or {_WAY_OUT}"
+        )
+
+
+def without_wrapper(module: nn.Module) -> dict[str, Any]:
+    """The module's attributes, but for those with which accelerate wraps its forward."""
+    return {name: value for name, value in vars(module).items() if name not in _WRAPPER}
 
 
 def weight_and_bias(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
@@ -88,7 +98,7 @@ def copy_hooks(old: nn.Module, new: nn.Module) -> None:
 
     def is_wanted(name: str) -> bool:
         is_part_of_weight = spent and name.startswith(("weight_", "bias_"))
-        is_replaced = name in ("weight", "parametrizations", "_hf_hook", "_old_forward")
+        is_replaced = name in ("weight", "parametrizations", *_WRAPPER)
         return not (is_part_of_weight or is_replaced or hasattr(new, name))
 
     for name, value in (vars(old) | old._parameters | old._modules).items():

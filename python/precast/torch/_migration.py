@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +16,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from precast._weights.state import FORMAT
+from precast._weights.state import FORMAT, REQUIRED
+from precast.torch._expert_matrices import DOWN, GATE, UP, Matrix
+from precast.torch._float_experts import has_gate, is_interleaved
 from precast.torch._float_layers import HOOK_TABLES
 from precast.torch._linear import Linear
+from precast.torch._module import PreparedModule
 
 log = logging.getLogger("precast")
+
+_STORED_EXPERT = re.compile(
+    r"(?P<stack>up|down)\.(?P<expert>\d+)\.(?P<position>[01])\.(?P<key>\w+)"
+)
 
 
 def accept_stored_floats(model: nn.Module, name: str, original: nn.Module) -> None:
@@ -39,6 +47,28 @@ def accept_stored_biases(model: nn.Module) -> None:
         parent, _, child = name.rpartition(".")
         if isinstance(layer, Linear) and f"{child}_bias" in model.get_submodule(parent)._parameters:
             _add_hook(model, name, _WithOneBias(child))
+
+
+def rename_stored_experts(state: dict[str, Any], prefix: str, original: nn.Module) -> None:
+    """0.1.0 had "up.3.0" and perhaps "up.3.1" for expert 3's first layers, and "down.3.0"."""
+    layers: dict[tuple[str, ...], dict[str, Any]] = {}
+    for key in [key for key in state if key.startswith(prefix)]:
+        if match := _STORED_EXPERT.fullmatch(key.removeprefix(prefix)):
+            place = match.group("stack", "expert", "position")
+            layers.setdefault(place, {})[match["key"]] = state.pop(key)
+    for (stack, expert, position), entries in layers.items():
+        if stack == "down":
+            renamed = {DOWN: entries}
+        elif position == "1" or not has_gate(original):
+            renamed = {UP: entries}
+        elif (stack, expert, "1") in layers or not entries.keys() >= set(REQUIRED):
+            renamed = {GATE: entries}
+        else:
+            gate, up = Matrix.from_state(entries).split(is_interleaved(original))
+            device = entries[FORMAT].device
+            renamed = {GATE: gate.to_state(device), UP: up.to_state(device)}
+        for role, tensors in renamed.items():
+            state |= {f"{prefix}{expert}.{role}.{key}": t for key, t in tensors.items()}
 
 
 @dataclass
@@ -67,7 +97,7 @@ class _ToFloats:
         ):
             return
         modules = parent.get_submodule(self.child).modules()
-        layer = next((module for module in modules if isinstance(module, Linear)), None)
+        layer = next((module for module in modules if isinstance(module, PreparedModule)), None)
         if layer is None:
             return
         log.warning("The state dict holds %s as floats, so it is no longer quantised", name)

@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from precast._spec.errors import UnsupportedError
+from precast.torch._module import PreparedModule
 
 if TYPE_CHECKING:
     from precast.torch._linear import Linear
@@ -56,7 +57,7 @@ def _wrap_methods() -> None:
 def _for_quantized_models(original: Method, replacement: Method) -> Method:
     @wraps(original)
     def method(self: nn.Module, /, *arguments: Any, **options: Any) -> Any:
-        if _quantized_layers(self):
+        if any(isinstance(module, PreparedModule) for module in self.modules()):
             return replacement(original, self, *arguments, **options)
         return original(self, *arguments, **options)
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from precast._arrays.host import to_numpy
-from precast._weights.slicing import take_rows
 from precast.integrations.transformers._compressed_layer import (
     Arrays,
     NoEquivalentError,
@@ -21,9 +20,9 @@ from precast.integrations.transformers._compressed_layer import (
     compress,
     with_one_global_scale,
 )
-from precast.integrations.transformers._experts import is_llama4, projection_names
 from precast.integrations.transformers._names import Names, Place
 from precast.integrations.transformers._stored import StoredLayer
+from precast.torch._float_experts import is_llama4, projection_names
 
 # The release whose layout is written. Readers tell the two layouts of 3-bit codes apart by it.
 _VERSION = "0.21.0"
@@ -46,7 +45,7 @@ def to_compressed_tensors(
     names = Names(outline)
     own_names, stored_names = Names(outline, is_verbatim=True), _stored_names(names)
     floats, float_mixtures = _stored_floats(others, names, stored_names)
-    layers = _with_joined_scales(_with_gates_apart(layers, own_names))
+    layers = _with_joined_scales(dict(layers))
 
     tensors: Arrays = {}
     targets: dict[str, list[str]] = {}  # by scheme, as JSON
@@ -119,24 +118,6 @@ def _expert_name(place: Place, scheme: Scheme, stored_names: Any) -> str:
     return stored
 
 
-def _with_gates_apart(layers: Mapping[str, StoredLayer], names: Names) -> dict[str, StoredLayer]:
-    """The same layers, with each expert's gate and up projections as two."""
-    apart = {}
-    for name, layer in layers.items():
-        place = names.layer(name)
-        if place is None or place.expert is None or not name.endswith(".gate_up_proj"):
-            apart[name] = layer
-            continue
-        if not getattr(names.model.get_submodule(place.module), "is_concatenated", True):
-            raise NoEquivalentError("experts that transformers reads only as whole stacks")
-        half = layer.parts.shape[0] // 2
-        for role, rows in (("gate_proj", slice(0, half)), ("up_proj", slice(half, 2 * half))):
-            bias = None if layer.bias is None else layer.bias[rows]
-            piece = replace(layer, parts=take_rows(layer.parts, rows), bias=bias)
-            apart[name.removesuffix("gate_up_proj") + role] = piece
-    return apart
-
-
 def _with_joined_scales(layers: dict[str, StoredLayer]) -> dict[str, StoredLayer]:
     """vLLM gives the NVFP4 layers that it joins one global scale, and does not make up for it."""
     fp4 = {name for name, layer in layers.items() if layer.parts.dtype == "nvfp4"}
@@ -157,16 +138,16 @@ def _stored_floats(
     special: dict[str, Tensor] = {}
     mixtures = set()
     for key, tensor in others.items():
-        place = Place(key, key) if key in names.state else names.layer(key.removesuffix(".weight"))
-        module = None if place is None else names.model.get_submodule(place.module)
-        if place is None or not (key in names.state or is_llama4(module)):
+        if key not in names.state:
             raise NoEquivalentError(f"{key}, which the model's class does not have")
+        place = Place(key, key)
+        module = names.model.get_submodule(place.module)
         if place.parameter not in projection_names(module):
             usual[key] = tensor
             continue
         mixtures.add(place.module)
         if is_llama4(module):
-            special |= {key: tensor} if tensor.ndim == 2 else _llama4_layers(place, tensor)
+            special |= _llama4_layers(place, tensor)
         elif first_expert := stored_names.get((key, 0, 0)):
             # transformers would take float experts that are stored apart for quantised ones.
             mixture = first_expert.rsplit(".", 2)[0]

@@ -17,7 +17,6 @@ from precast.integrations.transformers._classes import (
     read_config,
     read_generation_config,
 )
-from precast.integrations.transformers._experts import is_llama4
 from precast.integrations.transformers._filling import Filler, float_state
 from precast.integrations.transformers._hub import locate
 from precast.integrations.transformers._plan import Plan, make_plan
@@ -25,8 +24,10 @@ from precast.integrations.transformers._quantizer import PrecastConfig
 from precast.integrations.transformers._sources import Source
 from precast.torch._blank import USUAL
 from precast.torch._conversion import USUAL_SKIP, checked_patterns
+from precast.torch._float_experts import is_llama4
 from precast.torch._linear import Options
 from precast.torch._migration import accept_stored_biases, accept_stored_floats
+from precast.torch._model_experts import ModelExperts
 from precast.torch._name_patterns import NamePatterns
 from precast.torch._preparing import resolve_device
 from precast.torch._pretrained import note_original
@@ -47,7 +48,7 @@ def from_pretrained(
     trust_remote_code: bool = False,
     **options: Any,
 ) -> Any:
-    """A transformers model with `precast.torch.Linear` layers. No whole float model is ever held.
+    """A transformers model with Precast's `Linear` and `Experts`. No whole float model is held.
 
     Every stored tensor is used or known to be harmless, and every parameter comes from the
     checkpoint, except the head of a task that it was not made for. Anything else is refused.
@@ -85,11 +86,13 @@ def from_pretrained(
     model, report = _load_floats(outline, plan, source, settings)
     has_other_task = auto_class is not None and is_for_another_task(model, config)
     check_loaded(report, model, has_other_task)
-    Filler(model, source, device, options).fill(plan)
+    Filler(model, source, device, options).fill(plan, NamePatterns(patterns))
     for name in plan.experts:
         if is_llama4(experts := outline.get_submodule(name)):
             accept_stored_floats(model, name, experts)
     accept_stored_biases(model)
+    mixtures = [module for module in model.modules() if isinstance(module, ModelExperts)]
+    model.hf_quantizer.reads_routing_on_host = not all(module.is_fused for module in mixtures)
     model.name_or_path = model.config.name_or_path = os.fsdecode(path)
     if generation_config is not None:
         model.generation_config = generation_config
@@ -98,6 +101,7 @@ def from_pretrained(
         settings["dtype"] != config.dtype
         or options.get("activation") is not None
         or source.has_lost_activations
+        or source.has_rounded_floats
     )
     holds_everything = source.is_quantized and not (plan.unused or has_other_types)
     is_downloaded = place != as_path(path)
@@ -129,7 +133,7 @@ def _load_floats(
             None,
             config=outline.config,
             state_dict=float_state(plan, source, outline),
-            quantization_config=PrecastConfig(plan.taken, bool(plan.experts), source.is_verbatim),
+            quantization_config=PrecastConfig(plan.taken, source.is_verbatim),
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
             **settings,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from precast.integrations.transformers._experts import projection_names
+from precast.torch._float_experts import projection_names
 
 _STACKING = {"MergeModulelist", "Concatenate"}  # how separate experts become one parameter
 _ONE_EXPERT = re.compile(r"(?P<experts>.+)\.(?P<number>\d+)\.(?P<role>\w+)")

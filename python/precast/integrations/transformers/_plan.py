@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from precast._spec.errors import InputError, UnsupportedError
 from precast.checkpoints._tensors import FLOATS, FP8
-from precast.integrations.transformers._experts import projection_names
 from precast.integrations.transformers._names import Names, Place
 from precast.integrations.transformers._scaled import SUFFIX, possible_scales
 from precast.integrations.transformers._sources import Source, log
+from precast.torch._float_experts import projection_names
 from precast.torch._float_layers import is_plain_linear
 from precast.torch._name_patterns import NamePatterns
 from precast.torch._pretrained import kept_in_float32

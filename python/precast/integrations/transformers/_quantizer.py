@@ -16,12 +16,11 @@ class PrecastConfig(QuantizationConfigMixin):  # type: ignore[misc]
     def __init__(
         self,
         taken: Collection[str] = (),
-        has_experts: bool = False,
         is_verbatim: bool = False,
         **_: Any,
     ) -> None:
         self.quant_method, self.taken = METHOD, sorted(taken)
-        self.has_experts, self.is_verbatim = has_experts, is_verbatim
+        self.is_verbatim = is_verbatim
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": METHOD}
@@ -30,10 +29,11 @@ class PrecastConfig(QuantizationConfigMixin):  # type: ignore[misc]
 @register_quantizer(METHOD)
 class PrecastQuantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable = False
+    reads_routing_on_host = False  # as experts do that run one after another
 
     @property
     def is_compileable(self) -> bool:
-        return not self.quantization_config.has_experts  # whose routing is read on the host
+        return not self.reads_routing_on_host
 
     def is_serializable(self) -> bool:
         return False  # not by transformers' own save_pretrained, which the model does not use

@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from precast._spec.errors import InputError
-from precast.integrations.transformers._experts import Experts
 from precast.integrations.transformers._scaled import ScaledActivation
 from precast.torch import Linear
 from precast.torch._float_layers import is_transposed
+from precast.torch._model_experts import ModelExperts
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -19,13 +19,15 @@ def check_restorable(model: Any, outline: Any) -> None:
     """`outline` is the float model that the config describes."""
     modules = dict(model.named_modules(remove_duplicate=False))
     for name, module in modules.items():
-        if isinstance(module, Linear) and _has_users_hooks(module):
+        if isinstance(module, Linear | ModelExperts) and _has_users_hooks(module):
             raise InputError(
                 f"the layer {name!r} has a forward hook, which no file can hold: remove the hook "
                 "before saving, and add it again after loading"
             )
     # Loading makes these itself. It also gives a quantised layer any bias that is stored.
-    rebuilt = {name for name, m in modules.items() if isinstance(m, Experts | ScaledActivation)}
+    rebuilt = {
+        name for name, m in modules.items() if isinstance(m, ModelExperts | ScaledActivation)
+    }
     quantized = {name for name, module in modules.items() if isinstance(module, Linear)}
     found, described = (_shapes(whole, "", rebuilt, quantized) for whole in (model, outline))
     for key in sorted(found.keys() | described.keys()):
@@ -37,7 +39,7 @@ def check_restorable(model: Any, outline: Any) -> None:
             )
 
 
-def _has_users_hooks(layer: Linear) -> bool:
+def _has_users_hooks(layer: nn.Module) -> bool:
     """transformers records a router's outputs with hooks, which it adds again after loading."""
     hooks = (*layer._forward_pre_hooks.values(), *layer._forward_hooks.values())
     return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)

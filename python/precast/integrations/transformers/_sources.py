@@ -29,7 +29,7 @@ class Source:
             settings = find_settings(folder)
         self.method = None if settings is None else settings.method
         self.format = dtype or "int4", group_size
-        self.has_lost_activations = False
+        self.has_lost_activations = self.has_rounded_floats = False
         self._checkpoint: Checkpoint | None = None
         if settings is None:
             self.tensors = Tensors(folder, path, None)

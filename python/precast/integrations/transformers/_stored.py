@@ -5,16 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from precast._arrays.host import to_numpy
+from precast._spec.dtypes import HALF_TYPES
 from precast._spec.errors import InputError
 from precast._weights.parts import Parts
 from precast.checkpoints._activation import Activation
-from precast.integrations.transformers._experts import Experts
 from precast.torch import Linear
+from precast.torch._expert_matrices import Matrix
+from precast.torch._model_experts import ModelExperts
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,15 @@ class StoredLayer:
             activation = Activation(layer.activation, layer._options.activation_group_size, scale)
         return cls(layer._stored_weight()._parts, bias, activation)
 
+    @classmethod
+    def of_expert(cls, matrix: Matrix, experts: ModelExperts) -> StoredLayer:
+        activation = None
+        if experts.activation not in HALF_TYPES and not matrix.parts.code_type.is_dense:
+            scale = None if matrix.input_scale is None else np.array(matrix.input_scale, np.float32)
+            group_size = experts._options.activation_group_size
+            activation = Activation(experts.activation, group_size, scale)
+        return cls(matrix.parts, matrix.bias, activation)
+
 
 def take_apart(model: nn.Module, outline: Any) -> tuple[dict[str, StoredLayer], dict[str, Tensor]]:
     """The layers and the other tensors by name, without those that loading ties to another."""
@@ -45,11 +57,11 @@ def take_apart(model: nn.Module, outline: Any) -> tuple[dict[str, StoredLayer], 
     def visit(module: nn.Module, prefix: str) -> None:
         if isinstance(module, Linear):
             layers[prefix.removesuffix(".")] = StoredLayer.of(module)
-        elif isinstance(module, Experts):
+        elif isinstance(module, ModelExperts):
             visit(module.rest, prefix)
-            for name, layer in module.named_layers():
-                visit(layer, f"{prefix}{name}.")
-        elif not any(isinstance(inner, Linear | Experts) for inner in module.modules()):
+            for name, matrix in module._named_matrices():
+                layers[prefix + name] = StoredLayer.of_expert(matrix, module)
+        elif not any(isinstance(inner, Linear | ModelExperts) for inner in module.modules()):
             others.update(module.state_dict(prefix=prefix))
         else:
             module._save_to_state_dict(others, prefix, keep_vars=False)
