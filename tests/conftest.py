@@ -27,10 +27,10 @@ def experts_pack(tmp_path_factory):
     """A pack file with the least that runs int4_g128 experts with bfloat16 on an H100."""
     from precast_build.packing.build import build_pack
     from precast_build.packing.catalog import load_catalog
+    from support import EXPERTS_CATALOG
 
-    catalog = load_catalog(Path(__file__).parent / "catalogs" / "tiny_experts.toml")
     path = tmp_path_factory.mktemp("experts") / "experts.pack"
-    path.write_bytes(build_pack(catalog, []))
+    path.write_bytes(build_pack(load_catalog(EXPERTS_CATALOG), []))
     return path
 
 

@@ -250,7 +250,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     survey.add_argument("--json", action="store_true")
     survey.set_defaults(run=_survey)
-    check.add_argument("--format", nargs="+", help="only these formats, and no other operators")
+    check.add_argument("--format", nargs="+", help="only matmuls and experts of these formats")
     for command in (check, timing):
         command.add_argument(
             "--timeout", type=float, default=20, help="seconds until a kernel counts as hung"

@@ -8,6 +8,7 @@ from typing import Any
 
 from precast._operators.routines.precision import inexact_options
 from precast._packs.pack import Pack
+from precast._spec import experts
 from precast._spec.expression import readable
 from precast._spec.routines import KINDS
 from precast._spec.signature import OUTPUT, UPDATED, Operand, Scalar, Signature
@@ -16,8 +17,10 @@ from precast._spec.signature import OUTPUT, UPDATED, Operand, Scalar, Signature
 def contents_of(pack: Pack) -> dict[str, Any]:
     description = pack.description
     kinds = Counter(signature.kind for signature in _signatures(pack) if signature.kind in KINDS)
+    layers = [signature for signature in _signatures(pack) if signature.kind == experts.KIND]
     return {key: description[key] for key in ("cuda", "architectures", "kernels")} | {
         "formats": sorted(description["formats"]),
+        "experts": sorted({item.attribute_values()["format"] for item in layers}),
         "routines": dict(sorted(kinds.items())),
     }
 
@@ -51,6 +54,8 @@ def operator_facts(pack: Pack) -> list[dict[str, Any]]:
 def print_pack(title: str, pack: Pack, indent: str = "") -> None:
     facts = pack_facts(pack)
     lines = [f"formats: {', '.join(facts['formats']) or 'none'}"]
+    if facts["experts"]:
+        lines.append(f"experts: {', '.join(facts['experts'])}")
     if routines := [f"{count} {kind}" for kind, count in facts["routines"].items()]:
         lines.append(f"routines: {', '.join(routines)}")
     if inexact := [f"{n} with {option}" for option, n in facts.get("inexact_routines", {}).items()]:

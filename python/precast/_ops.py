@@ -62,4 +62,5 @@ def _explain_experts(experts: PreparedExperts, tokens: int, top_k: int) -> Choic
     sizes = site.sizes | {"tokens": chunk_tokens(site, tokens, top_k), "top_k": top_k}
     variant, origin, record, _ = decision_at(row, device, sizes)
     gpu, tuned_m = (record.device, record.sizes[0]) if record else (None, None)
-    return Choice(KIND, variant.name, 1, row.row.architecture, origin, gpu, tuned_m, row.pack.name)
+    kernel, architecture = f"{KIND}_{site.offer.format}_{variant.name}", row.row.architecture
+    return Choice(kernel, variant.name, 1, architecture, origin, gpu, tuned_m, row.pack.name)

@@ -154,3 +154,23 @@ def test_more_than_2_to_the_31_elements():
     w = np.lib.stride_tricks.sliding_window_view(normal(1, n + k - 1)[0], k)
     last_row = quantize(w, "int4").shard(0, n - 1, n)
     assert_array_equal(last_row.dequantize(), quantize(w[-1:], "int4").dequantize())
+
+
+@pytest.mark.parametrize("dtype", ["int3", "uint4", "nf4", "mxfp4", "nvfp4", "fp8_e4m3", "float16"])
+def test_a_stack_is_quantised_as_each_of_its_matrices_is(dtype):
+    w = np.stack([normal(5, 200) * size for size in (1, -30, 1e-3)])
+    stack = quantize(w, dtype)
+    assert (stack.shape, stack.dtype) == (w.shape, dtype)
+    assert_array_equal(stack.dequantize(), [quantize(matrix, dtype).dequantize() for matrix in w])
+
+
+def test_a_bad_stack_is_refused_with_the_place():
+    w = np.ones((3, 4, 5))
+    w[2, 1, 3] = np.nan
+    with pytest.raises(InputError, match=r"in expert 2, w\[1, 3\] is nan"):
+        quantize(w, "int4")
+    with pytest.raises(InputError, match=r"w\[2, 1, 3\] is nan"):
+        quantize(w, "bfloat16")
+    for shape in ((0, 4, 5), (2, 3, 4, 5)):
+        with pytest.raises(InputError, match=r"or a stack of experts \[E, N, K\]"):
+            quantize(np.ones(shape), "int4")

@@ -32,6 +32,7 @@ def test_info_as_json(machine):
         "cuda": toolchain.compiler_version(),
         "architectures": [architecture.name for architecture in CATALOG.architectures],
         "formats": FORMATS,
+        "experts": [],
         "kernels": KERNELS,
         "driver": "13.0",
         "driver_error": None,

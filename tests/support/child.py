@@ -125,8 +125,24 @@ def allocated():
     return fake_cupy.allocated
 
 
-def explain(weight, m):
-    return precast.explain(_weights[weight], m)
+def explain(weight, *sizes):
+    return precast.explain(_weights[weight], *sizes)
+
+
+def prepare_experts(gate_up, down, device="cuda:0", **options):
+    """The handle has the address of the first product's stack."""
+    ready = precast.prepare_experts(gate_up, down, device, **options)
+    _weights[handle := Weight(ready._buffers["gate_up"].address, ready.nbytes, ready.device)] = (
+        ready
+    )
+    return handle
+
+
+def moe(x, experts, *arguments, stream=0, **options):
+    """`allocated` then gives only this call's arrays."""
+    fake_cupy.stream.ptr = stream
+    fake_cupy.allocated.clear()
+    return precast.moe(x, _weights[experts], *arguments, **options)
 
 
 def description(pack=None):

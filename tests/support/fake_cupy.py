@@ -56,6 +56,20 @@ class ndarray:
     def __dlpack_device__(self):
         return self.device_type, self.device.id
 
+    @property
+    def flags(self):
+        return SimpleNamespace(c_contiguous=self.strides is None)
+
+    def copy(self, order):
+        return empty_like(self, order)
+
+    def __getitem__(self, rows):
+        """Only a slice of a matrix's rows."""
+        first, last, _ = rows.indices(self.shape[0])
+        row_bytes = (self.strides or self.shape[::-1])[0] * _DTYPES[self.dtype][1] // 8
+        address = self.address + first * row_bytes
+        return replace(self, address=address, shape=(last - first, self.shape[1]))
+
     def view(self, dtype):
         return replace(self, dtype=dtype.name)
 
@@ -91,3 +105,8 @@ def empty(shape, dtype):
     address = 2**50 + len(allocated) * 2**42
     allocated.append(ndarray(address, shape, dtype=dtype.name, device=Device(_devices[-1])))
     return allocated[-1]
+
+
+def empty_like(array, order):
+    with array.device:
+        return empty(array.shape, SimpleNamespace(name=array.dtype))

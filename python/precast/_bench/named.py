@@ -39,7 +39,8 @@ def time_operator(
             for item in examiners_of(operator.pack, device)
             if isinstance(item, RowExaminer) and item.examines(operator)
         )
-        cases, title = _cases(operator, settings), examiner.title(operator)
+        cases = [examiner.timed_case(case) for case in _cases(operator, settings)]
+        title = examiner.title(operator)
         if reason := examiner.why_unchecked():
             raise UnsupportedError(f"{title} is checked before it is timed, but {reason}: add it")
         yield Subject(f"{title}, from {operator.pack.name}", _timings(examiner, operator, cases))

@@ -38,6 +38,10 @@ class RowExaminer(Examiner[PackedOperator]):
     def decision_at(self, operator: PackedOperator, case: Case) -> Decision:
         """The dispatcher's own choice."""
 
+    def timed_case(self, case: Case) -> Case:
+        """A value for every size, as results would name the case. Raises if it cannot be timed."""
+        return case
+
     def subjects(self, formats: Sequence[str]) -> list[tuple[str, PackedOperator]]:
         if formats:
             return []

@@ -15,6 +15,7 @@ from precast._bench.supervisor import Channel, SetupError
 from precast._operators.named.binding import open_sizes
 from precast._operators.routines.operands import Case
 from precast._packs.operators import Binding, Decision, PackedOperator
+from precast._spec import experts
 from precast._spec.checks import Checks, read_checks
 from precast._spec.operator_table import Variant
 from precast._spec.routines import KINDS
@@ -24,7 +25,8 @@ class CustomExaminer(RowExaminer):
     name = "operators"
 
     def examines(self, operator: PackedOperator) -> bool:
-        return operator.signature.is_public and operator.signature.kind not in KINDS
+        signature = operator.signature
+        return signature.is_public and signature.kind not in (*KINDS, experts.KIND)
 
     def title(self, operator: PackedOperator) -> str:
         return title_of(operator.signature)

@@ -15,6 +15,7 @@ from precast._operators.moe.flat import decision_at
 from precast._operators.moe.function import Function
 from precast._operators.routines.operands import Case, case_text
 from precast._packs.operators import Decision, PackedOperator
+from precast._spec.errors import InputError
 from precast._spec.experts import KIND
 from precast._spec.operator_table import Variant
 
@@ -28,6 +29,7 @@ _CHECKED: list[tuple[Case, Function, tuple[int, ...]]] = [
     ),
     ({"experts": 37, "top_k": 3, "hidden": 75, "inner": 203, "gated": 0}, Function("gelu"), (19,)),
 ]
+_LISTED_SIZES = ("tokens", "top_k", "experts", "hidden", "inner", "gated")
 
 
 class ExpertsExaminer(RowExaminer):
@@ -44,6 +46,16 @@ class ExpertsExaminer(RowExaminer):
     def subjects(self, formats: Sequence[str]) -> list[tuple[str, PackedOperator]]:
         every = super().subjects(())
         return [item for item in every if not formats or item[1].identity["format"] in formats]
+
+    def timed_case(self, case: Case) -> Case:
+        """The other sizes are usually 0, and describe maps and padding that a trial lacks."""
+        allowed = (*_LISTED_SIZES, "invariant")
+        if others := [name for name, size in case.items() if size and name not in allowed]:
+            raise InputError(
+                f"experts are not timed with {others[0]}: give --size only "
+                f"{', '.join(allowed)}, format or dtype"
+            )
+        return {name: size for name, size in case.items() if size or name in _LISTED_SIZES}
 
     def check(self, subject: PackedOperator, left_out: Sequence[str], channel: Channel) -> None:
         for sizes, function, token_counts in _CHECKED:

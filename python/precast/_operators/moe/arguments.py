@@ -36,7 +36,7 @@ def check_arrays(
             _refuse_shape(out, "out", f"{list(shape)}, like x")
     if expert_map is not None:
         _type_among(expert_map, "expert_map", ("int32",))
-        if len(expert_map.shape) != 1:
+        if len(expert_map.shape) != 1 or expert_map.shape[0] < 1:
             _refuse_shape(expert_map, "expert_map", "[the number of experts on all ranks]")
 
 

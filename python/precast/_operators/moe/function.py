@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 
@@ -30,9 +31,10 @@ class Function:
     ) -> Function:
         if not isinstance(name, str) or name not in FUNCTION_CODES:
             raise InputError(f"function is {name!r}: use one of {', '.join(FUNCTION_CODES)}")
+        is_unlimited = limit is None or (isinstance(limit, Real) and limit == math.inf)
         function = cls(
             name,
-            math.inf if limit in (None, math.inf) else _number(limit, "limit", is_positive=True),
+            math.inf if is_unlimited else _number(limit, "limit", is_positive=True),
             _number(slope, "slope", is_positive=True),
             _number(offset, "offset", is_positive=False),
         )
@@ -77,8 +79,8 @@ def _softly_within(values: Floats, limit: float) -> Floats:
 
 def _number(value: object, name: str, is_positive: bool) -> float:
     """As the kernels have it, in float32."""
-    if isinstance(value, Real) and abs(float(value)) <= float(np.finfo(np.float32).max):
-        rounded = float(np.float32(float(value)))
-        if rounded > 0 or not is_positive:
+    with suppress(OverflowError), np.errstate(over="ignore", under="ignore"):
+        rounded = float(np.float32(float(value))) if isinstance(value, Real) else math.nan
+        if math.isfinite(rounded) and (rounded > 0 or not is_positive):
             return rounded
     raise InputError(f"{name} is {value!r}: pass a finite number{' above 0' * is_positive}")

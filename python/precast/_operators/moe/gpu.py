@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -16,6 +17,8 @@ from precast._spec.expression import ceil_div
 
 MOST_SCRATCH_BYTES = 2**30
 _PADDING = 256  # the most that rounding adds to the columns of a pair's two rows
+# The operator's operands that `moe` has other names for.
+_ARGUMENT_NAMES = {"wide_ids": "ids", "narrow_weights": "weights", "y": "out"}
 
 
 class Kernels(Protocol):
@@ -46,7 +49,11 @@ def gpu_moe(
     def call(x: Any, ids: Any, weights: Any, out: Any) -> Any:
         all_ids = (ids, None) if type_name(ids.dtype) == "int32" else (None, ids)
         all_weights = (weights, None) if type_name(weights.dtype) == "float32" else (None, weights)
-        return run([x, *all_ids, *all_weights, expert_map, *stored, out, *scalars])
+        try:
+            return run([x, *all_ids, *all_weights, expert_map, *stored, out, *scalars])
+        except InputError as error:
+            message = re.sub(r"\w+", lambda word: _ARGUMENT_NAMES.get(word[0], word[0]), str(error))
+            raise InputError(message) from None
 
     tokens, top_k = ids.shape
     if (size := chunk_tokens(site, tokens, top_k)) == tokens:

@@ -27,7 +27,7 @@ class Projection:
         self._is_fused = self._is_interleaved = False
         self._stack: Parts | None = None
         self._listed: list[tuple[Parts, ...]] = []
-        if isinstance(weights, QuantizedWeight) and len(weights.shape) == 3:
+        if _is_stack(weights):
             self._stack = weights._parts
             self.count, self.rows, self.columns = weights.shape
         else:
@@ -150,7 +150,7 @@ def read_layer(
 def _match(first: Projection, second: Projection, is_interleaved: bool) -> None:
     """The shapes say whether there is a gate."""
     if second.is_gated:
-        raise InputError("down is a list of pairs: pass one weight for each expert")
+        raise InputError("down has pairs of matrices: pass one weight for each expert")
     count, hidden, inner = second.count, second.rows, second.columns
     if count > MOST_EXPERTS:
         raise UnsupportedError(
@@ -175,6 +175,8 @@ def _read_list(weights: Any, name: str) -> list[tuple[Parts, ...]]:
     if not isinstance(weights, Sequence) or isinstance(weights, str) or not weights:
         found = "a single matrix" if isinstance(weights, QuantizedWeight) else _described(weights)
         raise InputError(f"{name} is {found}: {advice}")
+    if len(weights) == 2 and all(map(_is_stack, weights)):
+        return _read_two_stacks(weights[0]._parts, weights[1]._parts, name)
     listed = []
     for expert, item in enumerate(weights):
         matrices = tuple(item) if isinstance(item, Sequence) and len(item) == 2 else (item,)
@@ -189,6 +191,19 @@ def _read_list(weights: Any, name: str) -> list[tuple[Parts, ...]]:
                 "give all the experts, and each gate and its up projection, one shape"
             )
     return listed
+
+
+def _read_two_stacks(gates: Parts, ups: Parts, name: str) -> list[tuple[Parts, ...]]:
+    if gates.shape != ups.shape:
+        raise InputError(
+            f"{name} has stacks of the shapes {list(gates.shape)} and {list(ups.shape)}: "
+            "give the gates and the up projections one shape"
+        )
+    return [(_expert_of(gates, e), _expert_of(ups, e)) for e in range(gates.shape[0])]
+
+
+def _is_stack(value: object) -> bool:
+    return isinstance(value, QuantizedWeight) and len(value.shape) == 3
 
 
 def _described(value: object) -> str:

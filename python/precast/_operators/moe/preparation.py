@@ -82,7 +82,8 @@ def prepare_experts(
 
     `gate_up` is a QuantizedWeight [E, 2I, H] with the gate's rows first, or with alternating rows
     if it is `interleaved`. It is [E, I, H] for experts without a gate. `down` is [E, H, I]. Either
-    may be a list of matrices instead, and `gate_up` may be a list of pairs (gate, up).
+    may be a list of matrices instead, and `gate_up` may be a pair (gate, up) of stacks [E, I, H],
+    or a list of such pairs of matrices.
 
     An expert's inner values are `function(min(gate, limit)) * (clamp(up, limit) + offset)`.
     `function` is "silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglustep" or "situ", and SiLU is
