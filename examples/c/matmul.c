@@ -1,42 +1,7 @@
 /* Prepares an int4 weight, multiplies by it, and prints y. No Python is in the process. */
-#include <cuda.h>
-#include <precast.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "common.h"
 
 enum { M = 2, N = 8, K = 250, GROUP_SIZE = 128, GROUPS = (K + GROUP_SIZE - 1) / GROUP_SIZE };
-
-static void check(precast_status status) {
-  if (status == PRECAST_OK) return;
-  fprintf(stderr, "Precast: %s\n", precast_last_error());
-  exit(1);
-}
-
-static void check_cuda(CUresult result) {
-  if (result == CUDA_SUCCESS) return;
-  fprintf(stderr, "CUDA: error %d\n", (int)result);
-  exit(1);
-}
-
-static void* allocate(size_t bytes) {
-  CUdeviceptr address = 0;
-  if (bytes) check_cuda(cuMemAlloc(&address, bytes));
-  return (void*)address;
-}
-
-static void* upload(const void* data, size_t bytes, CUstream stream) {
-  void* address = allocate(bytes);
-  check_cuda(cuMemcpyHtoDAsync((CUdeviceptr)address, data, bytes, stream));
-  return address;
-}
-
-/* Exact for small whole numbers. */
-static uint16_t to_bfloat16(float value) {
-  uint32_t bits;
-  memcpy(&bits, &value, sizeof bits);
-  return (uint16_t)(bits >> 16);
-}
 
 int main(void) {
   /* An int4 code is stored as its value + 8, two a byte, the low nibble first. */
@@ -51,15 +16,7 @@ int main(void) {
     for (int k = 0; k < K; ++k) x[m][k] = to_bfloat16((float)((m + 3 * k) % 11 - 5));
   }
 
-  /* Precast works in the primary context, which is also the CUDA runtime's. */
-  CUdevice device;
-  CUcontext context;
-  CUstream stream;
-  check_cuda(cuInit(0));
-  check_cuda(cuDeviceGet(&device, 0));
-  check_cuda(cuDevicePrimaryCtxRetain(&context, device));
-  check_cuda(cuCtxSetCurrent(context));
-  check_cuda(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+  const CUstream stream = start_gpu();
 
   /* Once for each kind of layer: choose and load the kernels. */
   precast_pack* pack;

@@ -5,16 +5,30 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from support import c_example
-from support.gpu import torch
+from support.experts import USUAL, require_experts
+from support.gpu import pack_under_test, torch
 
 
-def test_it_prints_the_exact_product(tmp_path):
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
     torch.cuda.init()
     mapped = Path("/proc/self/maps").read_text().split()
     driver = next(path for path in mapped if "/libcuda.so" in path)
-    printed = subprocess.check_output(
-        [c_example.build(sys.executable, driver, tmp_path)], text=True
-    )
+    return c_example.build(sys.executable, driver, tmp_path_factory.mktemp("c"))
+
+
+def test_it_prints_the_exact_product(example):
+    printed = subprocess.check_output([example], text=True)
     np.testing.assert_array_equal(np.loadtxt(printed.splitlines()), c_example.expected_product())
+
+
+def test_the_experts_give_what_it_works_out_on_the_host(example):
+    require_experts(USUAL)
+    command = [example.with_name("experts"), *filter(None, [pack_under_test().path])]
+    *rows, verdict = subprocess.check_output(command, text=True).splitlines()
+    found, expected = np.loadtxt(rows).T
+    assert verdict == "right"
+    np.testing.assert_allclose(found, expected, rtol=0, atol=0.02 * np.abs(expected).max())

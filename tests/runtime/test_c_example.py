@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
+import precast
 from precast import QuantizedWeight
 from support import c_example
 from support.c_example import GROUP_SIZE, K, M, N
+from support.expert_launches import experts_launches
 from support.launches import Launched
 
 
@@ -37,6 +39,41 @@ def test_its_launches_stand_for_the_expected_product(machine, example):
     np.testing.assert_array_equal(x @ weight.dequantize().T, c_example.expected_product())
     names = [call["call"] for call in calls]
     assert names.count("cuMemAlloc_v2") == names.count("cuMemFree_v2")
+
+
+def test_the_experts_example_expects_what_its_launches_stand_for(machine, example, experts_pack):
+    count, hidden, inner = 4, 48, 24
+    result = machine.run(example.with_name("experts"), experts_pack)
+    *rows, verdict = result.stdout.splitlines()
+    assert (result.returncode, result.stderr, verdict) == (1, "", "wrong")  # as no kernel ran
+    calls = machine.calls()
+    memory = {call["address"]: np.uint8(call["data"]) for call in calls if "data" in call}
+    preparing = [Launched(**c) for c in calls if c.get("kernel", "").startswith("prepare")]
+    prepared = {
+        codes.values("weight")[0]: (*codes.values("codes"), *terms.values("scales"))
+        for terms, codes in zip(preparing[::2], preparing[1::2], strict=True)
+    }
+
+    def matrices(product, number, n, k):
+        for place in range(number):
+            packed, scales = map(
+                memory.get, prepared[product.weight + place * product.matrix_bytes]
+            )
+            arrays = packed.reshape(n, -1), scales.view(np.float32).reshape(n, 1), None
+            yield QuantizedWeight._from_packed(*arrays, dtype="int4", k=k, group_size=GROUP_SIZE)
+
+    *_, add = launches = experts_launches(calls)
+    first, second = (launch for launch in launches if launch.role == "product")
+    halves = list(matrices(first, 2 * count, inner, hidden))
+    pairs = list(zip(halves[::2], halves[1::2], strict=True))
+    experts = precast.prepare_experts(pairs, list(matrices(second, count, hidden, inner)), "cpu")
+    x = memory[first.x].view(bfloat16).reshape(-1, hidden)
+    ids, weights = memory[add.ids].view(np.int32), memory[add.weights].view(np.float32)
+    y = precast.moe(x, experts, ids.reshape(len(x), -1), weights.reshape(len(x), -1))
+    expected = np.loadtxt(rows)[:, 1]
+    # The example allows twice as much.
+    assert np.abs(y.ravel().astype(float) - expected).max() < 0.01 * np.abs(expected).max()
+    assert (first.function, first.gated) == (1, 1)
 
 
 def test_no_python_is_in_its_process(example, package):
