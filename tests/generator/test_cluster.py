@@ -13,7 +13,7 @@ from precast_build.core.database import read_database
 from precast_build.packing.build import build_pack
 from precast_build.packing.catalog import load_catalog, render_catalog
 from precast_build.packing.pack import serialize
-from support import ROOT, own_kernels, tuning
+from support import EXPERTS_CATALOG, ROOT, own_kernels, tuning
 from support.cluster import Cluster, kill, wait_until
 from support.machine import ADA, HOPPER, PATIENCE, Gpu
 from support.planning import lineups_of
@@ -85,6 +85,20 @@ def test_only_workers_with_a_gpu_measure_and_a_bad_candidate_loses_only_itself(
     assert cluster.log("client").count("will not measure: it has no GPU") == 1
     assert f"4 winners of {4 * len(SCHEDULES) - 4} timed (4 rejected)" in cluster.log("client")
     assert not kept(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("experts_pack")  # whose kernels are then in the cache
+def test_each_layer_of_experts_is_a_part(cluster, tmp_path):
+    text = EXPERTS_CATALOG.read_text()
+    table = text[text.index("[[operator]]") :]
+    (catalog := tmp_path / "experts.toml").write_text(text + table.replace("= 128", "= 64"))
+    cluster.worker("gpu", gpus=[HOPPER])
+    cluster.wait_for("gpu")
+    cache, database = tuning.scratch_cache(tmp_path / "cache"), tmp_path / "database"
+    succeeds(cluster.client("tune", catalog, f"--database={database}", cache=cache), cluster)
+    assert "2 parts to measure" in cluster.log("client")
+    assert [record.operator for record in read_database(database)] == ["moe"] * 4
 
 
 @pytest.mark.parametrize("address", ["", "inproc://x:1", "tcp://127.0.0.1"])

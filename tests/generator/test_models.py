@@ -6,8 +6,10 @@ import pytest
 from precast_build.commands.models import MODEL_TYPES, catalog_for_model
 from precast_build.commands.models.meta_model import describe
 from precast_build.commands.models.outline import Outline
-from precast_build.commands.models.splitting import shapes_on
+from precast_build.commands.models.splitting import share_on
 from precast_build.core.errors import BuildError
+from precast_build.operators.moe.catalog import Layer
+from precast_build.packing.cards import read_cards
 from precast_build.packing.catalog import DEFAULT_CATALOG, load_catalog, render_catalog
 from support import GOLDEN
 
@@ -32,14 +34,26 @@ LLAMA_8B = decoder("llama", 4096, 14336, 32, 8)
 LLAMA_70B = decoder("llama", 8192, 28672, 64, 8)
 QWEN3_8B = decoder("qwen3", 4096, 12288, 32, 8, head_dim=128)
 SMOLLM2 = decoder("llama", 576, 1536, 9, 3)
+QWEN3_30B = decoder("qwen3_moe", 2048, 6144, 32, 4, head_dim=128, moe_intermediate_size=768)
 SMOLLM2_SHAPES = ((960, 576), (576, 576), (3072, 576), (576, 1536), (192, 576), (1536, 576))
 
 
 @pytest.fixture
-def operator_for(tmp_path):
-    def read(config, formats=(), tensor_parallel=(1,)):
+def tables_for(tmp_path):
+    def read(config, formats=(), tensor_parallel=(1,), *others):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        (operator,) = catalog_for_model(str(tmp_path), formats, tensor_parallel).tables
+        catalog = catalog_for_model(str(tmp_path), formats, tensor_parallel, *others)
+        (tmp_path / "written.toml").write_text(render_catalog(catalog))
+        assert load_catalog(tmp_path / "written.toml") == catalog
+        return catalog.tables
+
+    return read
+
+
+@pytest.fixture
+def operator_for(tables_for):
+    def read(*arguments, **keywords):
+        (operator,) = tables_for(*arguments, **keywords)
         return operator
 
     return read
@@ -93,23 +107,47 @@ def test_text_config_takes_omitted_sizes_from_its_model_type(operator_for):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "others", "widths"),
+    ("changes", "layer", "widths"),
     [
-        ("mixtral", {}, {6144}),
-        ("qwen3_moe", {"moe_intermediate_size": 768}, {768}),
-        ("qwen3_moe", {"moe_intermediate_size": 768, "mlp_only_layers": [0]}, {768, 6144}),
-        (
-            "qwen2_moe",
-            {"moe_intermediate_size": 768, "shared_expert_intermediate_size": 5632},
-            {768, 5632},
-        ),
+        ({"model_type": "mixtral"}, (6144, 8, 2), []),
+        ({"model_type": "gpt_oss", "num_local_experts": 32}, (6144, 32, 4), []),
+        ({}, (768, 128, 8), []),
+        ({"num_experts": 64, "num_experts_per_tok": 6}, (768, 64, 6), []),
+        ({"num_local_experts": 64}, (768, 64, 8), []),
+        ({"mlp_only_layers": [0]}, (768, 128, 8), [6144]),
+        ({"model_type": "qwen2_moe", "shared_expert_intermediate_size": 96}, (768, 60, 4), [96]),
     ],
 )
-def test_experts(operator_for, model_type, others, widths):
-    shapes = operator_for(decoder(model_type, 2048, 6144, 32, 4, head_dim=128, **others)).shapes
+def test_experts_get_a_table_of_their_own(tables_for, changes, layer, widths):
+    matmuls, experts = tables_for(QWEN3_30B | changes)
     attention = {(5120, 2048), (2048, 4096), (4096, 2048), (512, 2048)}
     mlps = {shape for w in widths for shape in [(2 * w, 2048), (2048, w), (w, 2048)]}
-    assert set(shapes) == attention | mlps
+    assert set(matmuls.shapes) == attention | mlps
+    assert (experts.layers, experts.formats) == ((Layer(2048, *layer),), matmuls.formats)
+
+
+def test_tensor_parallelism_cuts_every_expert(tables_for):
+    _, experts = tables_for(QWEN3_30B, tensor_parallel=[1, 8, 4, 8])
+    assert experts.layers == tuple(Layer(2048, inner, 128, 8) for inner in (768, 96, 192))
+
+
+@pytest.mark.parametrize(("world", "by_row"), [(4, []), (8, ["fp8_e4m3_g128"])])
+def test_experts_that_are_cut_inside_blocks_get_scales_by_row(tables_for, world, by_row):
+    _, experts = tables_for(QWEN3_30B, ["fp8_e4m3_block"], [world], ["fp8_e4m3_g128"])
+    assert weight_names(experts) == ["fp8_e4m3_block", *by_row]
+
+
+def test_the_activations_of_experts(tables_for):
+    def pairs(*arguments):
+        return {(r.format.activation_name, r.dtype) for r in tables_for(*arguments)[1].requests()}
+
+    wide = {("float16", "float16"), ("bfloat16", "bfloat16")}
+    narrow = {("fp8_e4m3_g128", "float16"), ("fp8_e4m3_g128", "bfloat16")}
+    blocks = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    assert pairs(QWEN3_30B | blocks) == wide | narrow
+    assert pairs(QWEN3_30B | blocks, [], [1], [], read_cards(["sm_80"], "")) == wide
+    assert pairs(QWEN3_30B, ["int4_g128"], [1], ["int4"]) == wide
+    assert pairs(QWEN3_30B, ["int4_g128"], [1], ["int4", "bf16"]) == {("bfloat16", "bfloat16")}
 
 
 @pytest.mark.parametrize(
@@ -247,6 +285,13 @@ def test_requested_formats_overrule_the_checkpoint(operator_for):
             'quantization_config: sym must be true or false, not "false"',
         ),
         ([], 1, "expected a JSON object"),
+        (QWEN3_30B | {"num_experts": "8"}, 1, "num_experts: expected a positive"),
+        (QWEN3_30B | {"num_experts": 5000}, 1, "the experts' layer.experts: expected an integer"),
+        (
+            QWEN3_30B | {"moe_intermediate_size": 770},
+            4,
+            "--tp 4 does not divide the experts' inner size 770. Valid: 1, 2",
+        ),
     ],
 )
 def test_a_config_is_never_guessed_at(operator_for, tmp_path, config, world, message):
@@ -315,9 +360,13 @@ def test_transformers_builds_a_model_and_runs_none_of_its_code(operator_for, mon
     assert not (tmp_path / "ran").exists()
 
 
-def built_shapes(config, world=1):
+def built(config, world=1):
     pytest.importorskip("transformers")
-    return set(shapes_on(Outline.of(describe(config)), world))
+    return share_on(Outline.of(describe(config)), world)
+
+
+def built_shapes(config, world=1):
+    return set(built(config, world).shapes)
 
 
 def test_latent_attention_and_its_experts():
@@ -325,7 +374,9 @@ def test_latent_attention_and_its_experts():
     attention = {(3072, 1536), (4096, 512), (7168, 2048)}
     mlps = {shape for w in (2304, 256) for shape in [(2 * w, 7168), (w, 7168), (7168, w)]}
     config = {"model_type": "deepseek_v3", "num_hidden_layers": 4}
-    assert built_shapes(config, 8) == replicated | attention | mlps
+    shapes, experts = built(config, 8)
+    assert set(shapes) == replicated | attention | mlps  # of dense layers and of the shared expert
+    assert experts == [Layer(7168, 256, 256, 8)]
 
 
 def test_a_config_with_infinity_as_transformers_saves_it():
@@ -338,9 +389,23 @@ def test_layers_that_are_stored_transposed_or_joined():
     gpt2 = {"model_type": "gpt2", "n_layer": 1}
     assert built_shapes(gpt2, 2) == {(1152, 768), (768, 384), (1536, 768), (768, 1536)}
     dbrx = {"model_type": "dbrx", "n_layers": 1, "attn_config": {"rope_theta": 1e4}}
-    assert built_shapes(dbrx) >= {(7168, 2048), (3584, 2048), (2048, 3584)}
+    assert built(dbrx).experts == [Layer(2048, 3584, 4, 1)]
     llama4 = decoder("llama4_text", 512, 96, 4, 4, num_hidden_layers=1)
     assert built_shapes(llama4) == {(1536, 512), (512, 512), (192, 512), (96, 512), (512, 96)}
+    assert built(llama4).experts == [Layer(512, 96, 16, 1)]
+
+
+def test_experts_without_a_gate():
+    config = {"model_type": "nemotron_h", "layers_block_type": ["moe"], "hidden_size": 512}
+    config |= {"moe_intermediate_size": 96, "n_routed_experts": 6, "num_experts_per_tok": 3}
+    assert built(config).experts == [Layer(512, 96, 6, 3, gated=False)]
+
+
+def test_experts_that_moe_cannot_compute_stay_matmuls():
+    config = {"model_type": "jetmoe", "num_hidden_layers": 1, "intermediate_size": 96}
+    shapes, experts = built(config)
+    assert experts == []
+    assert set(shapes) >= {(192, 2048), (2048, 96)}
 
 
 @pytest.mark.parametrize(
@@ -365,7 +430,7 @@ def test_a_hub_id():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_omitted_sizes_match_transformers(operator_for, model_type):
+def test_omitted_sizes_match_transformers(tables_for, model_type):
     transformers = pytest.importorskip("transformers")
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers lacks the model type")
@@ -373,5 +438,8 @@ def test_omitted_sizes_match_transformers(operator_for, model_type):
     sizes = {"hidden_size": 5120, "intermediate_size": 1000, "num_attention_heads": 64}
     if model_type.startswith("qwen") and "moe" in model_type:
         sizes |= {"moe_intermediate_size": 700, "shared_expert_intermediate_size": 900}
-    sparse = operator_for({"model_type": model_type, **sizes})
-    assert sparse == operator_for(config_class(**sizes).to_dict())
+    sparse = tables_for({"model_type": model_type, **sizes})
+    assert sparse == tables_for(config_class(**sizes).to_dict())
+    if len(sparse) > 1:
+        sizes |= {"model_type": model_type, "num_hidden_layers": 1}
+        assert list(sparse[1].layers) == built(sizes).experts

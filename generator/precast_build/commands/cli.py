@@ -314,7 +314,8 @@ def _parser() -> argparse.ArgumentParser:
         item.add_argument(
             "--top",
             type=_positive,
-            help="candidates per problem and source; by default 6, or all of your own kernel's",
+            help="candidates per problem and source; by default 6, more for experts, "
+            "and all of your own kernel's",
         )
         item.add_argument("--only", choices=groups, help="of the catalog")
     for item in (build, pack, candidates, emit, merge, tune, report):

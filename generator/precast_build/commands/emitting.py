@@ -11,6 +11,9 @@ from precast_build.core.launch import Launch, TensorMap
 from precast_build.core.program import Program
 from precast_build.core.record import Record
 from precast_build.core.toml_values import unique
+from precast_build.operators.interface import Request
+from precast_build.operators.moe.request import ExpertsRequest
+from precast_build.operators.variant import Variant
 from precast_build.packing import planner
 from precast_build.packing.catalog import Catalog, load_catalog
 from precast_build.packing.operator_table import OPERATORS
@@ -51,7 +54,15 @@ def _offered_as(name: str, catalog: Catalog) -> Iterator[Program]:
             yield from (item for item in search.helpers(is_shipped=True) if item.name == name)
             offered = [item for case in request.cases for item in search.offered(case)]
             for variant in {item.name: item for item in (*offered, *search.yardsticks())}.values():
-                yield from (item for item in variant.programs if name in (variant.name, item.name))
+                names = _names_of(request, variant)
+                yield from (item for item in variant.programs if name in (*names, item.name))
+
+
+def _names_of(request: Request, variant: Variant) -> list[str]:
+    """Every format has the same variants of experts, so `precast.explain` adds the format."""
+    if not isinstance(request, ExpertsRequest):
+        return [variant.name]
+    return [variant.name, f"{request.operator}_{request.format.name}_{variant.name}"]
 
 
 def _launch_facts(launch: Launch) -> list[str]:

@@ -9,11 +9,13 @@ from typing import Any
 
 from precast_build.operators.matmul.catalog import MatmulTable
 from precast_build.operators.matmul.request import MatmulRequest
+from precast_build.operators.moe.catalog import Layer
 from precast_build.packing import pack
 from precast_build.packing.catalog import Catalog
 from precast_build.packing.families import Family
 from precast_build.packing.operator_rows import OperatorRows
 from precast_build.packing.planner import Built, Lineup
+from precast_build.spec import experts
 from precast_build.targets.cuda import toolchain
 from precast_build.targets.cuda.architectures import Architecture
 
@@ -46,7 +48,7 @@ def candidates_pack(built: Built) -> bytes:
 
 
 def divide_problems(description: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """A pack of candidates in named parts, each of one weight or one routine.
+    """A pack of candidates in named parts, each of one weight, layer of experts or routine.
 
     A part is the entries to replace in the description.
     """
@@ -54,7 +56,10 @@ def divide_problems(description: Mapping[str, Any]) -> dict[str, dict[str, Any]]
     for problem in description["problems"]:
         parts["{format} at N={n} K={k}".format(**problem)]["problems"].append(problem)
     for problem in description["routine_problems"]:
-        parts["routine {routine} ({kind})".format(**problem)]["routine_problems"].append(problem)
+        name = "routine {routine} ({kind})".format(**problem)
+        if problem["kind"] == experts.KIND:
+            name += f" at {Layer.of(problem['case']).text}"
+        parts[name]["routine_problems"].append(problem)
     return parts
 
 

@@ -27,7 +27,7 @@ from precast_build.targets.cuda.architectures import Architecture
 
 
 class Part:
-    """The problems of one weight or one routine on one model of GPU, and their results so far."""
+    """The problems of one weight, layer or routine on one model of GPU, and their results."""
 
     def __init__(self, name: str, gpu: str, problems: dict[str, Any], path: Path) -> None:
         self.name, self.gpu, self.problems, self.path = name, gpu, problems, path

@@ -1,27 +1,33 @@
-"""A catalog for the linear layers of a Hugging Face model."""
+"""A catalog for the linear layers and the experts of a Hugging Face model."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from precast_build.commands.models.decoders import MODEL_TYPES, NeedsModel, read_decoder
 from precast_build.commands.models.files import find_files
 from precast_build.commands.models.formats import formats_of
 from precast_build.commands.models.outline import outline_of
-from precast_build.commands.models.splitting import Layers, shapes_on
+from precast_build.commands.models.splitting import Layers, share_on
 from precast_build.core.errors import BuildError
+from precast_build.core.toml_values import unique
+from precast_build.operators.interface import Table
 from precast_build.operators.matmul.catalog import (
     DEFAULT_M,
     DEFAULT_SEARCH,
     MatmulTable,
     parse_formats,
 )
+from precast_build.operators.matmul.problem import FORMATS, Format
+from precast_build.operators.moe.catalog import ExpertsTable, Layer
 from precast_build.packing.cards import Card, for_cards
 from precast_build.packing.catalog import Catalog
 from precast_build.spec.dtypes import HALF_TYPES
 from precast_build.spec.errors import PrecastError
 from precast_build.spec.quantization import CONFIG
+from precast_build.spec.weight_types import BLOCK_ROWS
 from precast_build.targets.cuda.architectures import ARCHITECTURES
 
 __all__ = ["DEFAULT_ARCHITECTURES", "MODEL_TYPES", "catalog_for_model"]
@@ -51,17 +57,28 @@ def catalog_for_model(
     try:
         groups = [requested] if requested else formats_of(files)
         layers = _layers_of(files[CONFIG])
-        shapes = [shape for world in tensor_parallel or (1,) for shape in shapes_on(layers, world)]
+        shares = [share_on(layers, world) for world in tensor_parallel or (1,)]
     except PrecastError as error:
         raise BuildError(f"{path}: {error}") from None
-    tables = tuple(
-        MatmulTable(group, tuple(dict.fromkeys(shapes)), DEFAULT_M, DEFAULT_SEARCH)
-        for group in groups
-    )
-    catalog = Catalog(tuple(ARCHITECTURES[name] for name in DEFAULT_ARCHITECTURES), tables)
+    shapes = unique(shape for share in shares for shape in share.shapes)
+    tables: list[Table] = [MatmulTable(item, shapes, DEFAULT_M, DEFAULT_SEARCH) for item in groups]
+    if experts := unique(layer for share in shares for layer in share.experts):
+        tables += [_experts_table(group, experts) for group in groups]
+    catalog = Catalog(tuple(ARCHITECTURES[name] for name in DEFAULT_ARCHITECTURES), unique(tables))
     catalog = for_cards(catalog, cards)
     with_kernels = filter(catalog.has_kernels_for, catalog.architectures)
     return Catalog(tuple(with_kernels), catalog.tables)
+
+
+def _experts_table(formats: Sequence[Format], layers: tuple[Layer, ...]) -> ExpertsTable:
+    usable = [format for format in formats if format.activation_bits >= 8]
+    if not usable:  # Experts take no int4 activations.
+        usable = [FORMATS[f"{item.weight_name}_{name}"] for item in formats for name in HALF_TYPES]
+    if any(layer.inner % BLOCK_ROWS for layer in layers):  # A cut inside a block needs row scales.
+        usable += [replace(format, block_rows=1) for format in usable]
+    if all(format.has_wide_activations for format in usable):
+        return ExpertsTable(unique(usable), layers)
+    return ExpertsTable(unique(usable), layers, dtypes=HALF_TYPES)
 
 
 def _layers_of(config: Mapping[str, Any]) -> Layers:

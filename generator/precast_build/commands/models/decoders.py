@@ -9,6 +9,7 @@ from typing import Any
 
 from precast_build.commands.models.splitting import Shape, share, share_of_kv_heads
 from precast_build.core.errors import BuildError
+from precast_build.operators.moe.catalog import Layer
 from precast_build.spec.quantization import Settings
 
 # The model types whose layers are q, k, v, o and gated MLPs. Others reuse the same keys for other
@@ -50,6 +51,18 @@ MODEL_TYPES: Mapping[str, Mapping[str, int]] = {
     "seed_oss": {"num_key_value_heads": 8, "head_dim": 128},
     "smollm3": {"num_key_value_heads": 4},
 }
+# The types with experts, and their default numbers of experts in a layer and for a token.
+_EXPERT_COUNTS = {
+    "gpt_oss": (128, 4),
+    "granitemoe": (8, 2),
+    "mixtral": (8, 2),
+    "olmoe": (64, 8),
+    "phimoe": (16, 2),
+    "qwen2_moe": (60, 4),
+    "qwen3_moe": (128, 8),
+    "qwen3_vl_moe_text": (60, 4),
+}
+_QWEN_MIXTURES = ("qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text")
 
 
 class NeedsModel(Exception):
@@ -63,6 +76,7 @@ class Decoder:
     kv_heads: int
     head_dim: int
     mlp_widths: tuple[int, ...]
+    experts: tuple[Layer, ...]
 
     def shapes(self, world: int) -> list[Shape]:
         """The (N, K) of each layer on one of `world` GPUs: fused first, then unfused."""
@@ -99,12 +113,21 @@ def read_decoder(config: Mapping[str, Any]) -> Decoder:
         return value
 
     hidden, heads = size("hidden_size"), size("num_attention_heads")
+    experts = []
+    if model_type in _EXPERT_COUNTS:
+        count, top_k = _EXPERT_COUNTS[model_type]
+        # transformers reads either name, and has changed the one that it writes.
+        count_key = "num_local_experts" if "num_local_experts" in config else "num_experts"
+        inner_key = "moe_intermediate_size" if model_type in _QWEN_MIXTURES else "intermediate_size"
+        counts = size(count_key, count), size("num_experts_per_tok", top_k)
+        experts.append(Layer(hidden, size(inner_key), *counts))
     return Decoder(
         hidden=hidden,
         heads=heads,
         kv_heads=size("num_key_value_heads", heads),
         head_dim=size("head_dim", None if hidden % heads else hidden // heads),
         mlp_widths=tuple(size(key) for key in _mlp_width_keys(model_type, config)),
+        experts=tuple(experts),
     )
 
 
@@ -122,10 +145,12 @@ def _read_model_type(config: Mapping[str, Any], prefix: str) -> str:
 
 
 def _mlp_width_keys(model_type: str, config: Mapping[str, Any]) -> list[str]:
-    """The keys that size the model's gated MLPs: dense layers, experts and shared experts."""
-    if model_type not in ("qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text"):
-        return ["intermediate_size"]  # the other models with experts size them by this key too
-    keys = ["moe_intermediate_size"]
+    """The keys that size the model's gated MLPs: dense layers and shared experts."""
+    if model_type not in _EXPERT_COUNTS:
+        return ["intermediate_size"]
+    if model_type not in _QWEN_MIXTURES:
+        return []
+    keys = []
     if model_type == "qwen2_moe" and config.get("shared_expert_intermediate_size") != 0:
         keys.append("shared_expert_intermediate_size")
     if config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1:

@@ -1,4 +1,4 @@
-"""Builds a model with transformers on the meta device, and describes its linear layers.
+"""Builds a model with transformers on the meta device, and describes its layers.
 
 As a program, it reads a config from its input and prints the description, both as JSON.
 """
@@ -26,26 +26,40 @@ _MOST_LAYERS = 2048
 _LAYER_COUNTS = ("layers", "layer")
 _ROUTERS = ("gate", "router")
 _LAST_IN_EXPERT = ("down_proj", "output_linear", "w2")
+# The stacks that make a layer of experts, with the down projection last.
+_EXPERT_STACKS = (
+    ("gate_up_proj", "down_proj"),
+    ("gate_proj", "up_proj", "down_proj"),
+    ("w1", "v1", "w2"),
+    ("up_proj", "down_proj"),
+)
+_TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts")
 
 
 def describe(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The number of attention heads, and each distinct module that holds linear layers."""
+    """The number of attention heads, and each distinct module of linear layers or of experts."""
     model = _language_model(config)
     head = model.get_output_embeddings()
     heads = _size(model.config, "num_attention_heads")
     hidden = _size(model.config, "hidden_size")
-    blocks = []
+    blocks, experts, top_k = [], [], _top_k(model)
     for name, module in model.named_modules():
         if name.rpartition(".")[2] in _ROUTERS:
             continue
-        layers = _stacks_in(module, name, hidden) | _linear_layers_in(module, head)
+        stacks = _stacks_in(module, name, hidden)
+        layers = _linear_layers_in(module, head)
+        if layer := _layer_of_experts(module, stacks, top_k):
+            if layer not in experts:
+                experts.append(layer)
+        else:  # Any experts then run one at a time, as matmuls.
+            layers = {stack: shape[1:] for stack, shape in stacks.items()} | layers
         usual_head_dim = hidden // heads if hidden and heads else None
         block = {"layers": layers, "head_dim": _size(module, "head_dim") or usual_head_dim}
         if layers and block not in blocks:
             blocks.append(block)
     if not blocks:
         raise BuildError(f"{type(model).__name__} has no linear layers")
-    return {"heads": heads, "blocks": blocks}
+    return {"heads": heads, "blocks": blocks, "experts": experts}
 
 
 def _language_model(values: Mapping[str, Any]) -> Any:
@@ -112,7 +126,7 @@ def _linear_layers_in(module: Any, head: Any) -> dict[str, list[int]]:
 
 
 def _stacks_in(module: Any, module_name: str, hidden: int | None) -> dict[str, list[int]]:
-    """One expert's [N, K] from each parameter [E, N, K], or [E, K, N] as some models keep it."""
+    """The [E, N, K] of each parameter of experts, which some models keep as [E, K, N]."""
     if "expert" not in f"{module_name} {type(module).__name__}".lower():
         return {}
     layers = {}
@@ -122,12 +136,34 @@ def _stacks_in(module: Any, module_name: str, hidden: int | None) -> dict[str, l
         if stack.ndim != 3 or not stack.numel():
             continue
         name = module_name.rpartition(".")[2] if name == "weight" else name
-        rows, columns = stack.shape[1:]
+        count, rows, columns = stack.shape
         outer_size = rows if name in _LAST_IN_EXPERT else columns  # the hidden size, if [N, K]
         looks_transposed = outer_size != hidden and hidden in (rows, columns)
         is_transposed = getattr(module, "is_transposed", looks_transposed)
-        layers[name] = [columns, rows] if is_transposed else [rows, columns]
+        layers[name] = [count, columns, rows] if is_transposed else [count, rows, columns]
     return layers
+
+
+def _layer_of_experts(
+    module: Any, stacks: Mapping[str, list[int]], top_k: int | None
+) -> dict[str, Any] | None:
+    """Its sizes as a catalog has them, if `moe` can compute the module."""
+    names = next((names for names in _EXPERT_STACKS if set(names) == set(stacks)), None)
+    if names is None or top_k is None or getattr(module, "has_post_expert_norm", False):
+        return None
+    count, hidden, inner = stacks[names[-1]]
+    is_gated = sum(stacks[name][1] for name in names[:-1]) == 2 * inner
+    return {"hidden": hidden, "inner": inner, "experts": count, "top_k": top_k, "gated": is_gated}
+
+
+def _top_k(model: Any) -> int | None:
+    """The experts for each token. Where a config has its own name for that, a router has it too."""
+    stated = [_size(model.config, key) for key in _TOP_K_KEYS]
+    for module in model.modules():
+        children = dict(module.named_children())
+        if any("expert" in name for name in children):
+            stated += [_size(owner, "top_k") for owner in (module, *children.values())]
+    return next(filter(None, stated), None)
 
 
 def _size(owner: Any, name: str) -> int | None:

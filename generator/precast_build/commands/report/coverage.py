@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from precast_build.commands.report.contents import Contents
 from precast_build.commands.report.entries import Entry, operator_name
 from precast_build.commands.report.markup import Markup, counted, section, table, tag
+from precast_build.spec import experts
+from precast_build.spec.operator_table import Operator
 from precast_build.targets.cuda.architectures import ARCHITECTURES
 
 _ORIGINS = ("measured", "inherited", "modelled")
@@ -20,7 +22,7 @@ def of_build(contents: Contents, entries: Sequence[Entry]) -> Markup:
     for family in contents.families:
         built[family.format, family.architecture] += len(family.matmuls)
     for row in contents.public_operators:
-        built[operator_name(row), row.architecture] += len(row.variants)
+        built[operator_name(row), row.architecture] += _kernel_count(contents, row)
     guests: dict[str, set[str]] = defaultdict(set)
     for described in contents.description["families"]:
         guests[described["format"]] |= set(described["serves"]) - {described["format"]}
@@ -38,6 +40,14 @@ def of_build(contents: Contents, entries: Sequence[Entry]) -> Markup:
         tag("div.origins", (_origins(a, origins[a]) for a in architectures if a in origins)),
         _matrix(architectures, entries, built, guests),
     )
+
+
+def _kernel_count(contents: Contents, row: Operator) -> int:
+    """The variants of experts are pairs of a few kernels, so their images are counted instead."""
+    if row.signature.kind != experts.KIND:
+        return len(row.variants)
+    steps = (step for variant in row.variants for step in variant.steps)
+    return len({contents.images[step.kernel] for step in steps if step.kernel is not None})
 
 
 def of_database(entries: Sequence[Entry]) -> Markup:

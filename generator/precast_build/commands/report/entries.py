@@ -13,9 +13,12 @@ from precast_build.core import compiler
 from precast_build.core.errors import BuildError
 from precast_build.core.program import Module
 from precast_build.core.record import Record, RecordIndex, json_text, parse_record
+from precast_build.core.toml_values import read_size
 from precast_build.operators.interface import Caption
+from precast_build.operators.moe.catalog import Layer
 from precast_build.operators.variant import Variant
 from precast_build.packing.operator_table import OPERATORS
+from precast_build.spec import experts
 from precast_build.spec.operator_table import Operator
 from precast_build.targets.cuda import toolchain
 from precast_build.targets.cuda.architectures import ARCHITECTURES
@@ -35,6 +38,7 @@ class Entry(NamedTuple):
     sizes: tuple[int, int, int] | None  # a matmul's N, K and M
     microseconds: float | None  # a pack holds no times, and the database may lack them
     stale: str
+    experts: tuple[Layer, int] | None  # a layer of experts, and its tokens
 
 
 def operator_name(row: Operator) -> str:
@@ -47,13 +51,16 @@ def _record_of(
     row: Operator, sizes: tuple[int, ...], device: str = "", variant: str = ""
 ) -> Record:
     """Without what only a database has."""
+    case = row.signature.case_of(sizes)
+    if row.signature.kind == experts.KIND:  # whose records leave out the sizes that are usually 0
+        case = {name: case[name] for name in (*Layer._fields, "tokens") if name in case}
     return Record(
         device=device,
         architecture=row.architecture,
         compiler="",
         operator=row.signature.kind,
         attributes=json_text(json.loads(row.recorded_as)),
-        case=json_text(row.signature.case_of(sizes)),
+        case=json_text(case),
         processors=0,
         variant=variant,
         microseconds=0,
@@ -78,7 +85,18 @@ def _entry(record: Record, stale: str, timed: bool = True) -> Entry:
         sizes=caption.sizes,
         microseconds=record.microseconds if timed else None,
         stale=stale,
+        experts=_experts_of(record),
     )
+
+
+def _experts_of(record: Record) -> tuple[Layer, int] | None:
+    if record.operator != experts.KIND:
+        return None
+    case = json.loads(record.case)
+    try:
+        return Layer.of(case), read_size(case.get("tokens"), "tokens")
+    except BuildError:  # It is then listed like any other operator's.
+        return None
 
 
 def of_build(contents: Contents, database: Sequence[Record]) -> list[Entry]:

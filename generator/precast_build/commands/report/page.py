@@ -10,6 +10,7 @@ from precast_build.commands.report.contents import read_build
 from precast_build.commands.report.markup import Markup, tag
 from precast_build.commands.report.times import times
 from precast_build.core.record import Record
+from precast_build.spec import experts
 from precast_build.targets.cuda import toolchain
 
 _HEAD = """<meta charset="utf-8">
@@ -21,11 +22,14 @@ _HEAD = """<meta charset="utf-8">
 def for_build(path: Path, database: Sequence[Record]) -> str:
     contents = read_build(path)
     found, description = entries.of_build(contents, database), contents.description
+    signatures = {row.signature for row in contents.public_operators}
+    of_experts = sum(signature.kind == experts.KIND for signature in signatures)
     figures = {
         "on disk": sizes.readable(path.stat().st_size),
         "kernels": f"{description['kernels']:,}",
         "formats": f"{len(description['formats']):,}",
-        "routines": f"{len({row.signature for row in contents.public_operators}):,}",
+        "formats of experts": f"{of_experts:,}",
+        "routines": f"{len(signatures) - of_experts:,}",
     }
     sections = {"Coverage": coverage.of_build(contents, found)} | _of_records(found)
     sections["Size"] = sizes.sizes(contents)
@@ -39,7 +43,8 @@ def for_database(folder: Path, database: Sequence[Record]) -> str:
     figures = {
         "GPU model" if gpus == 1 else "GPU models": f"{gpus:,}",
         "formats": f"{len({entry.operator for entry in found if entry.sizes}):,}",
-        "routine cases": f"{sum(not entry.sizes for entry in found):,}",
+        "cases of experts": f"{sum(bool(entry.experts) for entry in found):,}",
+        "routine cases": f"{sum(not entry.sizes and not entry.experts for entry in found):,}",
     }
     sections = {"Coverage": coverage.of_database(found)} | _of_records(found)
     kind = f"Tuning database, checked against nvcc {toolchain.compiler_version()}"

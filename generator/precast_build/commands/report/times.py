@@ -11,6 +11,7 @@ from precast_build.commands.report.entries import Entry
 from precast_build.commands.report.markup import Markup, counted, section, table, tag
 from precast_build.operators.matmul import floor
 from precast_build.operators.matmul.problem import FORMATS
+from precast_build.operators.moe.catalog import Layer
 from precast_build.spec.weight_types import FLOAT_ZEROS, INTEGER_ZEROS
 
 _WIDTH, _HEIGHT = 250, 160
@@ -56,7 +57,9 @@ def _setting(gpu: str, architecture: str, compiler: str, entries: list[Entry]) -
     yield tag("h3", gpu, tag("span.note", f"{architecture}, nvcc {compiler}"))
     if formats:
         yield from _formats(formats, has_floor=gpu == floor.GPU)
-    if routines := [entry for entry in entries if not entry.sizes]:
+    if any(entry.experts for entry in entries):
+        yield _experts(entries)
+    if routines := [entry for entry in entries if not entry.sizes and not entry.experts]:
         rows = (
             [tag("code", e.operator), e.problem, tag("code", e.kernel), f"{e.microseconds:,.2f}"]
             for e in sorted(routines, key=lambda entry: entry.operator)
@@ -64,6 +67,26 @@ def _setting(gpu: str, architecture: str, compiler: str, entries: list[Entry]) -
         summary = tag("summary", f"Routines: {counted(len(routines), 'case')}")
         header = ["Routine", "Case", "Variant", "\N{MICRO SIGN}s"]
         yield tag("div.list", tag("details", summary, table(header, rows, ".routines")))
+
+
+def _experts(entries: Sequence[Entry]) -> Markup:
+    """A row for each format and layer, and a column for each number of tokens."""
+    layers: dict[tuple[str, Layer], dict[int, Markup]] = defaultdict(dict)
+    for entry in entries:
+        if entry.experts:
+            layer, tokens = entry.experts
+            style = "span.pill.inherited" if entry.stale else "span"
+            time = tag(style, f"{entry.microseconds:,.1f}", title=entry.kernel)
+            layers[entry.operator, layer][tokens] = time
+    counts = sorted({tokens for cells in layers.values() for tokens in cells})
+    rows = (
+        [tag("code", name), layer.text, *(cells.get(tokens, "") for tokens in counts)]
+        for (name, layer), cells in sorted(layers.items())
+    )
+    note = tag("span.note", "\N{MICRO SIGN}s by the number of tokens. Point at one for its variant")
+    summary = tag("summary", f"Experts: {counted(len(layers), 'layer')}", note)
+    listed = table(["Format", "Layer", *counts], rows, ".experts")
+    return tag("div.list", tag("details", summary, listed))
 
 
 def _formats(formats: dict[str, _Shapes], has_floor: bool) -> Iterator[Markup]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -37,6 +37,16 @@ class Layer(NamedTuple):
     experts: int
     top_k: int
     gated: bool = True
+
+    @classmethod
+    def of(cls, case: Mapping[str, Any]) -> Layer:
+        """The inverse of `case`. Raises BuildError for sizes that no catalog could list."""
+        sizes = {name: case.get(name) for name in cls._fields}
+        return read_layer(sizes | {"gated": sizes["gated"] != 0}, "case")
+
+    @property
+    def text(self) -> str:
+        return " ".join(f"{key}={as_toml(value)}" for key, value in self.written().items())
 
     def case(self, tokens: int) -> Case:
         return Case.of(self._asdict() | {"gated": int(self.gated), "tokens": tokens})
@@ -86,6 +96,8 @@ class ExpertsTable(Table):
             for format in self.formats
             if not all(is_refused(format, architecture) for architecture in architectures)
         )
+        if formats and all(format.has_wide_activations for format in formats):
+            return replace(self, formats=formats, dtypes=DEFAULT_DTYPES)
         return replace(self, formats=formats) if formats else None
 
 
@@ -95,6 +107,11 @@ def read_experts(value: dict[str, object], key: str) -> ExpertsTable:
     formats = read_formats(table, key)
     if any(format.activation_bits < 8 for format in formats):
         raise BuildError(f"{key}.activations: experts take no int4 activations; use int8")
+    if "dtypes" in table and all(format.has_wide_activations for format in formats):
+        raise BuildError(
+            f"{key}.dtypes: it is for 8-bit activations, since a 16-bit one is the type of x "
+            "itself; leave it out, and set `activations`"
+        )
     tokens = read_list(table.get("tokens", list(DEFAULT_TOKENS)), f"{key}.tokens", read_size)
     return ExpertsTable(
         formats=formats,

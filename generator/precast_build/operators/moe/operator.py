@@ -11,7 +11,7 @@ from precast_build.core.toml_values import read_size
 from precast_build.operators.interface import Caption, Operator
 from precast_build.operators.matmul.operator import require_an_architecture
 from precast_build.operators.matmul.problem import FORMATS
-from precast_build.operators.moe.catalog import ExpertsTable, read_experts, read_layer
+from precast_build.operators.moe.catalog import ExpertsTable, Layer, read_experts
 from precast_build.operators.moe.request import ExpertsRequest
 from precast_build.spec.dtypes import HALF_TYPES
 from precast_build.spec.experts import KIND
@@ -43,13 +43,15 @@ class Experts(Operator):
         format, dtype = FORMATS.get(str(attributes.get("format"))), attributes.get("dtype")
         if format is None or format.activation_bits < 8 or dtype not in HALF_TYPES:
             raise BuildError(f"there are no experts for {record.attributes}")
-        tokens = read_size(sizes.pop("tokens", None), "tokens")
-        layer = read_layer(sizes | {"gated": sizes.get("gated") != 0}, "case")
-        return ExpertsRequest(format.kernel_format, dtype, ((layer.case(tokens), "full"),))
+        case = Layer.of(sizes).case(read_size(sizes.get("tokens"), "tokens"))
+        return ExpertsRequest(format.kernel_format, dtype, ((case, "full"),))
 
     def caption(self, record: Record) -> Caption:
-        format = json.loads(record.attributes).get("format")
-        return Caption.of(record)._replace(operator=f"{KIND} {format}")
+        attributes = json.loads(record.attributes)
+        name, dtype = f"{KIND} {attributes.get('format')}", attributes.get("dtype")
+        if not name.endswith(f"_{dtype}"):
+            name += f" to {dtype}"
+        return Caption.of(record)._replace(operator=name)
 
 
 OPERATORS = (Experts(),)
