@@ -1,11 +1,14 @@
-"""A catalog's tables of experts, as far as nothing is compiled."""
+"""A catalog's tables of experts and their variants, as far as nothing is compiled."""
 
 import json
 import re
 from dataclasses import replace
+from random import Random
+from types import SimpleNamespace
 
 import pytest
 
+from precast._operators.moe.gpu import MOST_SCRATCH_BYTES, chunk_tokens
 from precast_build.commands.cli import main
 from precast_build.core.database import update_database
 from precast_build.core.errors import BuildError
@@ -16,6 +19,7 @@ from precast_build.operators.moe.signature import signature_of
 from precast_build.packing.catalog import load_catalog, render_catalog
 from precast_build.packing.description import divide_problems
 from precast_build.spec.experts import FUNCTION_CODES
+from precast_build.spec.expression import evaluate
 from precast_build.targets.cuda.architectures import ARCHITECTURES
 from support import ROOT
 
@@ -84,6 +88,27 @@ def test_every_format_without_int4_activations_has_variants(read, architecture):
     for request in set(replace(table, formats=formats).requests()):
         if request.runs_on(architecture):
             assert request.search(architecture, {}).ranked(request.cases[0])
+
+
+@pytest.mark.parametrize("activation", ["bfloat16", "int8", "fp8_e4m3_g128"])
+def test_no_variant_needs_more_scratch_for_a_chunk_than_the_runtime_allows(read, activation):
+    (request,) = read(["sm_90a"], activations=f'"{activation}"').requests
+    variants = request.search(ARCHITECTURES["sm_90a"], {}).offered(request.cases[0])
+    random = Random(0)
+    for _ in range(40):
+        sizes = {name: random.choice([1, 65, 2880, 7168]) for name in ("hidden", "inner")}
+        sizes |= {"experts": random.choice([1, 4096]), "top_k": random.choice([1, 8, 100])}
+        sizes |= {"weights_on_input": random.choice([0, 0, 1]), "x": random.choice([0, 2])}
+        for name in ("hidden", "inner"):
+            sizes[f"{name}_padding"] = random.choice([0, 0, 0, 1, 9000])
+            sizes[f"{name}_ordered"] = random.choice([0, 0, 0, 1])
+        settings = SimpleNamespace(**sizes, activation=request.format.activation)
+        tokens = chunk_tokens(
+            SimpleNamespace(settings=settings, sizes=sizes), 2**30, sizes["top_k"]
+        )
+        values = sizes | {"tokens": tokens, "gated": 1, "x.stride.0": 7168, "x.stride.1": 1}
+        needed = max(evaluate(variant.script.scratch, values) for variant in variants)
+        assert needed <= MOST_SCRATCH_BYTES, values
 
 
 def test_a_cluster_measures_one_layer_of_one_format_at_a_time():
