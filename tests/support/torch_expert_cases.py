@@ -164,7 +164,9 @@ def test_a_gradient_is_refused_only_when_it_is_asked_for(device, trained):
 
 
 def test_the_state_is_portable_and_reloads_in_place(make, device):
-    layer, other, call = experts_of(device, make), experts_of("cpu", make, 1), call_for(device)
+    with torch.inference_mode():
+        layer = experts_of(device, make)
+    other, call = experts_of("cpu", make, 1), call_for(device)
     address, before = layer.prepared.data_ptr(), layer.down[0]
     state = load(save(other.state_dict()))
     layer.load_state_dict(state)

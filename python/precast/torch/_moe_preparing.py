@@ -128,7 +128,9 @@ def _fill(layer: Layer, site: Site, layout: GpuLayout, tensor: Tensor) -> None:
     starts = layout.operands.starts()
     with filling(tensor):
         for name, bias in layer.biases().items():
-            tensor.data[starts[name] :][: bias.nbytes] = upload_array(bias, tensor.device)
+            part = tensor.narrow(0, starts[name], bias.nbytes)
+            # Through `data`, even a tensor that was made in inference mode can be written.
+            part.data.copy_(upload_array(bias, tensor.device))
         for projection in (layer.gate_up, layer.down):
             name = projection.name
             target, (_, (_, stride)) = tensor.data_ptr() + starts[name], site.layouts[name]
