@@ -91,8 +91,8 @@ def test_obstacles_show_in_the_headers():
     assert "transform_config" in index_of(model, transform_config={"a": 1}).obstacle("not o")
     with pytest.raises(InputError, match=r"layer 'o': .*no entry of config_groups"):
         index_of(model, config_groups={}).obstacle("o")
-    with pytest.raises(UnsupportedError, match="this one is modelopt: leave quantization unset"):
-        index_of(model, quant_method="modelopt")
+    with pytest.raises(UnsupportedError, match="this one is bitnet: leave quantization unset"):
+        index_of(model, quant_method="bitnet")
     with pytest.raises(UnsupportedError, match="own form, which vLLM cannot load: serve the float"):
         index_of(model, quant_method="precast")
     with pytest.raises(InputError, match="no safetensors file has that format's tensors"):

@@ -1,7 +1,6 @@
 """The plug-in in one process of the real vLLM, where its entry point is all that registers it."""
 
 import json
-import logging.handlers
 import pickle
 import subprocess
 import sys
@@ -13,28 +12,13 @@ from safetensors.torch import load_file, save_file
 
 from precast import InputError, UnsupportedError, quantize
 from precast._packs.pack import Pack
-from support import ROOT, vllm_process
+from support import ROOT
 from support.quantized_models import KINDS, Model, exact_x
 from support.tiny_decoders import TOKENS, assert_logits, write_decoder
 from support.vllm_process import engine_config, load_layer, load_model, logits, quantization_config
 
 OURS = "PrecastLinearMethod"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_rank(tmp_path_factory):
-    with vllm_process.as_rank(0, 1, tmp_path_factory.mktemp("rank")):
-        yield
-
-
-@pytest.fixture
-def log(monkeypatch):
-    from vllm import logger
-
-    logger._print_warning_once.cache_clear()
-    handler = logging.handlers.BufferingHandler(1000)
-    monkeypatch.setattr(logging.getLogger("vllm.precast"), "handlers", [handler])
-    return lambda: [record.getMessage() for record in handler.buffer]
+pytestmark = pytest.mark.usefixtures("one_rank")
 
 
 def methods(model):
@@ -48,6 +32,7 @@ def methods(model):
     ("family", "kind"),
     [
         *(("llama", kind) for kind in KINDS if kind.startswith("gptq")),
+        ("llama", "modelopt nvfp4"),
         ("phi3", "awq g64"),  # whose checkpoint has fused layers
         ("qwen2", "compressed act-order"),  # with biases
         ("mistral", "gptq act-order"),  # which vLLM implements itself
@@ -64,7 +49,7 @@ def test_a_decoders_logits(tmp_path, log, family, kind):
     assert log() == []
 
 
-@pytest.mark.parametrize("kind", ["fp8 blocks", "fp8 static", "compressed int8"])
+@pytest.mark.parametrize("kind", ["fp8 blocks", "fp8 static", "compressed int8", "modelopt fp8"])
 def test_a_decoder_with_8_bit_activations(tmp_path, log, kind):
     right, config = write_decoder(tmp_path, "llama", kind), engine_config(tmp_path)
     model = load_model(config)
@@ -364,45 +349,6 @@ def test_a_layer_compiles_to_one_graph(tmp_path):
     for m in (1, 7, 300):
         x = torch.tensor(exact_x(m, 128)).half()
         assert torch.equal(compiled(x), layer(x))
-
-
-def experts(config, block):
-    from vllm.model_executor.layers.fused_moe import FusedMoEFactory
-
-    return FusedMoEFactory(
-        *(2, 1, 128, 128),
-        params_dtype=torch.bfloat16,
-        quant_config=config,
-        prefix=f"{block}.experts",
-    ).routed_experts
-
-
-def experts_checkpoint(kind, folder):
-    names = ("gate_proj", "up_proj", "down_proj")
-    shapes = {f"{b}.experts.{e}.{n}": (128, 128) for b in "abc" for e in (0, 1) for n in names}
-    return Model(kind, shapes).save(folder)
-
-
-def test_experts_go_to_vllm_and_the_log_says_so_once(tmp_path, log, monkeypatch):
-    from vllm.model_executor.layers.quantization import auto_gptq
-
-    # vLLM's wheel has no such kernels for a CPU.
-    chosen = auto_gptq.WNA16MoEBackend.MARLIN, None
-    monkeypatch.setattr(auto_gptq, "select_wna16_moe_backend", lambda *_, **__: chosen)
-    config = quantization_config(experts_checkpoint("gptq", tmp_path))
-    theirs = experts(quantization_config(tmp_path, "gptq"), "a").quant_method
-    assert isinstance(theirs, auto_gptq.AutoGPTQMoEMethod)
-    assert [type(experts(config, block).quant_method) for block in "bc"] == [type(theirs)] * 2
-    (message,) = log()
-    assert message.startswith("Precast leaves RoutedExperts layers to vLLM's own method")
-    names = ["mlp.experts.0.up_proj.g_idx", "mlp.shared_experts.up_proj.g_idx"]
-    assert config.get_checkpoint_weight_mapper().apply_list(names) == names[1:]
-
-
-def test_experts_that_vllm_refuses_too(tmp_path):
-    config = quantization_config(experts_checkpoint("gptq 3-bit", tmp_path))
-    with pytest.raises(UnsupportedError, match=r"RoutedExperts a\.experts .*and vLLM refuses"):
-        experts(config, "a")
 
 
 def test_a_linear_layer_with_a_loader_of_its_own_goes_to_vllm(tmp_path, log, monkeypatch):

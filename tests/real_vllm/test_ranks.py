@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 
 from precast import load_checkpoint
 from support import GOLDEN, ROOT
+from support.expert_decoders import write_expert_decoder, write_gpt_oss
+from support.expert_models import assert_close
 from support.quantized_models import KINDS, Model, exact_x
 from support.tiny_decoders import TOKENS, assert_logits, write_decoder
 
@@ -22,6 +24,15 @@ MAKERS = """
 """.split()  # noqa: SIM905
 # The first runs as a Transformers model. Each has two key heads for the four ranks.
 DECODERS = [("llama", "gptq 3-bit"), ("mistral", "compressed act-order"), ("mistral", "awq g64")]
+# A family, a kind of checkpoint, and whether the ranks split the experts or each of their matrices.
+EXPERTS = [
+    ("qwen3_moe", "gptq act-order", "tensors"),
+    ("qwen3_moe", "awq g64", "tensors"),
+    ("qwen3_moe", "fp8 blocks", "tensors"),
+    ("qwen3_moe", "gptq", "experts"),
+    ("gpt_oss", "mxfp4", "tensors"),
+    ("gpt_oss", "mxfp4", "experts"),
+]
 
 
 def single_layers(folder):
@@ -55,6 +66,11 @@ def outcome(tmp_path_factory):
     for key in DECODERS:
         right[key] = write_decoder(path := folder / " ".join(key), *key)
         jobs[key] = "decoder", str(path), TOKENS
+    for key in EXPERTS:
+        (family, kind, split), path = key, folder / " ".join(key)
+        case = write_gpt_oss(path) if kind == "mxfp4" else write_expert_decoder(path, family, kind)
+        right[key], parallel = case, {"enable_expert_parallel": split == "experts"}
+        jobs[key] = "experts", str(path), (case.call, parallel)
     torch.save(jobs, folder / "jobs.pt")
     run_ranks(folder)
     results = [torch.load(folder / f"{rank}.pt") for rank in range(WORLD)]
@@ -94,3 +110,13 @@ def test_column_and_row_parallel_layers(outcome, key):
 def test_a_decoders_logits(outcome, key):
     right, ranks = outcome[key]
     assert_logits(ranks[0], right)
+
+
+@pytest.mark.parametrize("key", EXPERTS, ids=" ".join)
+def test_experts_over_ranks(outcome, key):
+    case, ranks = outcome[key]
+    held = [count for _, count, _ in ranks]
+    assert sum(held) == case.count * (1 if key[2] == "experts" else WORLD)
+    for method, _, y in ranks:
+        assert method == "PrecastMoEMethod"
+        assert_close(y, case.right, case.activation)

@@ -77,6 +77,33 @@ def _fp8_static(n, k, random, order):
     return tensors, codes.astype(float) * scale
 
 
+def _fp8_channels(n, k, random, order):
+    codes, scales = _fp8_codes(n, k, random), _scales(random, n, 1)
+    return {"weight": codes, "weight_scale": scales}, codes.astype(float) * scales
+
+
+def _fp4_codes(random, *shape):
+    """Two codes to a byte, and the level of each."""
+    codes = random.integers(0, 16, shape, np.uint8)
+    levels = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * np.where(codes & 8, -1, 1)
+    return codes[..., 0::2] | codes[..., 1::2] << 4, levels
+
+
+def _nvfp4(n, k, random, order):
+    (packed, levels), factor = _fp4_codes(random, n, k), np.float32((2 + order) * 2.0**-11)
+    scales = random.integers(8, 16, (n, k // 16))
+    tensors = {"weight": packed, "weight_scale": scales.astype(float8_e4m3fn)}
+    return tensors | {"weight_scale_2": factor}, levels * scales.repeat(16, 1) * factor
+
+
+def mxfp4_stack(experts, n, k, random):
+    """As gpt-oss stores it: the tensors by what follows the stack's name, and the values."""
+    packed, levels = _fp4_codes(random, experts, n, k // 32, 32)
+    exponents = random.integers(120, 123, (experts, n, k // 32), np.uint8)
+    values = levels * 2.0 ** (exponents[..., None] - 127.0)
+    return {"_blocks": packed, "_scales": exponents}, values.reshape(experts, n, k)
+
+
 class Kind(NamedTuple):
     config: dict
     write: Callable
@@ -102,6 +129,8 @@ _AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, 
 _ACT_ORDER = {"num_bits": 4, "strategy": "group", "group_size": 128, "actorder": "group"}
 _BY_TOKEN = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+_BY_CHANNEL = {"num_bits": 8, "type": "float", "strategy": "channel"}
+_MODELOPT = {"quant_method": "modelopt", "ignore": ["lm_head"]}
 KINDS = {
     "gptq": _gptq_kind(4, 128, True, False, "bfloat16"),
     "gptq act-order": _gptq_kind(4, 32, False, True, "float16"),
@@ -122,23 +151,39 @@ KINDS = {
     "fp8 static": Kind(
         _FP8 | {"activation_scheme": "static"}, _fp8_static, "bfloat16", "fp8_e4m3_channel_fp8_e4m3"
     ),
+    "compressed fp8": Kind(
+        _compressed("float-quantized", _BY_CHANNEL, _BY_TOKEN | {"type": "float"}),
+        _fp8_channels,
+        "bfloat16",
+        "fp8_e4m3_channel_fp8_e4m3",
+    ),
+    "modelopt fp8": Kind(
+        _MODELOPT | {"quant_algo": "FP8"}, _fp8_static, "bfloat16", "fp8_e4m3_channel_fp8_e4m3"
+    ),
+    "modelopt nvfp4": Kind(
+        _MODELOPT | {"quant_algo": "W4A16_NVFP4"}, _nvfp4, "bfloat16", "nvfp4_g16_bfloat16"
+    ),
 }
 
 
 class Model:
-    """`shapes` has (N, K) by layer. Layers in `odd` get their own column order or input scale."""
+    """`shapes` has (N, K) by layer. Layers in `odd` get their own column order or input scale.
+
+    If `odd` is a dict, layers that have the same number in it are alike.
+    """
 
     def __init__(self, kind, shapes, seed=0, odd=()):
         self.kind, self.tensors, self.values = KINDS[kind], {}, {}
+        orders = odd if isinstance(odd, dict) else dict.fromkeys(odd, 1)
         for layer, (n, k) in shapes.items():
             random = np.random.default_rng([seed, zlib.crc32(layer.encode())])
-            tensors, self.values[layer] = self.kind.write(n, k, random, int(layer in odd))
+            tensors, self.values[layer] = self.kind.write(n, k, random, orders.get(layer, 0))
             self.tensors |= {f"{layer}.{s}": np.asarray(t, order="C") for s, t in tensors.items()}
 
     def save(self, folder, **config):
         folder.mkdir(exist_ok=True)
         write_safetensors(folder / "model.safetensors", self.tensors, {"format": "pt"})
-        config = {"quantization_config": self.kind.config} | config
+        config = ({"quantization_config": self.kind.config} if self.kind.config else {}) | config
         (folder / "config.json").write_text(json.dumps(config))
         return folder
 

@@ -37,12 +37,19 @@ def _attend(layer, query, key, value, *arguments, **keywords):
     return attend(query, key, value, layer.head_size)
 
 
+def _route(router, hidden_states, router_logits, *arguments, **keywords):
+    """The logits are the weights themselves, so that a test chooses the routing."""
+    weights, ids = router_logits.float().topk(router.top_k)
+    return weights, ids.int()
+
+
 @contextlib.contextmanager
 def as_rank(rank, world, folder):
     """The ranks meet through a file in `folder`, and then talk through gloo."""
     from vllm import distributed
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
     from vllm.platforms import current_platform
     from vllm.plugins import load_general_plugins
 
@@ -51,6 +58,7 @@ def as_rank(rank, world, folder):
         mock.patch.object(type(current_platform), "check_and_update_config"),  # it wants Triton
         mock.patch("torch.accelerator.empty_cache"),
         mock.patch.object(Attention, "forward", _attend),
+        mock.patch.object(CPURouter, "_compute_routing", _route),
     ):
         with set_current_vllm_config(engine_config(None, world=world)):
             store = f"file://{folder}/store"
@@ -61,14 +69,14 @@ def as_rank(rank, world, folder):
         distributed.destroy_distributed_environment()
 
 
-def engine_config(folder, dtype="float16", world=1, quantization="precast", **options):
+def engine_config(folder, dtype="float16", world=1, quantization="precast", parallel=(), **options):
     from vllm import config
 
     parts = {
         "device_config": config.DeviceConfig("cpu"),
         "compilation_config": config.CompilationConfig(mode=0, custom_ops=["none"]),
         "parallel_config": config.ParallelConfig(
-            tensor_parallel_size=world, distributed_executor_backend="mp"
+            tensor_parallel_size=world, distributed_executor_backend="mp", **dict(parallel)
         ),
     }
     if folder:
@@ -105,6 +113,27 @@ def load_model(config):
 
     with set_current_vllm_config(config):
         return get_model(vllm_config=config)
+
+
+def experts_in(model):
+    """The runner of a model's only layer of experts."""
+    from vllm.model_executor.layers.fused_moe import MoERunner
+
+    (runner,) = (module for module in model.modules() if isinstance(module, MoERunner))
+    return runner
+
+
+def run_experts(runner, config, x, ids, weights):
+    """Through the runner, and so with the shared experts and the sum over ranks."""
+    from vllm.config import set_current_vllm_config
+    from vllm.forward_context import set_forward_context
+
+    scores = weights.new_zeros(len(x), runner.moe_config.num_experts).scatter(
+        1, ids.long(), weights
+    )
+    runner.gate = None  # or else it would make scores of its own
+    with set_current_vllm_config(config), set_forward_context(None, config), torch.no_grad():
+        return type(runner).forward(runner, x, scores)
 
 
 def logits(model, config, tokens):

@@ -34,6 +34,16 @@ def decoder(world, folder, tokens):
     return vllm_process.logits(vllm_process.load_model(config), config, tokens)
 
 
+def experts(world, folder, inputs):
+    """The layer's method, its number of experts on this rank, and its result after the sum."""
+    call, parallel = inputs
+    dtype = str(call[0].dtype).removeprefix("torch.")
+    config = vllm_process.engine_config(folder, dtype, world, parallel=parallel)
+    runner = vllm_process.experts_in(vllm_process.load_model(config))
+    layer, y = runner.routed_experts, vllm_process.run_experts(runner, config, *call)
+    return type(layer.quant_method).__name__, layer.local_num_experts, y
+
+
 if __name__ == "__main__":
     rank, world, meeting = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
     jobs = torch.load(meeting / "jobs.pt")

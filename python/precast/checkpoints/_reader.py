@@ -41,7 +41,7 @@ class Reader(ABC, Generic[M]):
                     f"its tensor {name[len(layer.name) + 1 :]!r} is not supported, and the plain "
                     "product might be wrong: use a checkpoint without it"
                 )
-        return self._read(layer, self._scheme_of(layer, self.method.weights))
+        return self._read(layer, self.scheme(layer))
 
     def tensors_of(self, layer: Layer) -> list[str]:
         """The stored tensors that a layer's weight, bias and activation account for."""
@@ -59,6 +59,10 @@ class Reader(ABC, Generic[M]):
     def activation(self, layer: Layer) -> Activation | None:
         """How a layer's inputs are quantised, or None where they stay 16-bit floats."""
         return self._activation(layer, self._scheme_of(layer, self.method.inputs))
+
+    def scheme(self, layer: Layer) -> Settings:
+        """The settings that `read` goes by."""
+        return self._scheme_of(layer, self.method.weights)
 
     @abstractmethod
     def _suffixes(self, layer: Layer) -> Collection[str]:

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from precast._arrays.host import untouched_zeros
 from precast._weights.formats import packed_bytes
-from precast._weights.parts import Parts
+from precast._weights.parts import GROUP_ARRAYS, Parts
 from precast._weights.slicing import column_terms, row_terms
 
 _PIECE_BYTES = 2**24  # small enough for torch to use a few pinned buffers over and over
@@ -21,7 +21,7 @@ _PIECE_BYTES = 2**24  # small enough for torch to use a few pinned buffers over 
 
 @dataclass(frozen=True)
 class DeviceWeight:
-    """`codes` is the matrix that `Parts.packed` would be, and `terms` has all the rest.
+    """`codes` is the matrix or stack that `Parts.packed` would be, and `terms` has all the rest.
 
     `terms.packed` only gives the shape. It holds zeros, which take no memory until they are read.
     """
@@ -45,17 +45,33 @@ class DeviceWeight:
     def on_host(self) -> Parts:
         return replace(self.terms, packed=self.codes.cpu().numpy())
 
+    def first_terms(self) -> Parts:
+        """Those of a stack's first matrix."""
+        own = (*GROUP_ARRAYS, "packed", "global_scale")
+        arrays = self.terms.arrays()
+        changes: dict[str, Any] = {name: arrays[name][0, ...] for name in arrays.keys() & own}
+        return replace(self.terms, **changes)
+
     def take_rows(self, rows: slice) -> DeviceWeight:
-        return self.with_codes(self.terms, self.codes[rows].clone(), **row_terms(self.terms, rows))
+        codes = self.codes[..., rows, :].clone()
+        return self.with_codes(self.terms, codes, **row_terms(self.terms, rows))
+
+    def as_stack(self, count: int) -> DeviceWeight:
+        """A matrix's rows as so many equal matrices. Only a single one may have a global scale."""
+        terms = self.terms
+        changes = {n: a.reshape(count, -1, a.shape[-1]) for n, a in terms.group_arrays().items()}
+        if terms.global_scale is not None:
+            changes["global_scale"] = terms.global_scale.reshape(count)
+        return self.with_codes(terms, self.codes.unflatten(0, (count, -1)), **changes)
 
     def take_columns(self, columns: slice) -> DeviceWeight:
         bits, k = self.terms.code_type.bits, columns.stop - columns.start
         first_byte, shift = divmod(columns.start * bits, 8)
         length = packed_bytes(k, bits)
-        codes = self.codes[:, first_byte : first_byte + length] >> shift
+        codes = self.codes[..., first_byte : first_byte + length] >> shift
         if shift:
-            following = self.codes[:, first_byte + 1 : first_byte + 1 + length]
-            codes |= functional.pad(following, (0, length - following.shape[1])) << (8 - shift)
+            following = self.codes[..., first_byte + 1 : first_byte + 1 + length]
+            codes |= functional.pad(following, (0, length - following.shape[-1])) << (8 - shift)
         clear_padding(codes, k, bits)
         return self.with_codes(self.terms, codes, **column_terms(self.terms, columns))
 
@@ -72,7 +88,7 @@ class DeviceWeight:
 def clear_padding(codes: torch.Tensor, k: int, bits: int) -> None:
     """Zeroes the bits of each row's last byte that follow its `k` codes."""
     if used_bits := k * bits % 8:
-        codes[:, -1] &= 2**used_bits - 1
+        codes[..., -1] &= 2**used_bits - 1
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

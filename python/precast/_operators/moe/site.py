@@ -42,13 +42,16 @@ class Offer(NamedTuple):
 
 
 class Site:
-    """A layer's kernels on one GPU. It holds no weights."""
+    """A layer's kernels on one GPU. It holds no weights.
+
+    A caller that lays the weights out itself may give projections that hold only their samples.
+    """
 
     def __init__(self, layer: Layer, ordinal: int, offer: Offer | None = None) -> None:
         self.settings, self.ordinal = layer.settings, ordinal
         samples = {item.name: item.samples() for item in (layer.gate_up, layer.down)}
         traits = {Traits.of(m) for experts in samples.values() for item in experts for m in item}
-        self.offer = offer or _best_offer(layer.settings, traits, _driver.device(ordinal))
+        self.offer = offer or best_offer(layer.settings, traits, _driver.device(ordinal))
         self.stacks = {name: Stack(self.offer.kernels, samples[name]) for name in samples}
         self.plans = {
             name: shared_site(self.offer.pack, stack.kind, ordinal).plan
@@ -57,7 +60,7 @@ class Site:
         # The type and the shape of each operand that the layer holds.
         self.layouts = {name: ("float32", bias.shape) for name, bias in layer.biases().items()}
         for projection in (layer.gate_up, layer.down):
-            count = projection.count * (1 + projection.is_gated)
+            count = layer.settings.experts * (1 + projection.is_gated)
             size = round_up(self.plans[projection.name].prepared_bytes(), MATRIX_ALIGNMENT)
             self.layouts[projection.name] = ("uint8", (count, size))
 
@@ -110,7 +113,7 @@ def _listed_sizes(settings: Settings) -> dict[str, int]:
     return sizes | {"gated": int(settings.is_gated)}
 
 
-def _best_offer(settings: Settings, traits: set[Traits], device: _driver.Device) -> Offer:
+def best_offer(settings: Settings, traits: set[Traits], device: _driver.Device) -> Offer:
     """Of the formats that hold the weights in the least memory, the first in precedence."""
     packs = packs_in_use()
     offers = [Offer(p, row.identity["format"]) for p in packs for row in _rows_of(p, device)]

@@ -38,7 +38,7 @@ class Traits(NamedTuple):
         has_floats = parts.float_zeros is not None or parts.offsets is not None
         zeros = FLOAT_ZEROS if has_floats else parts.code_type.zeros
         is_ordered = parts.group_index is not None or (parts.group_size or 0) % _SMALLEST_GROUP > 0
-        height = math.gcd(parts.block_rows, parts.row_offset) * (len(parts.scales) > 1)
+        height = math.gcd(parts.block_rows, parts.row_offset) * (parts.scales.shape[-2] > 1)
         return cls(parts.dtype, zeros, parts.group_size, is_ordered, height)
 
 
@@ -90,10 +90,22 @@ class Stack:
 
     def arrays_of(self, parts: Parts) -> Arrays:
         """What the plan for `kind` takes for one matrix."""
+        shift = self.code_shift(parts)
+        return self.terms_of(parts) | {"codes": parts.packed + shift if shift else parts.packed}
+
+    def code_shift(self, parts: Parts) -> int:
+        """What to add to each byte of codes. Ternary ones need that, among int2's."""
+        ours = KERNEL_WEIGHT_TYPES[self.kind.dtype]
+        is_shifted = ours.zeros == NO_ZEROS and ours.min_code != parts.code_type.min_code
+        return _ONE_IN_EACH_FIELD if is_shifted else 0
+
+    def terms_of(self, parts: Parts) -> Arrays:
+        """All the arrays but the codes. Those of several matrices keep their first axis."""
         arrays, columns = arrays_of(parts), self._columns_of(parts)
+        del arrays["codes"]
         blocks = parts.row_blocks(slice(None, None, self.kind.block_rows))
         for name in arrays.keys() & GROUP_ARRAYS:
-            arrays[name] = _taken(_taken(arrays[name], blocks, 0), columns.groups, 1)
+            arrays[name] = _taken(_taken(arrays[name], blocks, -2), columns.groups, -1)
         if columns.order is not None:
             arrays["column_order"] = columns.order
         return arrays | self._zeros_of(parts, arrays)
@@ -114,10 +126,7 @@ class Stack:
     def _zeros_of(self, parts: Parts, arrays: Arrays) -> Arrays:
         """The arrays that change where the kernels have another kind of zero point."""
         ours, theirs = KERNEL_WEIGHT_TYPES[self.kind.dtype], parts.code_type
-        if ours.zeros == NO_ZEROS:
-            is_shifted = ours.min_code != theirs.min_code  # as ternary codes are, among int2's
-            return {"codes": parts.packed + _ONE_IN_EACH_FIELD} if is_shifted else {}
-        if "float_zeros" in arrays or "offsets" in arrays:
+        if ours.zeros == NO_ZEROS or "float_zeros" in arrays or "offsets" in arrays:
             return {}
         zeros = arrays.pop("zeros", None)
         if zeros is None:

@@ -1,6 +1,6 @@
 """The vLLM plug-in, which `quantization="precast"` selects. Its modules are private.
 
-Only `_config`, `_method` and `_frames` import vLLM.
+Only `_config`, `_method`, `_expert_method` and `_frames` import vLLM.
 """
 
 import logging

@@ -16,11 +16,18 @@ from precast._spec.quantization import CONFIG, KV_CACHE, SIDE_FILES, Settings, c
 
 if TYPE_CHECKING:
     from precast.integrations.vllm._index import Index
+    from precast.integrations.vllm._rounding import Rounding
 
 # Every vLLM process imports this file, so the rest is imported only once it is needed.
 
 NAME = "precast"
 _ADDED_BY_VLLM = ("total_num_heads", "total_num_kv_heads")  # to compressed-tensors' settings
+# vLLM's methods for a checkpoint's method, where it has several and asks each of them.
+_VARIANTS = {
+    "modelopt": ("modelopt_fp4", "modelopt_mxfp8", "modelopt_int8", "modelopt_mixed"),
+    "mxfp4": ("gpt_oss_mxfp4",),
+}
+_LEFT_UNQUANTISED = "Precast leaves %s layers unquantised: %s"
 
 _log = init_logger("vllm.precast")
 
@@ -28,13 +35,15 @@ _log = init_logger("vllm.precast")
 class PrecastConfig(QuantizationConfig):  # type: ignore[misc]
     _index: Index | None = None  # which a float checkpoint lacks
     _layers: dict[str, str]  # the checkpoint's name for each layer, by vLLM's name
+    _float_experts: dict[str, Any]  # a float checkpoint's shapes, by its own names
+    _serves_experts = False
     _own: Any = None  # vLLM's config for this checkpoint
     _refusal = ""  # or why it has none
 
     def __init__(self, config: dict[str, Any] | None = None) -> None:
         super().__init__()
         self._config = config
-        self._layers = {}
+        self._layers, self._float_experts = {}, {}
 
     def __getattr__(self, name: str) -> Any:
         """Layers read settings such as `kv_cache_scheme` from whatever config they are given."""
@@ -77,13 +86,16 @@ class PrecastConfig(QuantizationConfig):  # type: ignore[misc]
         from precast.integrations.vllm._index import Index
 
         settings = self._read_settings(model_name, revision)
-        if settings is None:
-            return
         headers = get_safetensors_params_metadata(model_name, revision=revision)
+        if settings is None:
+            names = [name for name in headers if "experts." in name]
+            self._float_experts = {n.removesuffix(".weight"): headers[n]["shape"] for n in names}
+            self._layers = {name: name for name in self._float_experts}
+            return
         self._index = Index(settings, headers)
         self._layers = {name: name for name in self._index.quantised | self._index.unquantised}
         try:
-            own = get_quantization_config(settings.method)
+            own = _own_class(settings, hf_config)
             self._own = own.from_config(copy.deepcopy((self._config or {}) | settings.values))
         except (ValueError, NotImplementedError) as error:
             self._refusal = str(error)  # which matters only if a layer needs vLLM's method
@@ -99,19 +111,22 @@ class PrecastConfig(QuantizationConfig):  # type: ignore[misc]
     def get_cache_scale_mapper(self) -> Any:
         return (self._own or QuantizationConfig).get_cache_scale_mapper()
 
-    @staticmethod
-    def get_checkpoint_weight_mapper() -> Any:
-        """vLLM's drops every g_idx. This one drops only those of layers that are not linear."""
+    def get_checkpoint_weight_mapper(self) -> Any:
+        """vLLM's drops every g_idx. This one keeps them for the kinds of layer that we serve."""
         from vllm.model_executor.models.utils import WeightsMapper
 
-        unused = re.compile(r"(^|\.)(experts|lm_head)\.(.*\.)?g_idx$")
+        layers = "lm_head" if self._serves_experts else "experts|lm_head"
+        unused = re.compile(rf"(^|\.)({layers})\.(.*\.)?g_idx$")
         return WeightsMapper(orig_to_new_regex={unused: None})
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        from vllm.model_executor.layers.fused_moe import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
         from precast.integrations.vllm._method import PrecastLinearMethod, obstacle_in
 
+        if self._index is None and isinstance(layer, RoutedExperts):
+            return self._method_for_float_experts(layer)
         if self._index is None:
             return _method_for_floats(layer, prefix)
         if _setting() is not None:
@@ -119,8 +134,10 @@ class PrecastConfig(QuantizationConfig):  # type: ignore[misc]
                 "Precast's setting in additional_config is for float checkpoints, but this one is "
                 f"quantised as {self._index.settings.method} already: leave the setting out"
             )
+        if isinstance(layer, RoutedExperts):
+            return self._method_for_experts(layer, prefix, self._index)
         if not isinstance(layer, LinearBase):
-            return self._hand_over(layer, prefix, "it runs only linear layers")
+            return self._hand_over(layer, prefix, "it runs only linear layers and experts")
         sources = self._sources_of(prefix)
         obstacles = [self._index.obstacle(source) for source in sources]
         quantised = [source in self._index.quantised for source in sources]
@@ -134,11 +151,42 @@ class PrecastConfig(QuantizationConfig):  # type: ignore[misc]
                 "quantise all of them, or none"
             )
         if reason := next(filter(None, obstacles), None):
-            _ignore_column_order(layer, [self._index.entries(source) for source in sources])
+            if any("g_idx" in self._index.entries(source) for source in sources):
+                _ignore_tensor(layer, "g_idx")
             return self._hand_over(layer, prefix, reason, sources) or UnquantizedLinearMethod()
         if not any(quantised):
             return UnquantizedLinearMethod()
         return PrecastLinearMethod(self._index, sources, _log.warning_once)
+
+    def _method_for_experts(self, layer: Any, prefix: str, index: Index) -> Any:
+        from precast.integrations.vllm._expert_method import PrecastMoEMethod
+
+        try:
+            method = PrecastMoEMethod(layer, index, index, self._layers, _log.warning_once)
+        except UnsupportedError as error:
+            reason = str(error)
+        else:
+            self._serves_experts = True
+            return method
+        # Load balancing cannot move an empty parameter, but under it every g_idx is dropped.
+        if index.settings.method == "gptq" and not layer.moe_config.moe_parallel_config.enable_eplb:
+            _ignore_tensor(layer, "w13_g_idx")
+            _ignore_tensor(layer, "w2_g_idx")
+        if index.settings.method == "mxfp4" and self._own is not None:
+            layer.quant_config = self._own  # by whose name vLLM's loader knows gpt-oss's stacks
+        return self._hand_over(layer, prefix, reason)
+
+    def _method_for_float_experts(self, layer: Any) -> Any:
+        from precast.integrations.vllm._expert_method import PrecastMoEMethod
+
+        rounding, warn = _rounding(), _log.warning_once
+        try:
+            method = PrecastMoEMethod(layer, rounding, self._float_experts, self._layers, warn)
+        except UnsupportedError as error:
+            warn(_LEFT_UNQUANTISED, type(layer).__name__, str(error))
+            return None
+        _log.info_once("Precast quantises this float checkpoint's experts to %s", rounding.dtype)
+        return method
 
     def _read_settings(self, model_name: str, revision: str | None) -> Settings | None:
         """vLLM may have overridden config.json's settings, and has read no other file's."""
@@ -148,6 +196,8 @@ class PrecastConfig(QuantizationConfig):  # type: ignore[misc]
         files = {name: get_hf_file_to_dict(name, model_name, revision) for name in names}
         if self._config is not None:
             stated = {key: v for key, v in self._config.items() if key not in _ADDED_BY_VLLM}
+            if stated.get("quant_method") in _VARIANTS["mxfp4"]:  # as vLLM renames it
+                stated["quant_method"] = "mxfp4"
             files[CONFIG] = (files[CONFIG] or {}) | {"quantization_config": stated}
         return choose_settings(files, applies=(KV_CACHE,))
 
@@ -165,7 +215,12 @@ class PrecastConfig(QuantizationConfig):  # type: ignore[misc]
         kind, is_attention = type(layer).__name__, isinstance(layer, Attention | MLAAttention)
         if self._own is not None:
             self._own.packed_modules_mapping = self.packed_modules_mapping
-            method = self._own.get_quant_method(layer, prefix)
+            try:
+                method = self._own.get_quant_method(layer, prefix)
+            except (ValueError, NotImplementedError) as error:
+                raise UnsupportedError(
+                    f"Precast cannot run the {kind} {prefix} ({reason}), and nor can vLLM: {error}"
+                ) from error
             is_plain = method is None or type(method).__name__.startswith("Unquantized")
             if not is_plain and not is_attention:
                 _log.warning_once("Precast leaves %s layers to vLLM's own method: %s", kind, reason)
@@ -182,6 +237,22 @@ class PrecastConfig(QuantizationConfig):  # type: ignore[misc]
         return None
 
 
+def _own_class(settings: Settings, hf_config: Any) -> Any:
+    """vLLM's config class for a checkpoint."""
+    for name in _VARIANTS.get(settings.method, ()):
+        variant = get_quantization_config(name)
+        if variant.override_quantization_method(settings.values, None, hf_config=hf_config):
+            return variant
+    return get_quantization_config(settings.method)
+
+
+def _rounding() -> Rounding:
+    from precast.integrations.vllm._rounding import Rounding
+
+    setting = _setting()
+    return Rounding() if setting is None else Rounding.from_setting(setting)
+
+
 def _setting() -> Any:
     from vllm.config import get_current_vllm_config_or_none
 
@@ -190,28 +261,22 @@ def _setting() -> Any:
 
 
 def _method_for_floats(layer: Any, prefix: str) -> Any:
-    from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
     from precast.integrations.vllm._method import PrecastLinearMethod, obstacle_in
-    from precast.integrations.vllm._rounding import Rounding
 
-    unquantised = "Precast leaves %s layers unquantised: %s"
-    if isinstance(layer, RoutedExperts):
-        _log.warning_once(unquantised, type(layer).__name__, "it runs only linear layers")
     if not isinstance(layer, LinearBase):
         return None
     if reason := obstacle_in(layer, [prefix]):
-        _log.warning_once(unquantised, type(layer).__name__, reason)
+        _log.warning_once(_LEFT_UNQUANTISED, type(layer).__name__, reason)
         return UnquantizedLinearMethod()
-    setting = _setting()
-    rounding = Rounding() if setting is None else Rounding.from_setting(setting)
+    rounding = _rounding()
     _log.info_once("Precast quantises this float checkpoint's linear layers to %s", rounding.dtype)
     return PrecastLinearMethod(rounding, [prefix], _log.warning_once)
 
 
-def _ignore_column_order(layer: Any, entries: list[dict[str, Any]]) -> None:
-    """For a linear layer that goes to vLLM, whose methods have no parameter for a g_idx."""
-    if any("g_idx" in tensors for tensors in entries):
-        layer.g_idx = torch.nn.Parameter(torch.empty(0, dtype=torch.int32), requires_grad=False)
-        layer.g_idx.weight_loader = lambda *arguments: None
+def _ignore_tensor(layer: Any, name: str) -> None:
+    """For a layer that goes to vLLM, whose methods have no parameter for a g_idx."""
+    parameter: Any = torch.nn.Parameter(torch.empty(0, dtype=torch.int32), requires_grad=False)
+    parameter.weight_loader = lambda *arguments, **keywords: None
+    layer.register_parameter(name, parameter)

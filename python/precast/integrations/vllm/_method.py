@@ -81,7 +81,7 @@ class PrecastLinearMethod(linear.LinearMethodBase):  # type: ignore[misc]
             layer.register_parameter(name, parameter)
         # vLLM's reloading counts elements to see when a layer is whole, and these have none.
         layer._skip_layerwise_reload = True
-        self._inputs, self._compile_key = input_size_per_partition, _compile_key()
+        self._inputs, self._compile_key = input_size_per_partition, compile_key()
         give_compiled_models_room()
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -108,12 +108,12 @@ class PrecastLinearMethod(linear.LinearMethodBase):  # type: ignore[misc]
 
     def _empty_parameters(self, float_type: torch.dtype) -> dict[str, Any]:
         if isinstance(self._index, Rounding):
-            return {"weight": _empty_parameter(float_type, output_axis=0)}
+            return {"weight": empty_parameter(float_type, output_axis=0)}
         parameters = {}
         for source in self._sources:
             for name, entry in self._index.entries(source).items():
                 dtype = getattr(torch, DTYPES[entry.dtype].name)
-                parameters[name] = _empty_parameter(dtype, _output_axis(name, entry))
+                parameters[name] = empty_parameter(dtype, _output_axis(name, entry))
         return parameters
 
     def _add_pieces_to_compile_key(self, prefix: str) -> None:
@@ -138,7 +138,7 @@ def _output_axis(name: str, entry: Entry) -> int | None:
     return axis if axis is not None and len(entry.shape) == 2 and entry.shape[axis] > 1 else None
 
 
-def _empty_parameter(dtype: torch.dtype, output_axis: int | None) -> Any:
+def empty_parameter(dtype: torch.dtype, output_axis: int | None) -> Any:
     parameter = torch.nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
     if output_axis is not None:
         parameter.output_dim = output_axis  # along which Falcon's loader, for one, reorders heads
@@ -154,7 +154,7 @@ def _asks_for_the_weight(x: torch.Tensor, inputs: int) -> bool:
     return bool(torch.equal(x, torch.eye(inputs, dtype=x.dtype, device=x.device)))
 
 
-def _compile_key() -> dict[str, Any]:
+def compile_key() -> dict[str, Any]:
     """The part of vLLM's config that is a plug-in's to fill, and that names its cached graphs."""
     config = get_current_vllm_config_or_none()
     if config is None:

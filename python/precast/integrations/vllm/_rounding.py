@@ -11,7 +11,7 @@ import torch
 from precast._spec.errors import InputError, blaming_layer
 from precast.integrations.vllm._fusing import Shard
 from precast.torch._blank import USUAL, blank_weight
-from precast.torch._device_weight import upload
+from precast.torch._device_weight import DeviceWeight, upload
 from precast.torch._quantizing import quantize_on_device
 
 _EXAMPLE = """--additional-config '{"precast": {"dtype": "int4", "group_size": 128}}'"""
@@ -43,6 +43,11 @@ class Rounding:
         return upload(tensor, device)
 
     def read(self, layer: str, tensors: Mapping[str, Any], device: torch.device) -> Shard:
+        return Shard(self.read_weight(layer, tensors, device), None)
+
+    def read_weight(
+        self, layer: str, tensors: Mapping[str, Any], device: torch.device
+    ) -> DeviceWeight:
         weight = tensors["weight"]
         with blaming_layer(layer):
             if weight.dtype not in _FLOATS or weight.ndim != 2:
@@ -51,4 +56,4 @@ class Rounding:
                     "quantisation settings has matrices of floats: restore the "
                     "quantization_config of its config.json"
                 )
-            return Shard(quantize_on_device(weight, self.dtype, self.group_size), None)
+            return quantize_on_device(weight, self.dtype, self.group_size)
