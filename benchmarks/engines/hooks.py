@@ -11,13 +11,44 @@ from typing import Any
 import torch
 from torch._inductor import ir, lowering
 from torch.fx.passes import split_module as splitting
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from engines.jobs import FOLDER_VARIABLE, Folder
 
+_LAUNCH_CYCLES = 10**6  # for which the GPU idles, so that it never waits for the host in a graph
+
 
 class Extension:
-    """Naming this as vLLM's `worker_extension_cls` is what imports the module."""
+    """vLLM mixes this into its worker. Naming it as `worker_extension_cls` imports the module."""
+
+    def begin_timing_graphs(self) -> None:
+        """From now on the GPU times each graph, which holds all the layers of a decoding step."""
+        self._plain_replay = replay = torch.cuda.CUDAGraph.replay
+        self._graph_events: list[list[Any]] = []
+
+        def timed(graph: Any) -> None:
+            events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+            torch.cuda._sleep(_LAUNCH_CYCLES)
+            events[0].record()
+            replay(graph)
+            events[1].record()
+            self._graph_events.append(events)
+
+        torch.cuda.CUDAGraph.replay = timed
+
+    def end_timing_graphs(self) -> list[float]:
+        """Gives the milliseconds of each."""
+        torch.cuda.CUDAGraph.replay = self._plain_replay
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) for start, end in self._graph_events]
+
+
+def _expert_kernels(model: Any) -> list[str]:
+    """vLLM's name for what runs the model's experts."""
+    methods = [getattr(module, "quant_method", None) for module in model.modules()]
+    chosen = (method for method in methods if isinstance(method, FusedMoEMethodBase))
+    return sorted({(getattr(m, "experts_cls", None) or type(m)).__name__ for m in chosen})
 
 
 def _time_loading() -> None:
@@ -33,6 +64,8 @@ def _time_loading() -> None:
                 loading_seconds=time.perf_counter() - began,
                 weights_gib=torch.cuda.memory_reserved() / 2**30,
             )
+        if kernels := _expert_kernels(model):
+            folder.record(experts=kernels)
         return model
 
     BaseModelLoader.load_model = timed

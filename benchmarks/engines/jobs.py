@@ -12,18 +12,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engines.shapes import Shape, shape_of
+
 FOLDER_VARIABLE = "PRECAST_BENCHMARK_JOB"  # tells an engine's processes their job's folder
 KERNELS: dict[str, dict[str, str]] = {
     "precast": {"quantization": "precast"},
     "vllm": {},  # its own choice
-    "humming": {"linear_backend": "humming"},
+    "humming": {"linear_backend": "humming", "moe_backend": "humming"},
+    "triton": {"moe_backend": "triton"},  # for compressed-tensors; vLLM refuses it for GPTQ
 }
+TURN = "turn"  # the mark of the job for which the others idle
 _COMMON_VOCABULARY = range(3, 8192)
 
 
 @dataclass(frozen=True)
 class Job:
-    size: str  # a key of random_models.SHAPES
+    size: str  # as `shape_of` takes it
     form: str  # a key of random_models.FORMATS
     kernels: str
 
@@ -36,7 +40,11 @@ class Job:
 
     @property
     def is_timed(self) -> bool:
-        return self.size == "8b"
+        return self.size.partition("-")[0] in ("8b", "30b")
+
+    @property
+    def shape(self) -> Shape:
+        return shape_of(self.size)
 
     def checkpoint(self, work: Path) -> Path:
         return work / f"{self.size}-{self.form}"
@@ -62,7 +70,8 @@ class Folder:
 
     def findings(self) -> dict[str, Any]:
         path, found = self.path / "findings.jsonl", {}
-        for line in path.read_text().splitlines() if path.exists() else ():
+        text = path.read_text() if path.exists() else ""
+        for line in text.split("\n")[:-1]:  # The last may still be being written.
             found |= json.loads(line)
         return found
 
@@ -71,6 +80,13 @@ class Folder:
 
     def has(self, stage: str) -> bool:
         return (self.path / stage).exists()
+
+    def seconds_since(self, stage: str) -> float:
+        """It is 0 if the job has not reached the stage."""
+        try:
+            return time.time() - (self.path / stage).stat().st_mtime
+        except FileNotFoundError:
+            return 0
 
     def wait_for_all(self, stage: str) -> None:
         """Returns once every job has reached this stage, or has ended."""
@@ -85,5 +101,7 @@ class Folder:
         self.wait_for_all(f"before {stage}")
         with (self.path.parents[1] / "turn.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
+            self.mark(TURN)
             yield
+            (self.path / TURN).unlink()
         self.wait_for_all(f"after {stage}")

@@ -6,38 +6,28 @@ import json
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional
 
+from engines.shapes import HEAD, Shape
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-GROUP = HEAD = 128
-ROPE_BASE, EPSILON, ACTIVE_EXPERTS = 500000.0, 1e-5, 2
+GROUP = 128
+ROPE_BASE, EPSILON = 500000.0, 1e-5
 LOGIT_SPREAD = 3.0  # so that one token usually leads
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
 Stored = tuple[dict[str, Tensor], Tensor]  # a layer's tensors, and the matrix that they stand for
 Source = Callable[[str, Tensor], Tensor]  # turns a name and a matrix into a weight
 
-
-class Shape(NamedTuple):
-    layers: int
-    hidden: int
-    intermediate: int
-    key_heads: int
-    vocabulary: int
-    experts: int = 0
-    family: str = "Llama"  # which vLLM runs as a Transformers model; the others are its own
-
-
-SHAPES = {
-    "small": Shape(4, 1024, 2816, 2, 8192),
-    "mistral": Shape(4, 1024, 2816, 2, 8192, family="Mistral"),
-    "moe": Shape(2, 1024, 1024, 2, 8192, experts=8, family="Mixtral"),
-    "8b": Shape(32, 4096, 14336, 8, 128256),
+# By family: a layer's block of experts, and the names of an expert's gate, up and down projections.
+EXPERT_NAMES = {
+    "Mixtral": ("block_sparse_moe", ("w1", "w3", "w2")),
+    "Qwen3Moe": ("mlp", ("gate_proj", "up_proj", "down_proj")),
 }
 
 
@@ -143,6 +133,7 @@ def forward(shape: Shape, tokens: Tensor, linear: Source, dense: Source) -> Tens
         return project(name, x, count * HEAD).unflatten(-1, (count, HEAD)).transpose(1, 2)
 
     def rotate(x: Tensor) -> Tensor:
+        x = norm(x) if shape.has_head_norms else x
         speeds = ROPE_BASE ** -(torch.arange(0, HEAD, 2, device=DEVICE) / HEAD)
         angles = torch.arange(x.shape[2], device=DEVICE)[:, None] * speeds
         turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles)
@@ -156,7 +147,7 @@ def forward(shape: Shape, tokens: Tensor, linear: Source, dense: Source) -> Tens
     x = dense(name, gaussian(name, shape.vocabulary, shape.hidden, 1.0))[tokens]
     for layer in (f"model.layers.{index}" for index in range(shape.layers)):
         h = norm(x)
-        q = rotate(heads(f"{layer}.self_attn.q_proj", h, shape.hidden // HEAD))
+        q = rotate(heads(f"{layer}.self_attn.q_proj", h, shape.heads))
         k = rotate(heads(f"{layer}.self_attn.k_proj", h, shape.key_heads))
         v = heads(f"{layer}.self_attn.v_proj", h, shape.key_heads)
         h = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
@@ -165,16 +156,19 @@ def forward(shape: Shape, tokens: Tensor, linear: Source, dense: Source) -> Tens
         if not shape.experts:
             x = x + mlp(h, *(f"{layer}.mlp.{part}_proj" for part in ("gate", "up", "down")))
             continue
-        scores = project(f"{layer}.block_sparse_moe.gate", h, shape.experts, dense)
-        best, chosen = scores.topk(ACTIVE_EXPERTS)
+        block, projections = EXPERT_NAMES[shape.family]
+        scores = project(f"{layer}.{block}.gate", h, shape.experts, dense)
+        best, chosen = scores.topk(shape.active_experts)
+        shares = torch.zeros_like(scores).scatter(-1, chosen, best.softmax(-1))
         for expert in range(shape.experts):
-            names = (f"{layer}.block_sparse_moe.experts.{expert}.w{n}" for n in (1, 3, 2))
-            x = x + mlp(h, *names) * (best.softmax(-1) * (chosen == expert)).sum(-1, keepdim=True)
+            names = (f"{layer}.{block}.experts.{expert}.{name}" for name in projections)
+            x = x + mlp(h, *names) * shares[..., expert, None]
     return project("lm_head", norm(x), shape.vocabulary, dense, LOGIT_SPREAD)
 
 
-def write_checkpoint(folder: Path, size: str, form: str) -> None:
-    shape, dtype = SHAPES[size], "float16" if form == "awq" else "bfloat16"
+def write_checkpoint(folder: Path, shape: Shape, form: str) -> None:
+    """The folder appears only once it is whole."""
+    dtype = "float16" if form == "awq" else "bfloat16"
     stored = {}
 
     def linear(name: str, weight: Tensor) -> Tensor:
@@ -191,14 +185,16 @@ def write_checkpoint(folder: Path, size: str, form: str) -> None:
     for index in range(shape.layers):
         for place in ("input", "post_attention"):
             dense(f"model.layers.{index}.{place}_layernorm", torch.ones(shape.hidden))
+        for kind in "qk" if shape.has_head_norms else "":
+            dense(f"model.layers.{index}.self_attn.{kind}_norm", torch.ones(HEAD))
     config = {
         "architectures": [f"{shape.family}ForCausalLM"],
-        "model_type": shape.family.lower(),
+        "model_type": shape.family.lower().replace("moe", "_moe"),
         "dtype": dtype,
         "num_hidden_layers": shape.layers,
         "hidden_size": shape.hidden,
         "intermediate_size": shape.intermediate,
-        "num_attention_heads": shape.hidden // HEAD,
+        "num_attention_heads": shape.heads,
         "num_key_value_heads": shape.key_heads,
         "vocab_size": shape.vocabulary,
         "max_position_embeddings": 8192,
@@ -211,19 +207,23 @@ def write_checkpoint(folder: Path, size: str, form: str) -> None:
     if FORMATS[form]:
         config["quantization_config"] = FORMATS[form]
     if shape.experts:
-        config |= {"num_local_experts": shape.experts, "num_experts_per_tok": ACTIVE_EXPERTS}
-    folder.mkdir(parents=True)
-    save_file(stored, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(config))
+        config |= {"num_local_experts": shape.experts, "num_experts_per_tok": shape.active_experts}
+    if shape.family == "Qwen3Moe":
+        config |= {"moe_intermediate_size": shape.intermediate, "norm_topk_prob": True}
+        config["num_experts"] = config.pop("num_local_experts")
+    (partial := folder.with_suffix(".partial")).mkdir(parents=True)
+    save_file(stored, partial / "model.safetensors", {"format": "pt"})
+    (partial / "config.json").write_text(json.dumps(config))
+    partial.rename(folder)
 
 
 def reference(
-    size: str, form: str, prompts: list[list[int]], answers: list[list[int]]
+    shape: Shape, form: str, prompts: list[list[int]], answers: list[list[int]]
 ) -> tuple[Tensor, Tensor]:
     """For each answered token: its log-probability, and whether it is the likeliest."""
     rows = [torch.tensor(prompt + answer) for prompt, answer in zip(prompts, answers, strict=True)]
     tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(DEVICE)
-    logits = forward(SHAPES[size], tokens, lambda _, w: quantise(w, form)[1], lambda _, w: w)
+    logits = forward(shape, tokens, lambda _, w: quantise(w, form)[1], lambda _, w: w)
     spans = zip(logits, prompts, rows, strict=True)
     logits = torch.stack([row[len(prompt) - 1 : len(whole) - 1] for row, prompt, whole in spans])
     chosen = torch.tensor(answers, device=DEVICE)

@@ -1,38 +1,42 @@
-"""Writes the checkpoints, starts the engines side by side, and checks what they generated."""
+"""Starts the engines side by side, writes their checkpoints, and ends any that delays the rest."""
 
 from __future__ import annotations
 
-import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from engines.jobs import CHECKED_PROMPTS, FOLDER_VARIABLE, Folder, Job
-from engines.random_models import reference, write_checkpoint
+from engines.figures import Figures
+from engines.jobs import FOLDER_VARIABLE, KERNELS, TURN, Folder, Job
+from engines.random_models import FORMATS, write_checkpoint
+from engines.shapes import SHAPES
 
-# Together they fill most of an 80 GB card.
-USUAL_JOBS = (
-    "8b:gptq:precast",
-    "8b:gptq:vllm",
-    "8b:fp8:precast",
-    "8b:fp8:vllm",
-    "8b:float:precast",
+_DENSE = ("8b:gptq:precast", "8b:gptq:vllm", "8b:fp8:precast", "8b:fp8:vllm")
+_SMALL = (
     "small:awq:precast",
     "small:fp8block:precast",
     "mistral:actorder:precast",
     "moe:w4a16:precast",
 )
-LONGEST_SECONDS = 900
+GROUPS = {"dense": _DENSE, "experts": tuple(f"30b:w4a16:{name}" for name in KERNELS)}
+# These fill most of an 80 GB card, and so do the two groups together.
+USUAL_JOBS = (*_DENSE, "8b:float:precast", *_SMALL)
+USUAL_SECONDS = 900
 WORKER = "engines.worker"
+
+# What is kept back of the time, for each engine: to check it, and to time it for one round.
+CHECKING_SECONDS, ROUND_SECONDS = 3.5, 3.0
+LONGEST_WAIT = 45  # seconds. A turn may take as long for every 8 layers of experts.
+_SHOWN_OF_A_LOG = 4000
 
 # The engines stay on this machine, and use no library that would compile for minutes.
 _ENVIRONMENT = {
@@ -43,80 +47,129 @@ _ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
 }
 _CACHES = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HUMMING_CACHE_DIR")
-# The mean error of a right engine's log-probabilities is under half of these. Wrong weights give 5.
-_LARGEST_ERROR, _LARGEST_ERROR_WITH_8_BIT_INPUTS = 0.15, 0.5
-_FORMS_WITH_8_BIT_INPUTS = ("int8", "fp8", "fp8block")
 
 
-def _start(job: Job, folder: Folder, work: Path) -> subprocess.Popen[bytes]:
-    search_path = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    variables = {name: str(folder.path / name) for name in _CACHES}
-    variables |= {FOLDER_VARIABLE: str(folder.path), "PYTHONPATH": os.pathsep.join(search_path)}
-    if not job.is_timed:
-        variables["OMP_NUM_THREADS"] = "1"
-    with (folder.path / "log").open("w") as log:
-        return subprocess.Popen(
-            [sys.executable, "-m", WORKER, str(job), job.checkpoint(work)],
-            env=os.environ | _ENVIRONMENT | variables,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
+def jobs_of(names: Sequence[str]) -> list[Job]:
+    """Each name is SIZE:FORMAT:KERNELS, or a key of GROUPS."""
+    jobs = []
+    for name in dict.fromkeys(job for given in names for job in GROUPS.get(given, [given])):
+        try:
+            job = Job.parse(name)
+            is_known = job.shape.layers > 0 and job.form in FORMATS and job.kernels in KERNELS
+        except (KeyError, TypeError, ValueError):
+            is_known = False
+        if not is_known:
+            sizes, forms, kernels = (", ".join(table) for table in (SHAPES, FORMATS, KERNELS))
+            raise ValueError(
+                f"{name!r} is no engine: use {' or '.join(GROUPS)}, or SIZE:FORMAT:KERNELS with "
+                f"one of ({sizes}), one of ({forms}) and one of ({kernels})"
+            )
+        jobs.append(job)
+    return jobs
 
 
-def _run_side_by_side(folders: dict[Job, Folder], work: Path) -> None:
-    deadline = time.monotonic() + LONGEST_SECONDS
-    running = {job: _start(job, folder, work) for job, folder in folders.items()}
+class _Engines:
+    def __init__(self, folders: dict[Job, Folder], work: Path, log: Path | None) -> None:
+        self._folders, self._work, self._log = folders, work, log
+        self._began = self._written = time.monotonic()
+        self.running: dict[Job, subprocess.Popen[bytes]] = {}
 
-    def end(job: Job) -> None:
-        process = running.pop(job)
+    def start(self, job: Job) -> None:
+        folder, benchmarks = self._folders[job].path, str(Path(__file__).parents[1])
+        search_path = os.pathsep.join(filter(None, [benchmarks, os.environ.get("PYTHONPATH")]))
+        variables = {name: str(folder / name) for name in _CACHES}
+        variables |= {FOLDER_VARIABLE: str(folder), "PYTHONPATH": search_path}
+        if not job.is_timed:
+            variables["OMP_NUM_THREADS"] = "1"
+        with (folder / "log").open("w") as log:
+            self.running[job] = subprocess.Popen(
+                [sys.executable, "-m", WORKER, str(job), job.checkpoint(self._work)],
+                env=os.environ | _ENVIRONMENT | variables,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def write_checkpoints(self) -> None:
+        for job in list(self.running):
+            try:
+                if not job.checkpoint(self._work).exists():
+                    write_checkpoint(job.checkpoint(self._work), job.shape, job.form)
+            except Exception:  # The other engines can still run.
+                traceback.print_exc()
+                self.end(job, "its checkpoint could not be written")
+        torch.cuda.empty_cache()
+        self._written = time.monotonic()
+
+    def end_finished_and_stuck(self, is_late: bool) -> None:
+        for job, process in list(self.running.items()):
+            if self._folders[job].has("done"):
+                self.end(job)
+            elif process.poll() is not None:
+                self.end(job, f"it stopped with status {process.returncode}")
+            elif trouble := self._delay_by(job, is_late):
+                self.end(job, trouble)
+
+    def _delay_by(self, job: Job, is_late: bool) -> str | None:
+        """How an engine holds up the others. Compiling may take until it `is_late`."""
+        folder = self._folders[job]
+
+        def awaited(stage: str) -> float:
+            waits = (self._folders[other].seconds_since(stage) for other in self.running)
+            return 0 if folder.has(stage) else min(max(waits), time.monotonic() - self._written)
+
+        scale = max(job.shape.layers / 8, 1) if job.shape.experts else 1
+        if folder.seconds_since(TURN) > LONGEST_WAIT * scale:
+            return "it kept its turn for too long"
+        if awaited("before loading") > LONGEST_WAIT or (is_late and awaited("before round 0")):
+            return "it had not started in time"
+        return None
+
+    def end(self, job: Job, trouble: str = "") -> None:
+        process, folder = self.running.pop(job), self._folders[job]
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-        folders[job].mark("ended")
-
-    try:
-        while running and time.monotonic() < deadline:
-            time.sleep(0.2)
-            for job, process in list(running.items()):
-                if process.poll() is not None or folders[job].has("done"):
-                    end(job)
-    finally:
-        for job in list(running):
-            end(job)
+        folder.mark("ended")
+        heading = f"===== {job}, after {time.monotonic() - self._began:.0f} s: {trouble or 'done'}"
+        text = (folder.path / "log").read_text(errors="replace")
+        print(heading, *[text[-_SHOWN_OF_A_LOG:]] * bool(trouble), sep="\n", flush=True)
+        if self._log:
+            with self._log.open("a") as file:
+                print(heading, text, sep="\n", file=file)
 
 
-def _figures(job: Job, folder: Folder) -> dict[str, Any]:
-    """An engine whose tokens are not the float32 model's gets no times."""
-    if not folder.has("done"):
-        print(f"===== {job}\n{(folder.path / 'log').read_text(errors='replace')[-6000:]}")
-        return {"failure": "the engine did not finish"}
-    figures = folder.findings()
-    tokens, logprobs = figures.pop("tokens"), torch.tensor(figures.pop("logprobs"))
-    exact, is_likeliest = reference(job.size, job.form, CHECKED_PROMPTS, tokens)
-    error = float((logprobs - exact).abs().mean())
-    has_narrow_inputs = job.form in _FORMS_WITH_8_BIT_INPUTS
-    if not error < (_LARGEST_ERROR_WITH_8_BIT_INPUTS if has_narrow_inputs else _LARGEST_ERROR):
-        return {"failure": f"its log-probabilities are wrong by {error:.2f}"}
-    accuracy = {"error": error, "first_choices": float(is_likeliest.float().mean())}
-    return figures | accuracy if job.is_timed else accuracy
+def measure(
+    names: Sequence[str],
+    path: Path,
+    card: str,
+    seconds: float = USUAL_SECONDS,
+    log: Path | None = None,
+) -> int:
+    """Replaces these engines' figures in `path` as they come, and returns how many engines failed.
 
-
-def measure(names: Sequence[str], path: Path, card: str) -> int:
-    """Replaces these engines' figures in `path`, and returns how many engines failed."""
-    jobs = [Job.parse(name) for name in names]
+    It takes about `seconds` at most. Each engine's output is added to `log`.
+    """
+    jobs = jobs_of(names)
+    last_moment = time.monotonic() + seconds - CHECKING_SECONDS * len(jobs)
+    last_start = last_moment - ROUND_SECONDS * len(jobs)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         work = Path(temporary)
-        for job in jobs:
-            if not job.checkpoint(work).exists():
-                write_checkpoint(job.checkpoint(work), job.size, job.form)
-        torch.cuda.empty_cache()
         folders = {job: Folder(work / "jobs" / str(number)) for number, job in enumerate(jobs)}
         for folder in folders.values():
             folder.path.mkdir(parents=True)
-        _run_side_by_side(folders, work)
-        results = {str(job): _figures(job, folder) for job, folder in folders.items()}
-    rounded = json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 3))
-    earlier = json.loads(path.read_text())["engines"] if path.exists() else {}
-    path.write_text(json.dumps({"card": card, "engines": earlier | rounded}, indent=2) + "\n")
-    return sum("failure" in figures for figures in results.values())
+        engines, figures = _Engines(folders, work, log), Figures(folders, path, card)
+        try:
+            for job in jobs:
+                engines.start(job)
+            engines.write_checkpoints()
+            while engines.running and time.monotonic() < last_moment:
+                time.sleep(0.2)
+                engines.end_finished_and_stuck(is_late=time.monotonic() > last_start)
+                figures.write()
+        finally:
+            for job in list(engines.running):
+                engines.end(job, "the time ran out")
+        for job in jobs:
+            figures.check(job)
+        return figures.failures

@@ -6,6 +6,7 @@ import os
 import statistics
 import sys
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,17 @@ from engines.jobs import CHECKED_PROMPTS, FOLDER_VARIABLE, KERNELS, Folder, Job,
 BATCHES, DECODED_AFTER, DECODED_TOKENS = (1, 16, 64), 128, 128
 PREFILLS = {128: 15, 1024: 9, 4096: 3}  # how often a round times each length
 ROUNDS, CHECKED_TOKENS = 3, 32
+CACHED_TOKENS = 9 * 2048  # which the largest batch needs, with some to spare
 
 
 class Engine:
     def __init__(self, job: Job, checkpoint: str, extension: str) -> None:
+        cache_bytes = CACHED_TOKENS * job.shape.cache_bytes_per_token if job.is_timed else 2**28
         self.llm = LLM(
             checkpoint,
             skip_tokenizer_init=True,
             gpu_memory_utilization=0.05,  # only checked against what is free
-            kv_cache_memory_bytes=(9 if job.is_timed else 1) << 28,
+            kv_cache_memory_bytes=cache_bytes,
             max_num_seqs=max(BATCHES),
             max_num_batched_tokens=8192,
             enable_prefix_caching=False,
@@ -58,8 +61,26 @@ class Engine:
         whole = self.seconds(batch, DECODED_AFTER, 1 + DECODED_TOKENS)
         return batch * DECODED_TOKENS / (whole - first)
 
+    def layers_ms(self, batch: int) -> float:
+        """The GPU's own time for a step's layers, without the head, the sampling and the host."""
+        self.llm.collective_rpc("begin_timing_graphs")
+        try:
+            self.seconds(batch, DECODED_AFTER, DECODED_TOKENS)
+        finally:
+            (times,) = self.llm.collective_rpc("end_timing_graphs")
+        return float(statistics.median(times))
 
-def time_in_turns(engine: Engine, folder: Folder) -> None:
+
+def time_layers(engine: Engine, folder: Folder) -> None:
+    """A model of few layers may wait for the host in each step, which hides its kernels' speed."""
+    try:
+        folder.record(layers_ms={batch: engine.layers_ms(batch) for batch in BATCHES})
+    except Exception:  # The other figures are still wanted.
+        traceback.print_exc()
+
+
+def time_in_turns(job: Job, engine: Engine, folder: Folder) -> None:
+    """The figures are recorded after each round, since time may run out before the last."""
     rates: dict[int, list[float]] = {batch: [] for batch in BATCHES}
     prefills: dict[int, list[float]] = {length: [] for length in PREFILLS}
     for batch in BATCHES:
@@ -72,18 +93,23 @@ def time_in_turns(engine: Engine, folder: Folder) -> None:
                 rates[batch].append(engine.tokens_per_second(batch))
             for length, repeats in PREFILLS.items():
                 prefills[length] += [engine.seconds(1, length, 1) * 1e3 for _ in range(repeats)]
-    folder.record(
-        tokens_per_second={batch: statistics.median(rates[batch]) for batch in BATCHES},
-        prefill_ms={length: statistics.median(prefills[length]) for length in PREFILLS},
-    )
+            folder.record(
+                rounds=round + 1,
+                tokens_per_second={batch: statistics.median(rates[batch]) for batch in BATCHES},
+                prefill_ms={length: statistics.median(prefills[length]) for length in PREFILLS},
+            )
+            if round == 0 and job.shape.experts:
+                time_layers(engine, folder)
 
 
 def main() -> None:
     job, folder = Job.parse(sys.argv[1]), Folder(Path(os.environ[FOLDER_VARIABLE]))
+    while not Path(sys.argv[2]).exists():  # It is written while the engines import vLLM.
+        time.sleep(0.1)
     engine = Engine(job, sys.argv[2], "engines.hooks.Extension")
     folder.record(**engine.answers())
     if job.is_timed:
-        time_in_turns(engine, folder)
+        time_in_turns(job, engine, folder)
     folder.mark("done")
 
 
