@@ -59,7 +59,8 @@ class DeviceWeight:
     def as_stack(self, count: int) -> DeviceWeight:
         """A matrix's rows as so many equal matrices. Only a single one may have a global scale."""
         terms = self.terms
-        changes = {n: a.reshape(count, -1, a.shape[-1]) for n, a in terms.group_arrays().items()}
+        arrays = terms.group_arrays().items()
+        changes: dict[str, Any] = {n: a.reshape(count, -1, a.shape[-1]) for n, a in arrays}
         if terms.global_scale is not None:
             changes["global_scale"] = terms.global_scale.reshape(count)
         return self.with_codes(terms, self.codes.unflatten(0, (count, -1)), **changes)
