@@ -35,7 +35,7 @@ WORKER = "engines.worker"
 
 # What is kept back of the time, for each engine: to check it, and to time it for one round.
 CHECKING_SECONDS, ROUND_SECONDS = 3.5, 3.0
-LONGEST_WAIT = 45  # seconds. A turn may take as long for every 8 layers of experts.
+LONGEST_WAIT = 60  # seconds. A turn may take as long for every 8 layers of experts.
 _SHOWN_OF_A_LOG = 4000
 
 # The engines stay on this machine, and use no library that would compile for minutes.

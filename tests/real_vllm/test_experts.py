@@ -219,6 +219,20 @@ def test_activations_without_a_gate(tmp_path, name):
     assert_close(y, expected(*call, model.stacks, function=UNGATED[name]), "float16")
 
 
+def test_a_loader_may_hand_over_all_the_experts_at_once_as_llama_4s_does(tmp_path):
+    model = small_experts()
+    runner, config = make_layer(model, tmp_path)
+    layer, tensors = runner.routed_experts, load_file(tmp_path / "model.safetensors")
+    for projection, shard in zip(PROJECTIONS, ("w1", "w3", "w2"), strict=True):
+        for suffix in ("qweight", "qzeros", "scales"):
+            stack = [tensors[f"mlp.experts.{e}.{projection}.{suffix}"] for e in range(model.count)]
+            name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
+            parameter = getattr(layer, name)
+            parameter.weight_loader(parameter, torch.stack(stack), name, shard, expert_id=0)
+    call = random_call(9, model.hidden, model.count, torch.float16)
+    assert_close(run_experts(runner, config, *call), expected(*call, model.stacks), "float16")
+
+
 def test_the_routers_weight_on_the_input(tmp_path):
     model = small_experts()
     call, y = run_layer(model, tmp_path, top_k=1, apply_router_weight_on_input=True)

@@ -1,0 +1,41 @@
+"""The benchmark of whole engines, with a stand-in for vLLM."""
+
+import importlib
+import json
+
+import pytest
+
+from support import ROOT
+
+
+@pytest.fixture
+def supervisor(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    module, fake = map(importlib.import_module, ("engines.supervisor", "support.fake_engine"))
+    monkeypatch.setattr(module, "WORKER", fake.__name__)
+    monkeypatch.setitem(module.SHAPES, "30b", fake.TINY)
+    return module
+
+
+def test_an_engines_failure_loses_nothing_else(supervisor, tmp_path):
+    path, log = tmp_path / "engines.json", tmp_path / "log"
+    path.write_text(json.dumps({"engines": {"earlier": {"error": 0.5}}}))
+    assert supervisor.measure(["experts"], path, "a card", log=log) == 2
+    engines = json.loads(path.read_text())["engines"]
+    right, cut_short, wrong, unloaded = (engines[job] for job in supervisor.GROUPS["experts"])
+    assert engines["earlier"] == {"error": 0.5}
+    assert (right["layers"], right["rounds"], right["error"]) == (1, 3, 0)
+    assert right["tokens_per_second"] == {"1": 1, "16": 16, "64": 64}
+    assert right["layers_ms"] == {"1": 0.25, "16": 0.25, "64": 0.25}
+    assert "failure" not in right | cut_short
+    assert cut_short["rounds"] == 1
+    assert wrong["failure"] == "its log-probabilities are wrong by 1.00"
+    assert unloaded["failure"] == "the engine gave no answers"
+    assert "this engine cannot load" in log.read_text()
+
+
+@pytest.mark.parametrize("name", ["30b", "7b:gptq:vllm", "30b-0:gptq:vllm", "8b:gptq:marlin"])
+def test_an_unknown_engine_is_refused_before_any_starts(supervisor, name):
+    with pytest.raises(ValueError, match="is no engine: use dense or experts, or SIZE"):
+        supervisor.jobs_of(["dense", name])
