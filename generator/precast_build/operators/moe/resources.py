@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from precast_build.operators.matmul import resources
 from precast_build.operators.matmul.layout import WARP
 from precast_build.operators.matmul.problem import Format
-from precast_build.operators.matmul.schedule import WARPGROUP_WARPS, Schedule
+from precast_build.operators.matmul.schedule import TOKEN_BLOCK, WARPGROUP_WARPS, Schedule
 from precast_build.targets.cuda.architectures import Architecture
 
 HALVES = 2
@@ -39,6 +39,13 @@ def widths(format: Format, schedule: Schedule) -> list[int]:
     # Beyond one warpgroup's rows, only the swapped product is fast.
     rows = resources.WARPGROUP_ROWS
     return [width for width in every if width <= rows or width % rows == 0]
+
+
+def token_unit(format: Format, schedule: Schedule) -> int:
+    """A tile with a multiple of this many tokens wastes no part of a product."""
+    if schedule.template != "wgmma":
+        return TOKEN_BLOCK
+    return resources.WARPGROUP_ROWS if resources.swaps_operands(format, schedule) else WIDTH_STEP
 
 
 def block_threads(schedule: Schedule) -> int:

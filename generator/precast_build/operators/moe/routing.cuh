@@ -13,6 +13,21 @@ struct Routing {
   __device__ int expert(int pair) const {
     return static_cast<int>(expert_of(ids, has_wide_ids, map, routed, experts, pair));
   }
+
+  // Of every `stride`-th pair, or -1 from `stop` on. No load waits for another pair's.
+  template <int count>
+  __device__ void experts_of(int first, int stride, int stop, int (&found)[count]) const {
+    long long all[count];
+#pragma unroll
+    for (int turn = 0; turn < count; ++turn) {
+      const int pair = first + turn * stride;
+      all[turn] = pair < stop ? id_of(ids, has_wide_ids, pair) : -1;
+    }
+#pragma unroll
+    for (int turn = 0; turn < count; ++turn) {
+      found[turn] = static_cast<int>(local_expert(all[turn], map, routed, experts));
+    }
+  }
 };
 
 // 16-bit floats, as bits.
@@ -30,8 +45,22 @@ struct Halves {
 
 union Run {
   uint4 whole;
+  unsigned pairs[kRun / 2];
   unsigned short numbers[kRun];
 };
+
+// As E4M3 or int8, which saturate.
+__device__ unsigned short two_codes(float low, float high, int is_fp8) {
+#if __CUDA_ARCH__ >= 890
+  if (is_fp8) {
+    unsigned short both;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high), "f"(low));
+    return both;
+  }
+#endif
+  const auto code = [](float value) { return max(min(__float2int_rn(value), 127), -128) & 0xFF; };
+  return code(low) | code(high) << 8;
+}
 
 // One of the two addresses is 0.
 struct Weights {
@@ -59,17 +88,13 @@ __device__ int2 sums_before(int2 own, int2* of_warps) {
           sums.y - own.y + __reduce_add_sync(kAllLanes, earlier.y)};
 }
 
-// Calls `use(pair, expert)` for each pair that has an expert. A thread's loads overlap.
+// Calls `use(pair, expert)` for each of these pairs that has an expert. A thread's loads overlap.
 template <typename Use>
-__device__ void for_each_pair(const Routing& routing, int pair_count, Use use) {
+__device__ void for_each_pair(const Routing& routing, int start, int stop, Use use) {
   constexpr int kAtOnce = 8;
-  for (int first = threadIdx.x; first < pair_count; first += kAtOnce * blockDim.x) {
+  for (int first = start + threadIdx.x; first < stop; first += kAtOnce * blockDim.x) {
     int experts[kAtOnce];
-#pragma unroll
-    for (int turn = 0; turn < kAtOnce; ++turn) {
-      const int pair = first + turn * blockDim.x;
-      experts[turn] = pair < pair_count ? routing.expert(pair) : -1;
-    }
+    routing.experts_of(first, blockDim.x, stop, experts);
 #pragma unroll
     for (int turn = 0; turn < kAtOnce; ++turn) {
       if (experts[turn] >= 0) use(first + turn * blockDim.x, experts[turn]);
@@ -77,16 +102,26 @@ __device__ void for_each_pair(const Routing& routing, int pair_count, Use use) {
   }
 }
 
-// One block. The order within an expert varies between runs, but no result depends on it.
+// Every block counts all the pairs, which is quicker than exchanging counts, and then lists its own
+// share of them. The order within an expert varies between runs, but no result depends on it.
 __device__ void sort(const Routing& routing, int pair_count, int tile_tokens, int route_count,
                      int4* routes, int* pairs, int* tokens) {
-  extern __shared__ int counts[];  // which then become each expert's next place in the list
+  extern __shared__ int counters[];
   __shared__ int2 of_warps[32];
   __shared__ int routes_used;
-  for (int expert = threadIdx.x; expert < routing.experts; expert += blockDim.x) counts[expert] = 0;
+  // Each expert's pairs before this block's, which then become its next place in the list.
+  int* const earlier = counters;
+  int* const later = counters + routing.experts;
+  const int own_count = (pair_count - 1) / gridDim.x + 1, own_first = blockIdx.x * own_count;
+  const int own_stop = own_first + min(own_count, pair_count - own_first);
+  for (int index = threadIdx.x; index < 2 * routing.experts; index += blockDim.x) {
+    counters[index] = 0;
+  }
   __syncthreads();
   await_previous_kernel();
-  for_each_pair(routing, pair_count, [&](int, int expert) { atomicAdd(&counts[expert], 1); });
+  for_each_pair(routing, 0, pair_count, [&](int pair, int expert) {
+    atomicAdd(&(pair < own_first ? earlier : later)[expert], 1);
+  });
   __syncthreads();
 
   const int share = (routing.experts + blockDim.x - 1) / blockDim.x;
@@ -94,23 +129,27 @@ __device__ void sort(const Routing& routing, int pair_count, int tile_tokens, in
   const auto tiles_for = [&](int count) { return (count + tile_tokens - 1) / tile_tokens; };
   int2 own = {0, 0};  // pairs and routes
   for (int expert = first; expert < stop; ++expert) {
-    own = {own.x + counts[expert], own.y + tiles_for(counts[expert])};
+    const int count = earlier[expert] + later[expert];
+    own = {own.x + count, own.y + tiles_for(count)};
   }
   int2 next = sums_before(own, of_warps);
   for (int expert = first; expert < stop; ++expert) {
-    const int count = counts[expert], tiles = tiles_for(count);
-    for (int tile = 0; tile < tiles; ++tile) routes[next.y + tile] = {expert, next.x, count, next.y};
-    counts[expert] = next.x;
+    const int count = earlier[expert] + later[expert], tiles = tiles_for(count);
+    for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+      routes[next.y + tile] = {expert, next.x, count, next.y};
+    }
+    earlier[expert] += next.x;
     next = {next.x + count, next.y + tiles};
   }
   if (threadIdx.x == blockDim.x - 1) routes_used = next.y;
   __syncthreads();
 
-  for (int route = routes_used + threadIdx.x; route < route_count; route += blockDim.x) {
-    routes[route] = {0, 0, 0, 0};
+  const int unused = routes_used + blockIdx.x * blockDim.x + threadIdx.x;
+  for (int route = unused; route <= route_count; route += gridDim.x * blockDim.x) {
+    routes[route] = {routes_used, 0, 0, 0};
   }
-  for_each_pair(routing, pair_count, [&](int pair, int expert) {
-    const int place = atomicAdd(&counts[expert], 1);
+  for_each_pair(routing, own_first, own_stop, [&](int pair, int expert) {
+    const int place = atomicAdd(&earlier[expert], 1);
     pairs[place] = pair;
     tokens[place] = pair / routing.top_k;
   });
@@ -153,6 +192,48 @@ __device__ void gather(const Routing& routing, const Columns& columns, int is_by
     }
     *reinterpret_cast<uint4*>(target + static_cast<long long>(row) * width + first) = run.whole;
   }
+}
+
+// What the matmul's kernel does for groups of 128 columns, bit for bit, but for aligned rows of any
+// length at the memory's full rate. `columns` is a multiple of `kRun`, and so is `stride`.
+__device__ void quantize_groups(const unsigned short* x, long long stride, int rows, int columns,
+                                int groups, Halves halves, int is_fp8, uint4* codes,
+                                float* scales) {
+  constexpr int kLanes = 8, kRuns = 2;  // of a group, and of a lane
+  const long long member = static_cast<long long>(blockIdx.x) * blockDim.x + threadIdx.x;
+  const unsigned group = static_cast<unsigned>(member / kLanes), row = group / groups;
+  const int first = ((group - row * groups) * kLanes + threadIdx.x % kLanes) * kRuns * kRun;
+  await_previous_kernel();
+  Run runs[kRuns] = {};
+  unsigned largest = 0;  // Magnitudes are in the order of their bits, with NaN last.
+#pragma unroll
+  for (int turn = 0; turn < kRuns; ++turn) {
+    const int column = first + turn * kRun;
+    if (row < rows && column < columns) {
+      runs[turn].whole = *reinterpret_cast<const uint4*>(x + row * stride + column);
+    }
+  }
+#pragma unroll
+  for (int index = 0; index < kRuns * kRun; index += 2) {
+    largest = __vmaxu2(largest, runs[index / kRun].pairs[index % kRun / 2] & 0x7FFF7FFF);
+  }
+  largest = max(largest >> 16, largest & 0xFFFF);
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+  }
+  if (row >= rows) return;
+  const float fitted = __fdiv_rn(halves.widen(largest), is_fp8 ? 448.0f : 127.0f);
+  const float scale = __uint_as_float(max(__float_as_uint(fitted), __float_as_uint(0x1p-126f)));
+  const float inverse = __frcp_rn(scale);
+  if (threadIdx.x % kLanes == 0) scales[group] = scale;
+  Run result;
+#pragma unroll
+  for (int index = 0; index < kRuns * kRun; index += 2) {
+    const unsigned short* two = runs[index / kRun].numbers + index % kRun;
+    result.numbers[index / 2] = two_codes(__fmul_rn(halves.widen(two[0]), inverse),
+                                          __fmul_rn(halves.widen(two[1]), inverse), is_fp8);
+  }
+  codes[member] = result.whole;
 }
 
 // Adds a token's results in float32, in the order of its slots. Without `weights` each counts once.

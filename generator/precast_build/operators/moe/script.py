@@ -10,8 +10,16 @@ from typing import Any, NamedTuple
 from precast_build.core.program import Program
 from precast_build.operators.matmul.layout import CHUNK_BYTES
 from precast_build.operators.matmul.problem import Format
-from precast_build.operators.moe.programs import ADD, GATHER, SORT, Product, Quantizing, Routing
-from precast_build.operators.moe.resources import TABLE_ROW_BYTES
+from precast_build.operators.moe.programs import (
+    ADD,
+    GATHER,
+    QUANTIZE_GROUPS,
+    SORT,
+    Product,
+    Quantizing,
+    Routing,
+)
+from precast_build.operators.moe.resources import TABLE_ROW_BYTES, has_token_scales
 from precast_build.operators.moe.signature import (
     EXPERTS,
     PAIRS,
@@ -28,6 +36,7 @@ from precast_build.spec.expression import Expression, ceil_div, combine, round_u
 
 _LINE_BYTES = 128  # of the cache
 _HALF_BYTES = 2
+_RUN = CHUNK_BYTES // _HALF_BYTES
 _WEIGHTS_ON_INPUT = Expression("weights_on_input")
 
 
@@ -120,7 +129,7 @@ class _Writer:
         tile_tokens = self._tiling.up.tokens
         # Each expert's last tile may hold a single pair.
         self._token_tiles = combine("min", PAIRS, PAIRS // tile_tokens + EXPERTS)
-        self._routes = self._reserve(self._token_tiles * TABLE_ROW_BYTES)
+        self._routes = self._reserve((self._token_tiles + 1) * TABLE_ROW_BYTES)
         self._pairs, self._tokens = self._reserve(PAIRS * 4), self._reserve(PAIRS * 4)
         self._call(
             Routing(),
@@ -134,12 +143,11 @@ class _Writer:
         )
 
     def _is_irregular(self, x: _Rows, stack: Stack) -> Any:
-        """Positive unless its rows are whole, aligned chunks. Quantising takes any rows."""
-        if not self._format.has_wide_activations:
+        """Positive unless its rows are whole, aligned chunks. Quantising by token takes any."""
+        if has_token_scales(self._format):
             return 0
-        run = CHUNK_BYTES // _HALF_BYTES
         gap = combine("max", x.column_stride - 1, 1 - x.column_stride)
-        return x.address % CHUNK_BYTES + x.stride % run + stack.columns % run + gap
+        return x.address % CHUNK_BYTES + x.stride % _RUN + stack.columns % _RUN + gap
 
     def _gather(self, stack: Stack, x: _Rows, is_weighted: Any = 0, is_irregular: Any = 0) -> _Rows:
         runs = is_set(stack.padding + stack.is_ordered + is_weighted + is_irregular)
@@ -169,12 +177,33 @@ class _Writer:
     def _quantize(self, stack: Stack, x: _Rows) -> dict[str, Any]:
         """Gives the arguments with which a product finds the codes and their scales."""
         group_size = self._format.activation_group_size
-        scale_stride = ceil_div(stack.width, group_size) * 4 if group_size else 4
-        stride = round_up(stack.width, _LINE_BYTES)
-        codes, scales = self._reserve(x.count * stride), self._reserve(x.count * scale_stride)
+        groups = ceil_div(stack.width, group_size) if group_size else 1
+        stride = round_up(stack.width, group_size or _LINE_BYTES)
+        codes = _Rows(self._reserve(x.count * stride), stride, x.is_by_pair)
+        scales = self._reserve(x.count * groups * 4)
+        if group_size:
+            self._call(
+                Routing(),
+                QUANTIZE_GROUPS,
+                x=x.address,
+                stride=x.stride,
+                rows=x.count,
+                columns=round_up(stack.positions, _RUN),
+                groups=groups,
+                is_float16=int(self._dtype == "float16"),
+                is_fp8=int(not self._format.has_integer_activations),
+                codes=codes.address,
+                scales=scales,
+            )
+        else:
+            self._quantize_tokens(stack, x, codes, scales)
+        found = {"x": codes.address, "x_stride": stride}
+        return found | {"x_scale": scales, "x_scale_stride": groups * 4}
+
+    def _quantize_tokens(self, stack: Stack, x: _Rows, codes: _Rows, scales: Any) -> None:
         unused = "group_offset column_order outer_stride middle_stride x_scale x_scale_stride"
         self._call(
-            Quantizing(self._format.activation, group_size),
+            Quantizing(self._format.activation),
             **dict.fromkeys([*unused.split(), "x_scale_group_stride"], 0),
             M=x.count,
             inner_rows=x.count,
@@ -186,11 +215,10 @@ class _Writer:
             x_dtype=DTYPE_CODES[self._dtype],
             x_stride=x.stride * _HALF_BYTES,
             column_stride=x.column_stride * _HALF_BYTES,
-            y=codes,
-            y_stride=stride,
+            y=codes.address,
+            y_stride=codes.stride,
             y_scale=scales,
         )
-        return {"x": codes, "x_stride": stride, "x_scale": scales, "x_scale_stride": scale_stride}
 
     def _multiply(self, stack: Stack, x: _Rows, y: _Rows, is_first: bool) -> None:
         quantizes = not self._format.has_wide_activations

@@ -29,7 +29,7 @@ from precast_build.operators.moe import resources
 from precast_build.operators.moe.resources import HALVES, Entries
 from precast_build.operators.moe.templates.entries import Entry, copy_word
 from precast_build.operators.moe.templates.output import Output
-from precast_build.operators.moe.templates.work import Arguments, Item, Rows, find_item
+from precast_build.operators.moe.templates.work import Arguments, Item, Rows, find_share
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
@@ -101,7 +101,7 @@ class _Queue:
         with ir.count_while("turn", tokens > 0) as turn:
             with ir.when(ir.equal(turn % WARP, 0)):
                 number = context.thread.block[0] + (turn + lane) * workers
-                ir.assign_all(ahead, find_item(arguments, context.schedule, number))
+                ir.assign_all(ahead, find_share(arguments, context.schedule, number, workers))
             item = Item(*(ir.i32(ir.shuffle(ir.u32(value), turn % WARP)) for value in ahead))
             lap, place = ir.divide(turn, self._entries.count)
             ir.wait_barrier(self._empty(place), lap % 2 ^ 1)

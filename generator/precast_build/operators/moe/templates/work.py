@@ -5,8 +5,9 @@ pairs by expert, and writes a table with a row for each tile of tokens:
 
     the expert, where its pairs start in the list, how many it has, and its first row of the table
 
-Rows that are not needed have no pairs. An *item* is one tile of tokens by one tile of rows. Within
-an expert the tokens change fastest, so that its weights are read from memory only once.
+Rows that are not needed have no pairs, and one more after them has the number of the others in
+place of an expert. An *item* is one tile of tokens by one tile of rows. Within an expert the tokens
+change fastest, so that its weights are read from memory only once.
 """
 
 from __future__ import annotations
@@ -17,11 +18,12 @@ from typing import NamedTuple
 from precast_build.operators.matmul.layout import TILE_ROWS, Layout
 from precast_build.operators.matmul.problem import Format
 from precast_build.operators.matmul.schedule import Schedule
-from precast_build.operators.moe.resources import HALVES, TABLE_ROW_BYTES, team_warps
+from precast_build.operators.moe.resources import HALVES, TABLE_ROW_BYTES, team_warps, token_unit
 from precast_build.spec.expression import ceil_div
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
+_MOST_PIECES = 4
 _EXPERT_OF = Path(__file__).parents[1] / "expert_of.cuh"
 
 
@@ -55,6 +57,7 @@ class Arguments:
             self.has_wide_ids, self.routed, self.experts, self.pairs_per_source = integers(
                 "wide_ids", "routed", "experts", "pairs_per_source"
             )
+        self.token_unit = token_unit(format, schedule)
         self._derive(kernel, Layout(format), schedule)
 
     def _derive(self, kernel: ir.Function, layout: Layout, schedule: Schedule) -> None:
@@ -78,8 +81,33 @@ class Item(NamedTuple):
     tokens: Value  # 0 if there is no such item
 
 
+def _dealt(count: Value, unit: int, parts: Value, part: Value) -> tuple[Value, Value]:
+    """The tokens before one part, and its own. Parts get whole units, as evenly as they can."""
+    least, extra = ir.divide(ir.variable("units", ceil_div(count, unit)), parts)
+    before = ir.variable("before", (part * least + ir.minimum(part, extra)) * unit)
+    own = (least + ir.select(part < extra, 1, 0)) * unit
+    return before, ir.maximum(ir.minimum(own, count - before), 0)
+
+
+def find_share(arguments: Arguments, schedule: Schedule, number: Value, workers: Value) -> Item:
+    """Like `find_item`, but a last wave that would leave most workers idle is cut into pieces."""
+    last_row = arguments.routes + ir.i64(arguments.token_tiles) * TABLE_ROW_BYTES
+    total = ir.i32(ir.load("global", "used", 1, last_row)[0]) * arguments.row_tiles
+    rest = ir.variable("rest", ir.divide(total, workers)[1])
+    first = ir.variable("first", total - rest)
+    pieces, piece, whole = (
+        ir.variable(*pair) for pair in (("pieces", 1), ("piece", 0), ("whole", number))
+    )
+    with ir.when(ir.all_of(number >= first, rest > 0)):
+        ir.assign(pieces, ir.minimum(ir.divide(workers, rest)[0], _MOST_PIECES))
+        ir.assign_all((piece, whole), ir.divide(number - first, rest))
+        ir.assign(whole, first + whole)
+    item = find_item(arguments, schedule, whole)
+    before, tokens = _dealt(item.tokens, arguments.token_unit, pieces, piece)
+    return item._replace(first=item.first + before, tokens=tokens)
+
+
 def find_item(arguments: Arguments, schedule: Schedule, number: Value) -> Item:
-    """An expert's pairs are dealt out evenly among its tiles."""
     item = Item(*(ir.variable(name, 0) for name in Item._fields))
     route = ir.variable("route", ir.divide(number, arguments.row_tiles)[0])
 
@@ -89,9 +117,7 @@ def find_item(arguments: Arguments, schedule: Schedule, number: Value) -> Item:
         with ir.when(count > 0):
             parts = ir.variable("parts", ceil_div(count, schedule.tokens))
             row_tile, part = ir.divide(number - first_route * arguments.row_tiles, parts)
-            share = ir.variable("share", ir.divide(count + parts - 1, parts)[0])
-            before = ir.variable("before", part * share)
-            tokens = ir.minimum(share, count - before)
+            before, tokens = _dealt(count, arguments.token_unit, parts, ir.variable("part", part))
             ir.assign_all(item, (expert, row_tile, start + before, tokens))
 
     def from_ids() -> None:
