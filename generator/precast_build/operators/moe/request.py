@@ -18,10 +18,17 @@ from precast_build.operators.matmul.variants import unsplit_variants
 from precast_build.operators.moe import space
 from precast_build.operators.moe.model import modelled_nanoseconds
 from precast_build.operators.moe.script import is_set, script_of
-from precast_build.operators.moe.signature import EXPERTS, SIZES, signature_of
+from precast_build.operators.moe.signature import (
+    EXPERTS,
+    MOST_GATHERED,
+    PAIRS,
+    SIZES,
+    signature_of,
+    stacks_of,
+)
 from precast_build.operators.variant import Variant
 from precast_build.spec.experts import FUNCTION_CODES, KIND, MOST_EXPERTS
-from precast_build.spec.expression import Expression, combine, evaluate
+from precast_build.spec.expression import Expression, combine, evaluate, round_up
 from precast_build.spec.signature import Signature
 from precast_build.targets.cuda.architectures import Architecture
 
@@ -30,6 +37,7 @@ _FLAGS = ("gated", "invariant", "hidden_ordered", "inner_ordered", "weights_on_i
 _NEEDS = (
     "one of ids and wide_ids, one of weights and narrow_weights, "
     f"1 <= function <= {len(FUNCTION_CODES)}, experts <= {MOST_EXPERTS}, "
+    "tokens * top_k * max(hidden, inner) < 2**34, "
     f"and 0 or 1 for each of {', '.join(_FLAGS)}"
 )
 # With these, a case is a whole call.
@@ -128,7 +136,7 @@ class _Search(Search):
 
 @functools.cache
 def _variant(format: Format, dtype: str, tiling: space.Tiling, target: Architecture) -> Variant:
-    script, unfit = script_of(format, dtype, tiling), _bad_call()
+    script, unfit = script_of(format, dtype, tiling), _bad_call(format)
     if not space.is_invariant(format, target, tiling):
         unfit += Expression("invariant")
     return Variant(
@@ -143,7 +151,7 @@ def _variant(format: Format, dtype: str, tiling: space.Tiling, target: Architect
     )
 
 
-def _bad_call() -> Any:
+def _bad_call(format: Format) -> Any:
     """Positive unless a call is as `_NEEDS` says."""
 
     def outside(value: Any, least: int, most: int) -> Any:
@@ -151,6 +159,8 @@ def _bad_call() -> Any:
 
     total = outside(Expression("function"), 1, len(FUNCTION_CODES))
     total += outside(EXPERTS, 1, MOST_EXPERTS)
+    for stack in stacks_of(format):
+        total += PAIRS * round_up(stack.width, 128) // MOST_GATHERED
     for one, other in (("ids", "wide_ids"), ("weights", "narrow_weights")):
         total += outside(is_set(Expression(one)) + is_set(Expression(other)), 1, 1)
     for name in _FLAGS:

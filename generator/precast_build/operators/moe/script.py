@@ -243,5 +243,6 @@ class _Writer:
             pairs=self._pairs,
             sources=_select(x.is_by_pair, self._pairs, self._tokens),
             pairs_per_source=x.pairs_per_row,
+            streams_weights=1 - is_set(PAIRS // (EXPERTS * (2 * schedule.tokens + 1))),
             routed_early=int(quantizes or not is_first),
         )

@@ -17,6 +17,7 @@ TOKENS, TOP_K, EXPERTS, GATED, ROUTED = map(
 PAIRS = TOKENS * TOP_K
 
 _ANY_SIZE = 2**48  # elements, since these kernels' addresses have 64 bits
+MOST_GATHERED = 2**34  # elements of a product's x, whose rows are found by a 32-bit count of chunks
 _USUALLY_0 = "routed invariant hidden_padding hidden_ordered inner_padding inner_ordered"
 SIZES = (
     Size("tokens", varies=True),
@@ -80,7 +81,8 @@ def stacks_of(format: Format) -> tuple[Stack, Stack]:
 
 def signature_of(format: Format, dtype: str) -> Signature:
     def operand(name: str, dtype: str, *shape: Any, **facts: Any) -> Operand:
-        return Operand(name, dtype, tuple(map(str, shape)), most_elements=_ANY_SIZE, **facts)
+        most = MOST_GATHERED if name == "x" else _ANY_SIZE
+        return Operand(name, dtype, tuple(map(str, shape)), most_elements=most, **facts)
 
     def optional(name: str, dtype: str, *shape: Any) -> Operand:
         return operand(name, dtype, *shape, is_optional=True)

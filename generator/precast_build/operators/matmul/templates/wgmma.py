@@ -26,12 +26,13 @@ FIRST_TURN_BARRIER = 4
 BOTH_WARPGROUPS = 2 * WARPGROUP_WARPS * WARP
 
 Release = Callable[[Value], None]
+Product = tuple[list[Value], list[Value]]  # a tile's sums, and the operands to add to them
 
 
 def wgmma_multiplier(context: Context, release: Release) -> Wgmma:
     if context.swaps_operands:
         return _Swapped(context, release)
-    return (_Promoting if context.layout.promotes else _Running)(context, release)
+    return (_Promoting if context.layout.promotes else Running)(context, release)
 
 
 def _alternates(context: Context) -> bool:
@@ -41,15 +42,19 @@ def _alternates(context: Context) -> bool:
     return are_two and layout.promotes and layout.is_grouped
 
 
-def _pass_turn(context: Context) -> None:
+def await_turn(context: Context) -> None:
+    ir.sync_threads(FIRST_TURN_BARRIER + context.team, BOTH_WARPGROUPS)
+
+
+def pass_turn(context: Context) -> None:
     ir.ptx("bar.arrive", ir.u32(FIRST_TURN_BARRIER + 1 - context.team), ir.u32(BOTH_WARPGROUPS))
 
 
-def give_first_turn(context: Context) -> None:
-    """Once in a kernel, before its first step."""
-    if _alternates(context):
+def give_first_turn(context: Context, takes_turns: bool = False) -> None:
+    """Once in a kernel, before its first step. `takes_turns` is for a multiplier of its own."""
+    if takes_turns or _alternates(context):
         with ir.when(context.team > 0):
-            _pass_turn(context)
+            pass_turn(context)
 
 
 def _descriptor(address: Value, stride: int = EIGHT_ROWS_BYTES) -> Value:
@@ -64,13 +69,13 @@ def _advanced(descriptor: Value, offset: int) -> Value:
     return descriptor + ir.u64(offset >> 4)
 
 
-def _pin(*tiles: list[Value]) -> None:
+def pin_all(*tiles: list[Value]) -> None:
     for tile in tiles:
         for register in tile:
             ir.pin(register)
 
 
-class _Operands:
+class Operands:
     """One slot's. `wgmma` reads raw weights from shared memory itself."""
 
     def __init__(self, context: Context, slot: Value, decoders: list[Decoder]) -> None:
@@ -138,36 +143,41 @@ def _integer_wgmma(
     ir.call(name, source, *sums, *weights, tokens)
 
 
-class _Running(Wgmma):
+class Running(Wgmma):
     """Decodes one span while the tensor cores add the span before it to the sums."""
 
     def __init__(self, context: Context, release: Release) -> None:
         super().__init__(context, release)
-        _pin(*self.sums)
+        pin_all(*self.sums)
 
     def step(self, slot: Value) -> None:
-        operands = _Operands(self._context, slot, self._decoders(slot))
+        operands = Operands(self._context, slot, self._decoders(slot))
         for span in range(self._layout.spans):
-            for decoder in operands.decoders:
-                decoder.load_span(span)
-            products = [
-                (sums, operands.of(tile, span * FRAGMENTS_PER_SPAN + within))
-                for within in range(FRAGMENTS_PER_SPAN)
-                for tile, sums in enumerate(self.sums)
-            ]
-            ir.ptx("wgmma.fence.sync.aligned")
-            for product in products:
-                self._issue(*product, adds=True)
-            ir.ptx("wgmma.commit_group.sync.aligned")
+            self._start(self._decode(operands, span))
             ir.ptx("wgmma.wait_group.sync.aligned", 1)
             if span == 0:
                 with ir.when(self._previous_slot >= 0):
                     self._release(self._previous_slot)
         ir.assign(self._previous_slot, slot)
 
+    def _decode(self, operands: Operands, span: int) -> list[Product]:
+        for decoder in operands.decoders:
+            decoder.load_span(span)
+        return [
+            (sums, operands.of(tile, span * FRAGMENTS_PER_SPAN + within))
+            for within in range(FRAGMENTS_PER_SPAN)
+            for tile, sums in enumerate(self.sums)
+        ]
+
+    def _start(self, products: list[Product]) -> None:
+        ir.ptx("wgmma.fence.sync.aligned")
+        for product in products:
+            self._issue(*product, adds=True)
+        ir.ptx("wgmma.commit_group.sync.aligned")
+
     def finish(self) -> Sums:
         ir.ptx("wgmma.wait_group.sync.aligned", 0)
-        _pin(*self.sums)
+        pin_all(*self.sums)
         if self._schedule.persistent:
             self._release(self._previous_slot)
         return self.sums
@@ -199,7 +209,7 @@ class _Promoting(Wgmma):
         self._reads_x_scales_late = bool(context.format.activation_group_size)
 
     def _turns(self, slot: Value) -> list[_Turn]:
-        operands = _Operands(self._context, slot, self._decoders(slot))
+        operands = Operands(self._context, slot, self._decoders(slot))
         size = self._layout.fragments_per_group
 
         def turn(tile: int, group: int) -> _Turn:
@@ -240,7 +250,7 @@ class _Promoting(Wgmma):
         for first, batch in ((0, turn.operands[:middle]), (middle, turn.operands[middle:])):
             operands = [make() for make in batch]
             if first == 0:
-                _pin(self._parts)
+                pin_all(self._parts)
                 self._await_turn()
             if operands:
                 ir.ptx("wgmma.fence.sync.aligned")
@@ -248,18 +258,18 @@ class _Promoting(Wgmma):
                 self._issue(self._parts, both, adds=index > 0)
         ir.ptx("wgmma.commit_group.sync.aligned")
         if _alternates(self._context):
-            _pass_turn(self._context)
+            pass_turn(self._context)
 
     def _await_turn(self) -> None:
         if _alternates(self._context):
-            ir.sync_threads(FIRST_TURN_BARRIER + self._context.team, BOTH_WARPGROUPS)
+            await_turn(self._context)
 
     def _scale_count(self) -> int:
         return 0 if not self._layout.is_grouped else 1 if self._context.format.block_rows > 1 else 2
 
     def _await_parts(self) -> None:
         ir.ptx("wgmma.wait_group.sync.aligned", 0)
-        _pin(self._parts)
+        pin_all(self._parts)
 
     def _finish_previous_step(self) -> None:
         slot = self._previous_slot

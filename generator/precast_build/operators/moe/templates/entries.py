@@ -61,6 +61,10 @@ class Entry:
                 source = ir.select(has_bias, bias, scale)
                 copy_word(target + offsets.biases, source, ir.all_of(has_bias, row < arguments.n))
 
+    def source_row(self, token: Value) -> Value:
+        """The token's row of x, or junk beyond the item's tokens."""
+        return ir.load("shared", "row", 1, self.address + self.offsets.sources + token * 4)[0]
+
     def copy_token_scale(self, token: Value, source_row: Value) -> None:
         source = self._arguments.x_scale + ir.i64(source_row) * 4
         copy_word(self.address + self.offsets.token_scales + token * 4, source)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from precast_build.operators.matmul.templates.context import Context
 from precast_build.operators.matmul.templates.multipliers import Sums
 from precast_build.operators.moe.resources import HALVES, has_token_scales
 from precast_build.operators.moe.templates.entries import Entry
-from precast_build.operators.moe.templates.work import Arguments, Item, Rows
+from precast_build.operators.moe.templates.work import Arguments, Item, Rows, offset_by
 from precast_build.spec.experts import FUNCTION_CODES
 from precast_build.spec.expression import ceil_div
 from precast_build.targets.cuda import ir, numbers
@@ -29,6 +30,13 @@ _SOURCES = (
 )
 _SILU = FUNCTION_CODES["silu"]
 _ELEMENT_BYTES = 2
+# Behind a branch, the compiler would put off a store's arithmetic until it knew the outcome.
+_STORE_IF = """
+__device__ __forceinline__ void store_if(int is_wanted, long long address, uint32_t word) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p st.global.b32 [%1], %2; }"
+               :: "r"(is_wanted), "l"(address), "r"(word));
+}
+"""
 
 # Takes the lane's two rows of each half for one token, and a function that stores one half.
 Finish = Callable[[list[list[Value]], Callable[[int], None]], None]
@@ -84,12 +92,13 @@ class Output:
         first = rows.tile(context.team, half) + (within if context.swaps_operands else member)
         return _Tile(scales, biases, ir.variable("tile", first))
 
-    def _write_straight(self, sums: Sums, finish: Finish, block: int = 0) -> None:
-        """Nested, so that one jump leaves out all the blocks that have no token."""
-        if block * TOKEN_BLOCK < self._share.tokens:
-            with ir.when(block * TOKEN_BLOCK < self._tokens):
+    def _write_straight(self, sums: Sums, finish: Finish) -> None:
+        """One jump leaves out all the blocks that have no token. Those between jumps overlap."""
+        with ExitStack() as remaining_blocks:
+            for block in range(self._share.tokens // TOKEN_BLOCK):
+                if block < 3 or block % 4 == 0:
+                    remaining_blocks.enter_context(ir.when(block * TOKEN_BLOCK < self._tokens))
                 self._write_block(block, [tile[4 * block :][:4] for tile in sums], finish)
-                self._write_straight(sums, finish, block + 1)
 
     def _write_in_a_loop(self, sums: Sums) -> None:
         """Each turn brings the next sums to the front, since registers cannot be indexed."""
@@ -110,8 +119,7 @@ class Output:
         if has_token_scales(self._context.format):
             scales = ir.load("shared", "scales", 2, address + offsets.token_scales, "float32")
         for odd in range(2):
-            row = self._corner + ir.i64(ir.i32(pairs[odd])) * ir.i64(arguments.y_stride)
-            row = ir.variable("row", row, "int64")
+            row = offset_by(self._corner, pairs[odd], arguments.y_stride)
             for first in range(self._half_tiles):
                 numbers = (first, first + self._half_tiles)
                 halves = [
@@ -137,8 +145,8 @@ class Output:
         word = numbers.narrow_pair(self._dtype, *halves[half])
         offset = tiles[half] * self._share.tile_stride * TILE_ROWS * _ELEMENT_BYTES
         is_in_matrix = self._tiles[tiles[half]].number < self._arguments.tiles
-        with ir.when(ir.all_of(token < self._tokens, is_in_matrix)):
-            ir.store("global", row + offset, [word])
+        is_wanted = ir.select(ir.all_of(token < self._tokens, is_in_matrix), 1, 0)
+        ir.call("store_if", _STORE_IF, is_wanted, row + offset, word)
 
     def _plain(self, halves: Sums, store: Callable[[int], None]) -> None:
         store(0)

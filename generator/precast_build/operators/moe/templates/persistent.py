@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from precast_build.operators.matmul.layout import CHUNK_BYTES, SPAN_BYTES, WARP
@@ -24,18 +24,20 @@ from precast_build.operators.matmul.templates.pipelines import (
     Cursor,
     TmaPipeline,
 )
-from precast_build.operators.matmul.templates.wgmma import give_first_turn, wgmma_multiplier
+from precast_build.operators.matmul.templates.wgmma import give_first_turn
 from precast_build.operators.moe import resources
 from precast_build.operators.moe.resources import HALVES, Entries
 from precast_build.operators.moe.templates.entries import Entry, copy_word
+from precast_build.operators.moe.templates.multiplier import multiplier_for, takes_turns
 from precast_build.operators.moe.templates.output import Output
-from precast_build.operators.moe.templates.work import Arguments, Item, Rows, find_share
+from precast_build.operators.moe.templates.work import Arguments, Item, Rows, find_share, offset_by
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
 _GATHERERS = 2 * WARP  # threads
 _SPAN_CHUNKS = SPAN_BYTES // CHUNK_BYTES
-_RUN = 4  # the tokens whose rows a gathering thread reads at once
+_TOKENS_AT_ONCE = _GATHERERS // _SPAN_CHUNKS
+_EXITS = (2, 4, 8, 12)  # the turns before which the gather leaves a tile that has no more tokens
 _COPIES_ARRIVE = "cp.async.mbarrier.arrive.noinc.shared.b64"
 
 
@@ -151,7 +153,7 @@ class _GatheringPipeline(TmaPipeline):
         plane, run = ir.divide(context.thread.lane, self._runs)
         team, half = ir.divide(run, HALVES)
         tile_bytes = ir.variable("tile_bytes", ir.choose(plane, planes))
-        cursor = Cursor(context, 0, 1)
+        cursor, policy = Cursor(context, 0, 1), _weights_policy(arguments)
         with queue.items() as (_, item):
             rows = Rows(arguments, context.schedule, item.expert, item.row_tile)
             first = ir.variable("first", rows.tile(team, half))
@@ -163,77 +165,98 @@ class _GatheringPipeline(TmaPipeline):
             with ir.repeat("step", arguments.steps):
                 ir.wait_barrier(self._empty(cursor.slot), cursor.phase ^ 1)
                 with ir.when(context.thread.lane < self._fetchers):
-                    self._fetch(cursor.slot, plane, run, source, size)
+                    self._fetch(cursor.slot, plane, run, source, size, policy)
                 ir.sync_warp()
                 ir.assign(source, source + arguments.step_bytes)
                 cursor.advance()
 
-    def _fetch(self, slot: Value, plane: Value, run: Value, source: Value, size: Value) -> None:
+    def _fetch(
+        self, slot: Value, plane: Value, run: Value, source: Value, size: Value, policy: Value
+    ) -> None:
         context, full = self._context, self._full(slot)
         planes = range(len(context.layout.planes))
         targets = [context.weight_slot(slot, number, run * WARPGROUP_WARPS) for number in planes]
         ir.ptx("mbarrier.arrive.expect_tx.shared.b64", full, size)
         with ir.when(size > ir.u32(0)):
-            ir.ptx(BULK_COPY, ir.u32(ir.choose(plane, targets)), ir.pointer(source), size, full)
+            target = ir.u32(ir.choose(plane, targets))
+            ir.ptx(f"{BULK_COPY}.L2::cache_hint", target, ir.pointer(source), size, full, policy)
 
     def gather_x(self, queue: _Queue, member: Value) -> None:
+        """As in CUTLASS's kernels of this kind, the barrier alone hands the copies to `wgmma`."""
         context, arguments = self._context, self._arguments
         overlap.await_previous_kernel()
         member, cursor = ir.variable("member", member), Cursor(context, 0, 1)
         with queue.items() as (entry, item):
-            width = ir.variable("width", _width_for(context, item.tokens))
             if resources.has_token_scales(context.format):  # They arrive with the first step.
                 with ir.loop("token", member, item.tokens, _GATHERERS) as token:
-                    entry.copy_token_scale(token, _source_rows(entry, token, 1)[0])
+                    entry.copy_token_scale(token, entry.source_row(token))
+            gather = _Gather(context, arguments, entry, item.tokens, member)
             with ir.repeat("step", arguments.steps) as step:
                 ir.wait_barrier(self._empty(cursor.slot), cursor.phase ^ 1)
-                self._copy_x(entry, item.tokens, width, member, step, cursor.slot)
-                if context.format.activation_group_size:
-                    self._copy_x_scales_of(entry, item.tokens, member, step, cursor.slot)
+                gather.copy(step, cursor.slot)
                 ir.ptx(_COPIES_ARRIVE, self._full(cursor.slot))
                 cursor.advance()
         ir.ptx("cp.async.wait_all")
 
-    def _copy_x(
-        self, entry: Entry, tokens: Value, width: Value, member: Value, step: Value, slot: Value
+
+class _Gather:
+    """One thread's chunk of every eighth token of an item.
+
+    These two warps must keep up with the tensor cores, so a copy takes only three instructions.
+    """
+
+    def __init__(
+        self, context: Context, arguments: Arguments, entry: Entry, tokens: Value, member: Value
     ) -> None:
+        self._context, self._arguments, self._tokens = context, arguments, tokens
+        self._member, tile_tokens = member, context.schedule.tokens
+        first, self._chunk = ir.divide(member, _SPAN_CHUNKS)
+        self._remaining = ir.variable("remaining", tokens - first)
+        self._target = first * SPAN_BYTES + (self._chunk ^ first) * CHUNK_BYTES
+        self._span_bytes = ir.variable("span_bytes", _width_for(context, tokens) * SPAN_BYTES)
+        chunks = ir.u32(arguments.x_stride // CHUNK_BYTES)
+        self._row_chunks = [
+            ir.variable("start", ir.u32(entry.source_row(first + later)) * chunks, "uint32")
+            for later in range(0, tile_tokens, _TOKENS_AT_ONCE)
+        ]
+        scaled = range(0, tile_tokens, _GATHERERS) if context.format.activation_group_size else ()
+        self._scaled_rows = {later: entry.source_row(member + later) for later in scaled}
+
+    def copy(self, step: Value, slot: Value) -> None:
         """Slots without a token are left as they are; columns past K are filled with zeros."""
         context, arguments, layout = self._context, self._arguments, self._context.layout
-        group, chunk = ir.divide(member, _SPAN_CHUNKS)
-        first_chunk = ir.variable("chunk", step * (layout.spans * _SPAN_CHUNKS) + chunk)
-        columns = ir.variable("columns", arguments.x + ir.i64(first_chunk * CHUNK_BYTES), "int64")
-        sizes = []
         for span in range(layout.spans):
-            column = (first_chunk + span * _SPAN_CHUNKS) * layout.column_multiple
-            size = ir.u32(ir.select(column < arguments.k, CHUNK_BYTES, 0))
-            sizes.append(ir.variable("size", size, "uint32"))
-        stride = _GATHERERS // _SPAN_CHUNKS * _RUN
-        with ir.loop("first", group * _RUN, tokens, stride) as first:
-            for number, row in enumerate(_source_rows(entry, first, _RUN)):
-                swizzled = (chunk ^ (group % 2 * _RUN + number)) * CHUNK_BYTES
-                target = context.x_slot(slot) + (first + number) * SPAN_BYTES + swizzled
-                source = ir.variable(
-                    "source", columns + ir.i64(row) * ir.i64(arguments.x_stride), "int64"
-                )
-                with ir.when(first + number < tokens):
-                    for span, size in enumerate(sizes):
-                        place = ir.u32(target + width * (span * SPAN_BYTES))
-                        address = ir.pointer(source + span * SPAN_BYTES)
-                        ir.ptx(ASYNC_COPY, place, address, CHUNK_BYTES, size)
+            chunk = (step * layout.spans + span) * _SPAN_CHUNKS + self._chunk
+            source = ir.variable("source", arguments.x + ir.i64(chunk * CHUNK_BYTES), "int64")
+            is_inside = chunk * layout.column_multiple < arguments.k
+            size = ir.variable("size", ir.u32(ir.select(is_inside, CHUNK_BYTES, 0)), "uint32")
+            target = context.x_slot(slot) + self._span_bytes * span + self._target
+            self._copy_span(ir.variable("target", target), source, size)
+        for later, row in self._scaled_rows.items():
+            source = offset_by(arguments.x_scale + ir.i64(step * 4), row, arguments.x_scale_stride)
+            with ir.when(self._member + later < self._tokens):
+                copy_word(context.x_scale_slot(slot) + (self._member + later) * 4, source)
 
-    def _copy_x_scales_of(
-        self, entry: Entry, tokens: Value, member: Value, step: Value, slot: Value
-    ) -> None:
-        arguments = self._arguments
-        with ir.loop("token", member, tokens, _GATHERERS) as token:
-            (row,) = _source_rows(entry, token, 1)
-            scales = arguments.x_scale + ir.i64(row) * ir.i64(arguments.x_scale_stride)
-            copy_word(self._context.x_scale_slot(slot) + token * 4, scales + ir.i64(step * 4))
+    def _copy_span(self, target: Value, source: Value, size: Value) -> None:
+        with ExitStack() as remaining_turns:
+            for turn, start in enumerate(self._row_chunks):
+                token = turn * _TOKENS_AT_ONCE
+                if turn in _EXITS:
+                    remaining_turns.enter_context(ir.when(self._tokens > token))
+                address = ir.pointer(offset_by(source, start, CHUNK_BYTES))
+                with ir.when(self._remaining > token):
+                    ir.ptx(
+                        ASYNC_COPY, ir.u32(target + token * SPAN_BYTES), address, CHUNK_BYTES, size
+                    )
 
 
-def _source_rows(entry: Entry, token: Value, count: int) -> list[Value]:
-    address = entry.address + entry.offsets.sources + token * 4
-    return [ir.i32(row) for row in ir.load("shared", "rows", count, address)]
+def _weights_policy(arguments: Arguments) -> Value:
+    """Weights that are read once should not push x and the results out of L2."""
+    once, often = (
+        ir.compute(f"createpolicy.fractional.L2::{name}.b64", "uint64")
+        for name in ("evict_first", "evict_normal")
+    )
+    return ir.variable("policy", ir.select(arguments.streams_weights > 0, once, often), "uint64")
 
 
 def _width_for(context: Context, tokens: Value) -> Value:
@@ -269,7 +292,7 @@ class _Consumer:
         # The widths whose sums lie alike share their output's code.
         groups = itertools.groupby(contexts, lambda c: c.swaps_operands and c.schedule.tokens)
         alike = [list(group) for _, group in groups]
-        give_first_turn(whole)
+        give_first_turn(whole, takes_turns(whole))
         with queue.items() as (entry, item):
 
             def choice(group: list[Context]) -> tuple[int, Callable[[], None]]:
@@ -309,12 +332,9 @@ class _Consumer:
 
     def _multiply(self, context: Context) -> Sums:
         pipeline, cursor = self._pipeline, self._cursor
-        wgmma = wgmma_multiplier(context, pipeline.release)
+        wgmma = multiplier_for(context, pipeline.release)
         with pipeline.steps(Work(0, 0, ir.i32(0), self._arguments.steps), cursor):
-            ir.ptx("fence.proxy.async.shared::cta")  # since x was not written by the copy engine
             wgmma.step(cursor.slot)
-            # If decoded weights are still in use at a loop's end, ptxas keeps their registers
-            # through all the other loops. The other warpgroup fills this pause.
-            if not context.layout.is_raw:
-                ir.ptx("wgmma.wait_group.sync.aligned", 0)
+            if context.layout.promotes and not context.layout.is_raw:
+                ir.ptx("wgmma.wait_group.sync.aligned", 0)  # as multiplier.py explains
         return wgmma.finish()

@@ -52,7 +52,9 @@ class Arguments:
         self.limit, self.slope, self.offset = (
             kernel.parameter(name, "float32") for name in ("limit", "slope", "offset")
         )
-        if not schedule.persistent:
+        if schedule.persistent:
+            (self.streams_weights,) = integers("streams_weights")
+        else:
             self.ids, self.map = map(kernel.parameter, ("ids", "map"))
             self.has_wide_ids, self.routed, self.experts, self.pairs_per_source = integers(
                 "wide_ids", "routed", "experts", "pairs_per_source"
@@ -72,6 +74,12 @@ class Arguments:
         self.table = self.weight + self.row_scales_offset + tiles * (TILE_ROWS * 4)
         item_tiles = schedule.row_warps * (HALVES - self.is_gated)
         self.row_tiles = kernel.parameter("row_tiles", "int32", ceil_div(self.tiles, item_tiles))
+
+
+def offset_by(address: Value, index: Value, stride: Value) -> Value:
+    """In one instruction, where the compiler would multiply in 64 bits."""
+    operands = ir.u32(index), ir.u32(stride), ir.pointer(address)
+    return ir.i64(ir.compute("mad.wide.u32", "uint64", *operands))
 
 
 class Item(NamedTuple):
