@@ -18,7 +18,6 @@ HALVES = 2
 TABLE_ROW_BYTES = 16
 HEADER_BYTES = 32
 WIDTH_STEP = 16
-PRODUCER_REGISTERS = 40
 _ENTRIES = 4  # that the scheduling warp may be ahead
 
 
@@ -53,11 +52,16 @@ def block_threads(schedule: Schedule) -> int:
     return (schedule.consumer_warps + producers) * WARP
 
 
+def producer_registers(schedule: Schedule) -> int:
+    """A gathering thread keeps the place of every eighth token."""
+    return 40 if schedule.tokens <= 144 else 56
+
+
 def consumer_registers(schedule: Schedule) -> int:
     """What a `wgmma` kernel's consumers have, once the producers have lent them theirs."""
     warpgroups = schedule.consumer_warps // WARPGROUP_WARPS
     each = resources.SCHEDULER_REGISTERS // ((warpgroups + 1) * schedule.resident_blocks) // 8 * 8
-    pool = min(each, resources.MAX_REGISTERS) * (warpgroups + 1) - PRODUCER_REGISTERS
+    pool = min(each, resources.MAX_REGISTERS) * (warpgroups + 1) - producer_registers(schedule)
     return min(resources.MAX_REGISTERS, pool // warpgroups // 8 * 8)
 
 
@@ -105,12 +109,12 @@ class Entries:
 
     @property
     def barriers(self) -> int:
-        """A full one for each entry, and then an empty one for each."""
+        """A full one for each entry, an empty one for each, and one that asks for the next."""
         return self.first + self.count * self.entry_bytes
 
     @property
     def total(self) -> int:
-        return self.barriers + 16 * self.count
+        return self.barriers + 16 * self.count + 8
 
 
 def why_illegal(format: Format, schedule: Schedule, architecture: Architecture) -> str | None:

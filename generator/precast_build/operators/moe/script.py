@@ -37,6 +37,7 @@ from precast_build.spec.expression import Expression, ceil_div, combine, round_u
 _LINE_BYTES = 128  # of the cache
 _HALF_BYTES = 2
 _RUN = CHUNK_BYTES // _HALF_BYTES
+_FEWEST_STEPS_WITH_TICKETS, _FEWEST_PAIRS_WITH_TICKETS = 6, 8  # the second for each expert
 _WEIGHTS_ON_INPUT = Expression("weights_on_input")
 
 
@@ -220,6 +221,13 @@ class _Writer:
             y_scale=scales,
         )
 
+    def _tickets(self, stack: Stack, counter: int) -> Any:
+        """Waiting for a ticket would slow down short items, and a lone token's are all alike."""
+        is_long = is_set(stack.width // (_FEWEST_STEPS_WITH_TICKETS * stack.layout.step_columns))
+        is_busy = is_set(PAIRS // (EXPERTS * _FEWEST_PAIRS_WITH_TICKETS))
+        last_row = self._routes + self._token_tiles * TABLE_ROW_BYTES
+        return is_long * is_busy * (last_row + counter * 4)
+
     def _multiply(self, stack: Stack, x: _Rows, y: _Rows, is_first: bool) -> None:
         quantizes = not self._format.has_wide_activations
         read = {"x": x.address, "x_stride": x.stride * _HALF_BYTES}
@@ -243,6 +251,7 @@ class _Writer:
             pairs=self._pairs,
             sources=_select(x.is_by_pair, self._pairs, self._tokens),
             pairs_per_source=x.pairs_per_row,
-            streams_weights=1 - is_set(PAIRS // (EXPERTS * (2 * schedule.tokens + 1))),
+            streams_weights=1 - is_set(PAIRS // (EXPERTS * schedule.tokens)),
+            tickets=self._tickets(stack, counter=1 if is_first else 2),
             routed_early=int(quantizes or not is_first),
         )

@@ -32,6 +32,8 @@ _HOPPER = {
         mma_m8_n32x4_slices2_stages3
         wgmma_m16_n32x4_slices1_stages6_resident3_persistent
         wgmma_m32_n32x12_slices1_stages8_persistent
+        wgmma_m144_n32x8_slices1_stages4_persistent
+        wgmma_m160_n32x8_slices1_stages4_persistent
         wgmma_m64_n32x4_slices1_stages6_resident2_persistent
     """,
 }
@@ -64,6 +66,10 @@ def schedules(format: Format, architecture: Architecture, search: str) -> tuple[
 def _fit(format: Format, schedule: Schedule, architecture: Architecture) -> Schedule | None:
     if Layout(format).promotes and schedule.template == "mma" and schedule.tokens > 32:
         return None  # A warp has no room for two sets of so many sums.
+    if schedule.tokens > (
+        128 if Layout(format).promotes else 256 if Layout(format).is_raw else 144
+    ):
+        return None
     shallower = (replace(schedule, stages=stages) for stages in range(schedule.stages, 1, -1))
     return next((s for s in shallower if not why_illegal(format, s, architecture)), None)
 

@@ -153,20 +153,20 @@ class Running(Wgmma):
     def step(self, slot: Value) -> None:
         operands = Operands(self._context, slot, self._decoders(slot))
         for span in range(self._layout.spans):
-            self._start(self._decode(operands, span))
+            self._start(self._decode(operands, span, range(len(self.sums))))
             ir.ptx("wgmma.wait_group.sync.aligned", 1)
             if span == 0:
                 with ir.when(self._previous_slot >= 0):
                     self._release(self._previous_slot)
         ir.assign(self._previous_slot, slot)
 
-    def _decode(self, operands: Operands, span: int) -> list[Product]:
-        for decoder in operands.decoders:
-            decoder.load_span(span)
+    def _decode(self, operands: Operands, span: int, tiles: Sequence[int]) -> list[Product]:
+        for tile in tiles:
+            operands.decoders[tile].load_span(span)
         return [
-            (sums, operands.of(tile, span * FRAGMENTS_PER_SPAN + within))
+            (self.sums[tile], operands.of(tile, span * FRAGMENTS_PER_SPAN + within))
             for within in range(FRAGMENTS_PER_SPAN)
-            for tile, sums in enumerate(self.sums)
+            for tile in tiles
         ]
 
     def _start(self, products: list[Product]) -> None:

@@ -6,6 +6,8 @@ registers through all the other loops. So here a step waits for its own products
 
 from __future__ import annotations
 
+from itertools import product
+
 from precast_build.operators.matmul.schedule import WARPGROUP_WARPS
 from precast_build.operators.matmul.templates import wgmma
 from precast_build.operators.matmul.templates.context import Context
@@ -13,6 +15,7 @@ from precast_build.operators.matmul.templates.multipliers import Sums
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
+_MOST_TOKENS_BY_SPANS = 128
 _FEWEST_TOKENS_IN_TURNS = 64  # With fewer, decoding takes longer than multiplying.
 
 
@@ -35,9 +38,14 @@ class _Draining(wgmma.Running):
     def step(self, slot: Value) -> None:
         context = self._context
         operands = wgmma.Operands(context, slot, self._decoders(slot))
-        for span in range(self._layout.spans):
-            products = self._decode(operands, span)
-            if span == 0 and takes_turns(context):
+        # The widest tiles leave registers for the decoded weights of only two halves of a span.
+        is_tight = context.schedule.tokens > _MOST_TOKENS_BY_SPANS
+        batches = [[0], [1]] if is_tight else [[0, 1]]
+        for number, (span, tiles) in enumerate(product(range(self._layout.spans), batches)):
+            if number > 1:
+                ir.ptx("wgmma.wait_group.sync.aligned", 1)
+            products = self._decode(operands, span, tiles)
+            if number == 0 and takes_turns(context):
                 wgmma.await_turn(context)
             self._start(products)
         if takes_turns(context):

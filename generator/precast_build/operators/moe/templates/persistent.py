@@ -37,7 +37,14 @@ from precast_build.targets.cuda.ir import Value
 _GATHERERS = 2 * WARP  # threads
 _SPAN_CHUNKS = SPAN_BYTES // CHUNK_BYTES
 _TOKENS_AT_ONCE = _GATHERERS // _SPAN_CHUNKS
-_EXITS = (2, 4, 8, 12)  # the turns before which the gather leaves a tile that has no more tokens
+_EXITS = (
+    2,
+    4,
+    8,
+    12,
+    16,
+)  # the turns before which the gather leaves a tile that has no more tokens
+_STEPS_OF_NOTICE = 4  # which take about as long as it does to find an item and fill its entry
 _COPIES_ARRIVE = "cp.async.mbarrier.arrive.noinc.shared.b64"
 
 
@@ -57,7 +64,7 @@ def persistent_kernel(kernel: ir.Function, format: Format, schedule: Schedule, d
     ir.ptx("bar.sync", ir.u32(0))
 
     def produce() -> None:
-        ir.ptx("setmaxnreg.dec.sync.aligned.u32", resources.PRODUCER_REGISTERS)
+        ir.ptx("setmaxnreg.dec.sync.aligned.u32", resources.producer_registers(schedule))
         role = thread.warp - schedule.consumer_warps
         with ir.when(ir.equal(role, 0)):
             queue.fill(workers)
@@ -86,6 +93,16 @@ class _Queue:
         for number in range(self._entries.count):
             ir.ptx("mbarrier.init.shared.b64", self._full(number), ir.u32(WARP + 1))
             ir.ptx("mbarrier.init.shared.b64", self._empty(number), ir.u32(readers))
+        ir.ptx("mbarrier.init.shared.b64", self._wanted(), ir.u32(1))
+
+    def _wanted(self) -> Value:
+        return self._full(2 * self._entries.count)
+
+    def ask_for_next(self, step: Value) -> None:
+        """Shortly before the last of an item's steps is fetched."""
+        is_due = ir.equal(step, ir.maximum(self._arguments.steps - _STEPS_OF_NOTICE, 0))
+        with ir.when(ir.all_of(is_due, ir.equal(self._context.thread.lane, 0))):
+            ir.ptx("mbarrier.arrive.shared.b64", self._wanted())
 
     def _full(self, number: Value) -> Value:
         return ir.u32(self._context.thread.shared + self._entries.barriers + number * 8)
@@ -94,17 +111,25 @@ class _Queue:
         return self._full(number + self._entries.count)
 
     def fill(self, workers: Value) -> None:
-        """Each lane looks up one of the next 32 items, and nothing else waits for memory."""
+        """Without tickets, each lane looks up one of the worker's next 32 items.
+
+        With them, a worker takes the next item of all just as it needs one. Those that share their
+        weights then start together, and so meet in L2.
+        """
         context, arguments, lane = self._context, self._arguments, self._context.thread.lane
         with ir.when(ir.equal(arguments.is_routed_early, 0)):
             overlap.await_previous_kernel()
         ahead = Item(*(ir.variable(name, 0) for name in Item._fields))
         tokens = ir.variable("tokens", 1)
         with ir.count_while("turn", tokens > 0) as turn:
-            with ir.when(ir.equal(turn % WARP, 0)):
-                number = context.thread.block[0] + (turn + lane) * workers
+            number = ir.variable("number", context.thread.block[0] + (turn + lane) * workers)
+            owner = ir.variable("owner", ir.select(arguments.tickets > 0, 0, turn % WARP))
+            with ir.when(ir.all_of(arguments.tickets > 0, turn > 0)):
+                ir.wait_barrier(self._wanted(), (turn - 1) % 2)
+                ir.assign(number, workers + self._take_ticket())
+            with ir.when(ir.equal(owner, 0)):
                 ir.assign_all(ahead, find_share(arguments, context.schedule, number, workers))
-            item = Item(*(ir.i32(ir.shuffle(ir.u32(value), turn % WARP)) for value in ahead))
+            item = Item(*(ir.i32(ir.shuffle(ir.u32(value), owner)) for value in ahead))
             lap, place = ir.divide(turn, self._entries.count)
             ir.wait_barrier(self._empty(place), lap % 2 ^ 1)
             entry = Entry(context, arguments, place)
@@ -118,6 +143,12 @@ class _Queue:
             ir.sync_warp()
             ir.assign(tokens, item.tokens)
         ir.ptx("cp.async.wait_all")
+
+    def _take_ticket(self) -> Value:
+        ticket, counter = ir.variable("ticket", ir.u32(0), "uint32"), self._arguments.tickets
+        with ir.when(ir.equal(self._context.thread.lane, 0)):
+            ir.ptx("atom.global.add.u32", ticket, ir.pointer(counter), ir.u32(1))
+        return ir.uniform("ticket", ticket)
 
     @contextmanager
     def items(self) -> Iterator[tuple[Entry, Item]]:
@@ -162,7 +193,8 @@ class _GatheringPipeline(TmaPipeline):
             earlier_plane = ir.i64(ir.select(plane > 0, arguments.tiles, 0)) * planes[0]
             start = rows.matrix(half) + earlier_plane + ir.i64(first) * ir.i64(tile_bytes)
             source = ir.variable("source", start, "int64")
-            with ir.repeat("step", arguments.steps):
+            with ir.repeat("step", arguments.steps) as step:
+                queue.ask_for_next(step)
                 ir.wait_barrier(self._empty(cursor.slot), cursor.phase ^ 1)
                 with ir.when(context.thread.lane < self._fetchers):
                     self._fetch(cursor.slot, plane, run, source, size, policy)

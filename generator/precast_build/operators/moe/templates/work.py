@@ -6,7 +6,7 @@ pairs by expert, and writes a table with a row for each tile of tokens:
     the expert, where its pairs start in the list, how many it has, and its first row of the table
 
 Rows that are not needed have no pairs, and one more after them has the number of the others in
-place of an expert. An *item* is one tile of tokens by one tile of rows. Within an expert the tokens
+place of an expert, and counters for tickets. An *item* is one tile of tokens by one tile of rows. Within an expert the tokens
 change fastest, so that its weights are read from memory only once.
 """
 
@@ -54,6 +54,7 @@ class Arguments:
         )
         if schedule.persistent:
             (self.streams_weights,) = integers("streams_weights")
+            self.tickets = kernel.parameter("tickets")  # a counter that starts at 0, or none
         else:
             self.ids, self.map = map(kernel.parameter, ("ids", "map"))
             self.has_wide_ids, self.routed, self.experts, self.pairs_per_source = integers(
