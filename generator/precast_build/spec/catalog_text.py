@@ -37,9 +37,9 @@ def catalog_text(
     for table in tables:
         lines += ["", "[[operator]]"]
         for key, value in table.items():
-            if key == "cases":
+            if key in ("cases", "layers"):
                 cases = (", ".join(_assignments(without_defaults(case))) for case in value)
-                lines += ["cases = [", *(f"    {{ {case} }}," for case in cases), "]"]
+                lines += [f"{key} = [", *(f"    {{ {case} }}," for case in cases), "]"]
             elif key == "shapes" and one_shape_a_line:
                 shapes = (f"    {as_toml(shape)}," for shape in value)
                 lines += ["shapes = [ # [N, K]", *shapes, "]"]

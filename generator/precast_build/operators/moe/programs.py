@@ -121,8 +121,8 @@ def _quantize_groups() -> tuple[Launch, str]:
     return _kernel(
         "quantize_groups",
         "const unsigned short* x, long long stride, int rows, int columns, int groups, "
-        "int is_float16, int is_fp8, uint4* codes, float* scales",
-        "x, stride, rows, columns, groups, {is_float16}, is_fp8, codes, scales",
+        "int is_float16, int is_fp8, int is_early, uint4* codes, float* scales",
+        "x, stride, rows, columns, groups, {is_float16}, is_fp8, is_early, codes, scales",
         grid=["rows groups * 31 + 32 /", "1", "1"],
         threads="256",
     )

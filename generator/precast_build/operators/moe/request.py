@@ -89,10 +89,10 @@ class ExpertsRequest(Request):
 
 
 class _Search(Search):
-    """Every variant of a minimal or basic search ships. A full search adds those that win."""
+    """Every variant of a minimal or basic search ships. On Hopper, a full one adds the winners."""
 
     request: ExpertsRequest
-    usual_top = 16
+    usual_top = 20
 
     def offered(self, case: Case) -> list[Variant]:
         return self._variants(self.request.searches[case])
@@ -112,7 +112,9 @@ class _Search(Search):
         return []
 
     def general(self, case: Case, chosen: Sequence[Variant]) -> list[Variant]:
-        search = "minimal" if self.request.searches[case] == "minimal" else "basic"
+        search = self.request.searches[case]
+        if search == "full" and "wgmma" in self.architecture.templates:
+            search = "basic"
         return list(filter(self.can_build, self._variants(search)))
 
     def companions(self) -> list[Borrowing]:
@@ -147,7 +149,7 @@ def _variant(format: Format, dtype: str, tiling: space.Tiling, target: Architect
         cost=str(modelled_nanoseconds(format, tiling, target)),
         programs=unique(call.program for call in script.calls),
         script=script,
-        is_optional=tiling not in space.tilings(format, target, "minimal"),
+        is_optional=not space.is_required(format, target, tiling),
     )
 
 

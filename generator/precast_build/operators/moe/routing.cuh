@@ -196,14 +196,16 @@ __device__ void gather(const Routing& routing, const Columns& columns, int is_by
 
 // What the matmul's kernel does for groups of 128 columns, bit for bit, but for aligned rows of any
 // length at the memory's full rate. `columns` is a multiple of `kRun`, and so is `stride`.
+// If it `is_early`, x was written before the previous kernel's own wait ended. The two then run side
+// by side, and one block's wait keeps the next kernel from starting before both have ended.
 __device__ void quantize_groups(const unsigned short* x, long long stride, int rows, int columns,
-                                int groups, Halves halves, int is_fp8, uint4* codes,
-                                float* scales) {
+                                int groups, Halves halves, int is_fp8, int is_early,
+                                uint4* codes, float* scales) {
   constexpr int kLanes = 8, kRuns = 2;  // of a group, and of a lane
   const long long member = static_cast<long long>(blockIdx.x) * blockDim.x + threadIdx.x;
   const unsigned group = static_cast<unsigned>(member / kLanes), row = group / groups;
   const int first = ((group - row * groups) * kLanes + threadIdx.x % kLanes) * kRuns * kRun;
-  await_previous_kernel();
+  if (!is_early) await_previous_kernel();
   Run runs[kRuns] = {};
   unsigned largest = 0;  // Magnitudes are in the order of their bits, with NaN last.
 #pragma unroll
@@ -221,6 +223,7 @@ __device__ void quantize_groups(const unsigned short* x, long long stride, int r
   for (int distance = 1; distance < kLanes; distance *= 2) {
     largest = max(largest, __shfl_xor_sync(kAllLanes, largest, distance));
   }
+  if (blockIdx.x == gridDim.x - 1) await_previous_kernel();
   if (row >= rows) return;
   const float fitted = __fdiv_rn(halves.widen(largest), is_fp8 ? 448.0f : 127.0f);
   const float scale = __uint_as_float(max(__float_as_uint(fitted), __float_as_uint(0x1p-126f)));

@@ -59,6 +59,7 @@ class _Rows(NamedTuple):
     stride: Any
     is_by_pair: Any  # Otherwise it has a row for each token.
     column_stride: Any = 1
+    is_given: Any = 0  # whether it is the caller's own
 
     @property
     def count(self) -> Any:
@@ -173,9 +174,9 @@ class _Writer:
             y=copy,
         )
         address, stride = _select(runs, copy, x.address), _select(runs, stack.width, x.stride)
-        return _Rows(address, stride, is_by_pair, _select(runs, 1, x.column_stride))
+        return _Rows(address, stride, is_by_pair, _select(runs, 1, x.column_stride), 1 - runs)
 
-    def _quantize(self, stack: Stack, x: _Rows) -> dict[str, Any]:
+    def _quantize(self, stack: Stack, x: _Rows, is_first: bool) -> dict[str, Any]:
         """Gives the arguments with which a product finds the codes and their scales."""
         group_size = self._format.activation_group_size
         groups = ceil_div(stack.width, group_size) if group_size else 1
@@ -193,6 +194,7 @@ class _Writer:
                 groups=groups,
                 is_float16=int(self._dtype == "float16"),
                 is_fp8=int(not self._format.has_integer_activations),
+                is_early=x.is_given if is_first and self._tiling.is_sorted else 0,
                 codes=codes.address,
                 scales=scales,
             )
@@ -231,7 +233,9 @@ class _Writer:
     def _multiply(self, stack: Stack, x: _Rows, y: _Rows, is_first: bool) -> None:
         quantizes = not self._format.has_wide_activations
         read = {"x": x.address, "x_stride": x.stride * _HALF_BYTES}
-        read |= self._quantize(stack, x) if quantizes else {"x_scale": 0, "x_scale_stride": 0}
+        read |= (
+            self._quantize(stack, x, is_first) if quantizes else {"x_scale": 0, "x_scale_stride": 0}
+        )
         schedule = self._tiling.up if is_first else self._tiling.down
         self._call(
             Product(self._format, schedule, self._dtype),
@@ -252,6 +256,7 @@ class _Writer:
             sources=_select(x.is_by_pair, self._pairs, self._tokens),
             pairs_per_source=x.pairs_per_row,
             streams_weights=1 - is_set(PAIRS // (EXPERTS * schedule.tokens)),
+            likely_experts=EXPERTS * is_set(PAIRS // combine("max", EXPERTS, ROUTED)) * is_first,
             tickets=self._tickets(stack, counter=1 if is_first else 2),
             routed_early=int(quantizes or not is_first),
         )

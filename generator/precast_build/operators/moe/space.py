@@ -8,33 +8,33 @@ from typing import NamedTuple
 
 from precast_build.operators.matmul.layout import Layout
 from precast_build.operators.matmul.problem import Format
-from precast_build.operators.matmul.resources import arithmetic
+from precast_build.operators.matmul.resources import arithmetic, swaps_operands
 from precast_build.operators.matmul.schedule import TOKEN_BLOCK, Schedule
 from precast_build.operators.moe.resources import why_illegal
 from precast_build.targets.cuda.architectures import SMALLEST_SHARED_MEMORY, Architecture
 
 # Each search has those of the narrower ones too. Stages are the most that help, as far as they
-# fit. The last minimal schedule is the one whose arithmetic batch invariance keeps to.
+# fit. No build can do without the first two, and batch invariance keeps to the second's arithmetic.
 _PORTABLE = {
-    "minimal": "mma_m8_n32x2_slices4_stages3 mma_m32_n32x4_slices1_stages4",
-    "basic": "mma_m64_n32x4_slices1_stages3",
-    "full": "",
+    "minimal": "mma_m8_n32x2_slices4_stages3 mma_m64_n32x4_slices1_stages3",
+    "basic": "",
+    "full": "mma_m16_n32x4_slices1_stages4",
 }
 _HOPPER = {
-    "minimal": "mma_m8_n32x2_slices4_stages3 wgmma_m64_n32x8_slices1_stages8_persistent",
+    "minimal": """
+        mma_m8_n32x2_slices4_stages3
+        wgmma_m64_n32x8_slices1_stages8_persistent
+        wgmma_m160_n32x8_slices1_stages4_persistent
+    """,
     "basic": """
+        mma_m8_n32x1_slices4_stages3
         mma_m8_n32x4_slices1_stages4
-        wgmma_m128_n32x8_slices1_stages6_persistent
+        wgmma_m16_n32x4_slices1_stages6_resident3_persistent
     """,
     "full": """
-        mma_m8_n32x1_slices8_stages2
-        mma_m8_n32x1_slices4_stages3
         mma_m8_n32x4_slices2_stages3
-        wgmma_m16_n32x4_slices1_stages6_resident3_persistent
-        wgmma_m32_n32x12_slices1_stages8_persistent
-        wgmma_m144_n32x8_slices1_stages4_persistent
-        wgmma_m160_n32x8_slices1_stages4_persistent
         wgmma_m64_n32x4_slices1_stages6_resident2_persistent
+        wgmma_m128_n32x8_slices1_stages4_persistent
     """,
 }
 
@@ -64,14 +64,22 @@ def schedules(format: Format, architecture: Architecture, search: str) -> tuple[
 
 
 def _fit(format: Format, schedule: Schedule, architecture: Architecture) -> Schedule | None:
-    if Layout(format).promotes and schedule.template == "mma" and schedule.tokens > 32:
-        return None  # A warp has no room for two sets of so many sums.
-    if schedule.tokens > (
-        128 if Layout(format).promotes else 256 if Layout(format).is_raw else 144
-    ):
-        return None
+    schedule = replace(schedule, tokens=min(schedule.tokens, _most_tokens(format, schedule)))
     shallower = (replace(schedule, stages=stages) for stages in range(schedule.stages, 1, -1))
     return next((s for s in shallower if not why_illegal(format, s, architecture)), None)
+
+
+def _most_tokens(format: Format, schedule: Schedule) -> int:
+    """As far as the registers go.
+
+    A tile of somewhat over 128 is worth having, since experts often get about 128 or 256 tokens.
+    """
+    layout = Layout(format)
+    if schedule.template == "mma":
+        return 32 if layout.promotes else 64
+    if layout.promotes:
+        return 128 if swaps_operands(format, replace(schedule, tokens=128)) else 96
+    return 160 if layout.is_raw else 144
 
 
 @functools.cache
@@ -83,7 +91,11 @@ def tilings(format: Format, architecture: Architecture, search: str) -> tuple[Ti
     return (*(Tiling(*pair, True) for pair in pairs), *(Tiling(*pair, False) for pair in direct))
 
 
+def is_required(format: Format, architecture: Architecture, tiling: Tiling) -> bool:
+    return {tiling.up, tiling.down} <= set(schedules(format, architecture, "minimal")[:2])
+
+
 def is_invariant(format: Format, architecture: Architecture, tiling: Tiling) -> bool:
     """Whether it is among those that all give a token the same bits."""
-    chosen = arithmetic(format, schedules(format, architecture, "minimal")[-1])
+    chosen = arithmetic(format, schedules(format, architecture, "minimal")[1])
     return {arithmetic(format, tiling.up), arithmetic(format, tiling.down)} == {chosen}

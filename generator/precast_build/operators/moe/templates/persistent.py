@@ -30,7 +30,14 @@ from precast_build.operators.moe.resources import HALVES, Entries
 from precast_build.operators.moe.templates.entries import Entry, copy_word
 from precast_build.operators.moe.templates.multiplier import multiplier_for, takes_turns
 from precast_build.operators.moe.templates.output import Output
-from precast_build.operators.moe.templates.work import Arguments, Item, Rows, find_share, offset_by
+from precast_build.operators.moe.templates.work import (
+    Arguments,
+    Item,
+    Rows,
+    count_items,
+    find_share,
+    offset_by,
+)
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
@@ -44,7 +51,8 @@ _EXITS = (
     12,
     16,
 )  # the turns before which the gather leaves a tile that has no more tokens
-_STEPS_OF_NOTICE = 4  # which take about as long as it does to find an item and fill its entry
+_GUESSED_BYTES = 104 * 1024  # for each SM: about what memory delivers during the sort
+_STEPS_OF_NOTICE = 6  # which take about as long as it does to find an item and fill its entry
 _COPIES_ARRIVE = "cp.async.mbarrier.arrive.noinc.shared.b64"
 
 
@@ -120,7 +128,7 @@ class _Queue:
         with ir.when(ir.equal(arguments.is_routed_early, 0)):
             overlap.await_previous_kernel()
         ahead = Item(*(ir.variable(name, 0) for name in Item._fields))
-        tokens = ir.variable("tokens", 1)
+        tokens, total = ir.variable("tokens", 1), count_items(arguments)
         with ir.count_while("turn", tokens > 0) as turn:
             number = ir.variable("number", context.thread.block[0] + (turn + lane) * workers)
             owner = ir.variable("owner", ir.select(arguments.tickets > 0, 0, turn % WARP))
@@ -128,7 +136,9 @@ class _Queue:
                 ir.wait_barrier(self._wanted(), (turn - 1) % 2)
                 ir.assign(number, workers + self._take_ticket())
             with ir.when(ir.equal(owner, 0)):
-                ir.assign_all(ahead, find_share(arguments, context.schedule, number, workers))
+                ir.assign_all(
+                    ahead, find_share(arguments, context.schedule, number, total, workers)
+                )
             item = Item(*(ir.i32(ir.shuffle(ir.u32(value), owner)) for value in ahead))
             lap, place = ir.divide(turn, self._entries.count)
             ir.wait_barrier(self._empty(place), lap % 2 ^ 1)
@@ -185,14 +195,26 @@ class _GatheringPipeline(TmaPipeline):
         team, half = ir.divide(run, HALVES)
         tile_bytes = ir.variable("tile_bytes", ir.choose(plane, planes))
         cursor, policy = Cursor(context, 0, 1), _weights_policy(arguments)
-        with queue.items() as (_, item):
-            rows = Rows(arguments, context.schedule, item.expert, item.row_tile)
+
+        def own_run(expert: Value, row_tile: Value) -> tuple[Value, Value]:
+            """Its address at the first step, and its bytes."""
+            rows = Rows(arguments, context.schedule, expert, row_tile)
             first = ir.variable("first", rows.tile(team, half))
             count = ir.maximum(ir.minimum(arguments.tiles - first, WARPGROUP_WARPS), 0)
             size = ir.variable("size", ir.u32(count * tile_bytes), "uint32")
             earlier_plane = ir.i64(ir.select(plane > 0, arguments.tiles, 0)) * planes[0]
             start = rows.matrix(half) + earlier_plane + ir.i64(first) * ir.i64(tile_bytes)
-            source = ir.variable("source", start, "int64")
+            return ir.variable("source", start, "int64"), size
+
+        # Memory would idle during the sort. If each expert gets one tile, this guess is right.
+        expert, row_tile = ir.divide(context.thread.block[0], arguments.row_tiles)
+        with ir.when(
+            ir.all_of(expert < arguments.likely_experts, context.thread.lane < self._fetchers)
+        ):
+            self._prefetch(*own_run(expert, row_tile))
+        ir.sync_warp()
+        with queue.items() as (_, item):
+            source, size = own_run(item.expert, item.row_tile)
             with ir.repeat("step", arguments.steps) as step:
                 queue.ask_for_next(step)
                 ir.wait_barrier(self._empty(cursor.slot), cursor.phase ^ 1)
@@ -201,6 +223,15 @@ class _GatheringPipeline(TmaPipeline):
                 ir.sync_warp()
                 ir.assign(source, source + arguments.step_bytes)
                 cursor.advance()
+
+    def _prefetch(self, source: Value, size: Value) -> None:
+        arguments, memory = self._arguments, self._context.memory
+        steps = _GUESSED_BYTES // (memory.weight_slot_bytes * memory.schedule.resident_blocks)
+        with (
+            ir.when(size > ir.u32(0)),
+            ir.loop("step", 0, ir.minimum(arguments.steps, steps)) as step,
+        ):
+            overlap.prefetch_to_l2(source + ir.i64(step) * arguments.step_bytes, size)
 
     def _fetch(
         self, slot: Value, plane: Value, run: Value, source: Value, size: Value, policy: Value

@@ -53,7 +53,9 @@ class Arguments:
             kernel.parameter(name, "float32") for name in ("limit", "slope", "offset")
         )
         if schedule.persistent:
-            (self.streams_weights,) = integers("streams_weights")
+            self.streams_weights, self.likely_experts = integers(
+                "streams_weights", "likely_experts"
+            )
             self.tickets = kernel.parameter("tickets")  # a counter that starts at 0, or none
         else:
             self.ids, self.map = map(kernel.parameter, ("ids", "map"))
@@ -98,10 +100,16 @@ def _dealt(count: Value, unit: int, parts: Value, part: Value) -> tuple[Value, V
     return before, ir.maximum(ir.minimum(own, count - before), 0)
 
 
-def find_share(arguments: Arguments, schedule: Schedule, number: Value, workers: Value) -> Item:
-    """Like `find_item`, but a last wave that would leave most workers idle is cut into pieces."""
+def count_items(arguments: Arguments) -> Value:
     last_row = arguments.routes + ir.i64(arguments.token_tiles) * TABLE_ROW_BYTES
-    total = ir.i32(ir.load("global", "used", 1, last_row)[0]) * arguments.row_tiles
+    (routes,) = ir.load("global", "routes", 1, last_row)
+    return ir.variable("items", ir.i32(routes) * arguments.row_tiles)
+
+
+def find_share(
+    arguments: Arguments, schedule: Schedule, number: Value, total: Value, workers: Value
+) -> Item:
+    """Like `find_item`, but a last wave that would leave most workers idle is cut into pieces."""
     rest = ir.variable("rest", ir.divide(total, workers)[1])
     first = ir.variable("first", total - rest)
     pieces, piece, whole = (
