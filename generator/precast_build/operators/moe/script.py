@@ -256,7 +256,9 @@ class _Writer:
             sources=_select(x.is_by_pair, self._pairs, self._tokens),
             pairs_per_source=x.pairs_per_row,
             streams_weights=1 - is_set(PAIRS // (EXPERTS * schedule.tokens)),
-            likely_experts=EXPERTS * is_set(PAIRS // combine("max", EXPERTS, ROUTED)) * is_first,
+            likely_experts=EXPERTS
+            * is_set(PAIRS // combine("max", EXPERTS, ROUTED))
+            * int(is_first),
             tickets=self._tickets(stack, counter=1 if is_first else 2),
             routed_early=int(quantizes or not is_first),
         )

@@ -41,12 +41,12 @@ class Trial:
         self._layer, self._device = layer, layer.device
         self._stream = _driver.stream_of(layer.device)
         self.sizes = {**layer.sizes, "tokens": tokens}
-        random, routing = (
-            np.random.default_rng(tokens),
-            (self.sizes["top_k"], self.sizes["experts"]),
-        )
-        self._routings = [random_ids(tokens, *routing, skew, random) for skew in (False, True)]
-        ids = np.where(random.random((tokens, routing[0])) < _SKIPPED_SHARE, -1, self._routings[1])
+        random, top_k = np.random.default_rng(tokens), self.sizes["top_k"]
+        self._routings = [
+            random_ids(tokens, top_k, self.sizes["experts"], is_skewed, random)
+            for is_skewed in (False, True)
+        ]
+        ids = np.where(random.random((tokens, top_k)) < _SKIPPED_SHARE, -1, self._routings[1])
         weights = random.uniform(0.25, 1, ids.shape).astype(np.float32)
         self._buffers = {
             "x": uploaded(self._device, layer.x, tokens),
@@ -57,6 +57,7 @@ class Trial:
         self._bounds = uploaded(self._device, self._bounds_of(ids, weights))
         self._report = _driver.Buffer(self._device, REPEATS * 16)
         self._workspaces: list[_driver.Buffer] = []  # Graphs use the earlier ones.
+        self._described: dict[tuple[int, int], list[Any]] = {}
         self._timed = self._cold_routings()
 
     def _bounds_of(self, ids: NDArray[Any], weights: NDArray[Any]) -> NDArray[np.float32]:
@@ -84,23 +85,26 @@ class Trial:
             first += int(places.max()) + 1
         return calls
 
+    def _values(self, ids: int, copy: int) -> list[Any]:
+        """Every variant makes the same calls, and describing one takes longer than launching it."""
+        if (ids, copy) not in self._described:
+            layer, own = self._layer, {name: item.address for name, item in self._buffers.items()}
+            addresses = own | layer.addresses(copy) | {"ids": ids}
+            values = flat.values_at(layer.row, self._device, self.sizes, addresses, layer.function)
+            self._described[ids, copy] = values
+        return self._described[ids, copy]
+
     def _call(self, variant: Variant) -> tuple[Callable[[int, int], None], _driver.Buffer]:
         """A function of the address of the ids and of a copy of the layer, and its workspace."""
-        layer, row = self._layer, self._layer.row
+        row = self._layer.row
         binding = flat.bind(row, self._device, self.sizes, row.variant_number(variant.name))
-        own = {name: buffer.address for name, buffer in self._buffers.items()}
-
-        def values(ids: int, copy: int) -> list[Any]:
-            addresses = own | layer.addresses(copy) | {"ids": ids}
-            return flat.values_at(row, self._device, self.sizes, addresses, layer.function)
-
-        decision = binding.decision(values(own["ids"], 0))
+        decision = binding.decision(self._values(self._buffers["ids"].address, 0))
         assert decision is not None  # No size is 0.
         if not self._workspaces or self._workspaces[-1].size < decision.workspace_bytes:
             self._workspaces.append(_driver.Buffer(self._device, decision.workspace_bytes * 9 // 8))
         workspace = self._workspaces[-1]
         rest = workspace.address, workspace.size, self._stream.handle
-        return lambda ids, copy: binding.run(values(ids, copy), *rest), workspace
+        return lambda ids, copy: binding.run(self._values(ids, copy), *rest), workspace
 
     def fault(self, variant: Variant) -> str | None:
         """What is wrong with its result, or None if that is right and repeats bit for bit."""
