@@ -147,7 +147,7 @@ void use(const Operator& row, const Pack& pack, const Values& variables) {
   require(signature.operands.size() <= kMaxOperands && signature.sizes.size() <= kMaxSizes,
           "few operands and sizes");
   for (const Operand& operand : signature.operands) use(operand, signature, variables);
-  for (const Variant& variant : row.variants) {
+  for (const Variant& variant : row.variants()) {
     for (const Expression* part : {&variant.unfit, &variant.cost, &variant.scratch}) {
       evaluate(*part, variables);
     }
@@ -160,7 +160,7 @@ void use(const Operator& row, const Pack& pack, const Values& variables) {
     }
   }
   for (const Record& record : row.records) {
-    require(record.variant < row.variants.size(), "a known variant");
+    require(record.variant < row.variants().size(), "a known variant");
     require(record.sizes.size() == signature.sizes.size(), "a value for each size");
   }
 }

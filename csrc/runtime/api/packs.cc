@@ -48,6 +48,7 @@ precast_status precast_private_add_operators(precast_pack* handle, const char* t
       Reader in({table, bytes});
       handle->operators =
           std::make_shared<std::vector<Operator>>(read_operators(in, handle->pack->kernels));
+      for (const Operator& row : *handle->operators) row.variants();  // while `table` lives
     });
   });
 }

@@ -81,7 +81,7 @@ class Binding::Variants final : public Options {
   bool does_same_work(size_t, const Point&, const Point&) const override { return false; }
 
   std::optional<double> cost(size_t option, const Point& at) const override try {
-    const Variant& variant = binding_.row_.variants[binding_.usable_[option]];
+    const Variant& variant = binding_.variants_[binding_.usable_[option]];
     const std::vector<Size>& sizes = binding_.row_.signature.sizes;
     Values values = binding_.interface_.settled;
     for (size_t slot = 0, axis = 0; slot < sizes.size(); ++slot) {
@@ -104,6 +104,7 @@ Binding::Binding(const std::shared_ptr<const Pack>& pack, const Operator& row, c
                  const GivenSizes& sizes, const BindingOptions& options,
                  const MatmulLoader& load_matmul)
     : row_(row),
+      variants_(row.variants()),
       device_(device),
       interface_(row.signature, sizes, device.processors, options.is_flat) {
   const Device::Guard guard(device);
@@ -130,8 +131,8 @@ bool Binding::is_settled(const Variant& variant) const {
 std::vector<size_t> Binding::usable_variants(const BindingOptions& options) const {
   const auto is_settled_slot = [&](size_t slot) { return interface_.is_settled(slot); };
   std::vector<size_t> allowed, usable;
-  for (size_t index = 0; index < row_.variants.size(); ++index) {
-    const Variant& variant = row_.variants[index];
+  for (size_t index = 0; index < variants_.size(); ++index) {
+    const Variant& variant = variants_[index];
     if (options.pinned && index != *options.pinned) continue;
     if (!variant.prepared.empty() && !(options.offers_prepared && is_settled(variant))) continue;
     allowed.push_back(index);
@@ -141,7 +142,7 @@ std::vector<size_t> Binding::usable_variants(const BindingOptions& options) cons
             : variant.unfit.reads_only(is_settled_slot) && variant.unfit(interface_.settled) != 0;
     if (!never_fits) usable.push_back(index);
   }
-  if (allowed.empty() && !row_.variants.empty()) {
+  if (allowed.empty() && !variants_.empty()) {
     fail(PRECAST_UNSUPPORTED_ERROR, "every kernel of ", row_.signature.name,
          " needs a prepared weight: use precast.matmul, or build it with more `sources`");
   }
@@ -152,7 +153,7 @@ std::vector<size_t> Binding::usable_variants(const BindingOptions& options) cons
 void Binding::select(const std::vector<size_t>& usable) {
   usable_ = usable;
   always_fits_.clear();
-  for (const size_t index : usable) always_fits_.push_back(is_settled(row_.variants[index]));
+  for (const size_t index : usable) always_fits_.push_back(is_settled(variants_[index]));
 
   const std::vector<const Record*> records = serving_records(row_, interface_.settled, device_);
   std::vector<Winner> winners;
@@ -177,7 +178,7 @@ std::optional<size_t> Binding::load_selected(const std::shared_ptr<const Pack>& 
       if (loaded_[choice.option]) continue;
       try {
         loaded_[choice.option] = std::make_unique<LoadedVariant>(
-            pack, row_.variants[usable_[choice.option]], device_, interface_.settled, load_matmul);
+            pack, variants_[usable_[choice.option]], device_, interface_.settled, load_matmul);
       } catch (const Error& error) {
         if (error.status != PRECAST_UNSUPPORTED_ERROR || usable_.size() == 1) throw;
         return choice.option;
@@ -193,7 +194,7 @@ void Binding::take_prepared_operands() {
   preparing_step_ = loaded_[first]->preparing_step();
   if (!preparing_step_) return;
   interface_.settled[row_.signature.prepared_bytes_slot()] = preparing_step_->prepared_bytes();
-  for (const Operand& replacement : row_.variants[usable_[first]].prepared) {
+  for (const Operand& replacement : variants_[usable_[first]].prepared) {
     for (Operand& operand : interface_.operands) {
       if (operand.name == replacement.name) operand = replacement;
     }
@@ -204,7 +205,7 @@ const Choice& Binding::choose(const Values& values) const {
   int64_t point[kMaxSizes];
   varying_sizes(row_.signature, values, point);
   for (const Choice& choice : selection_.ranking(point)) {
-    const Variant& variant = row_.variants[usable_[choice.option]];
+    const Variant& variant = variants_[usable_[choice.option]];
     if (!variant.prepared.empty() && !preparing_step_) continue;
     if (always_fits_[choice.option] || why_unfit(variant, values, device_).empty()) return choice;
   }
@@ -216,7 +217,7 @@ void Binding::refuse(const std::vector<size_t>& variants, const Values& values,
   const std::string what = interface_.describe(values, is_call);
   std::set<std::string> needs;
   for (const size_t index : variants) {
-    const Variant& variant = row_.variants[index];
+    const Variant& variant = variants_[index];
     if (variant.unfit(values) == 0) {
       fail(PRECAST_UNSUPPORTED_ERROR, "no kernel of ", what, " can run on ", device_.name, ": ",
            why_unfit(variant, values, device_));

@@ -54,6 +54,7 @@ class Binding {
                            bool is_call) const;
 
   const Operator& row_;
+  const std::vector<Variant>& variants_;
   const Device& device_;
   Interface interface_;
   std::vector<size_t> usable_;     // the variant that each of the selection's options is

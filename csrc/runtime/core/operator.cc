@@ -59,32 +59,45 @@ std::vector<int64_t> read_case(Reader& in, const Signature& signature) {
   return sizes;
 }
 
-Record read_record(Reader& in, const Operator& owner) {
+Record read_record(Reader& in, const Signature& signature, int64_t variant_count) {
   Record record;
   record.device = in.text();
   record.processors = in.integer();
-  record.sizes = read_case(in, owner.signature);
-  record.variant = in.index_into(owner.variants);
+  record.sizes = read_case(in, signature);
+  record.variant = in.integer(0, variant_count - 1);
   record.is_current = in.flag();
   return record;
 }
 
-Operator read_operator(Reader& in, const std::vector<Kernel>& kernels) {
-  Operator row;
-  row.architecture = read_architecture(in);
-  row.signature = read_signature(in);
-  row.variants = in.table([&] { return read_variant(in, row.signature, kernels); }, kMaxVariants);
-  row.records = in.table([&] { return read_record(in, row); });
-  in.table([&] { return read_case(in, row.signature); });  // the catalog's cases
-  in.view();                                               // the checks
-  in.view();                                               // the attributes of its records
-  return row;
-}
-
 }  // namespace
 
+Operator::Operator(Reader& in, const std::vector<Kernel>& kernels)
+    : architecture(read_architecture(in)),
+      signature(read_signature(in)),
+      kernels_(&kernels),
+      variant_count_(in.integer(0, kMaxVariants)),
+      encoded_variants_(in.view()) {
+  records = in.table([&] { return read_record(in, signature, variant_count_); });
+  in.table([&] { return read_case(in, signature); });  // the catalog's cases
+  in.view();                                           // the checks
+  in.view();                                           // the attributes of its records
+}
+
+const std::vector<Variant>& Operator::variants() const {
+  const std::lock_guard lock(deferred_->mutex);
+  if (!deferred_->variants) {
+    Reader in(encoded_variants_);
+    std::vector<Variant> all;
+    for (int64_t index = 0; index < variant_count_; ++index) {
+      all.push_back(read_variant(in, signature, *kernels_));
+    }
+    deferred_->variants = std::move(all);
+  }
+  return *deferred_->variants;
+}
+
 std::vector<Operator> read_operators(Reader& in, const std::vector<Kernel>& kernels) {
-  return in.table([&] { return read_operator(in, kernels); });
+  return in.table([&] { return Operator(in, kernels); });
 }
 
 }  // namespace precast

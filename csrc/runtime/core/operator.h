@@ -1,6 +1,9 @@
 // A row of a pack's table of operators. spec/operator_table.py explains the fields.
 #pragma once
 
+#include <memory>
+#include <mutex>
+
 #include "core/kernel.h"
 #include "core/signature.h"
 
@@ -36,11 +39,28 @@ struct Record {
   bool is_current;
 };
 
-struct Operator {
+class Operator {
+ public:
+  // The reader's bytes must live until `variants` has been called, and the kernels for good.
+  Operator(Reader& in, const std::vector<Kernel>& kernels);
+
+  // They are most of a pack's index, so they are read on first use. Throws as a Reader does.
+  const std::vector<Variant>& variants() const;
+
   Architecture architecture;
   Signature signature;
-  std::vector<Variant> variants;
   std::vector<Record> records;
+
+ private:
+  struct Deferred {
+    std::mutex mutex;
+    std::optional<std::vector<Variant>> variants;
+  };
+
+  const std::vector<Kernel>* kernels_;
+  int64_t variant_count_;
+  std::string_view encoded_variants_;
+  std::unique_ptr<Deferred> deferred_ = std::make_unique<Deferred>();
 };
 
 std::vector<Operator> read_operators(Reader& in, const std::vector<Kernel>& kernels);

@@ -14,19 +14,28 @@ namespace {
 constexpr std::string_view kMagic{"PRECAST\0", 8};
 constexpr uint32_t kFormatVersion = 2;
 
-// The CRC-32 of zlib, which a manylinux wheel cannot count on finding.
+// The CRC-32 of zlib, which a manylinux wheel cannot count on finding. It takes 8 bytes at a time.
 uint32_t crc32(std::string_view bytes) {
-  static const auto table = [] {
-    std::array<uint32_t, 256> entries{};
+  // The effect of a byte that so many zeros follow.
+  static const auto tables = [] {
+    std::array<std::array<uint32_t, 256>, 8> entries{};
     for (uint32_t byte = 0; byte < 256; ++byte) {
       uint32_t crc = byte;
-      for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320u : 0);
-      entries[byte] = crc;
+      for (auto& table : entries) {
+        for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320u : 0);
+        table[byte] = crc;
+      }
     }
     return entries;
   }();
   uint32_t crc = ~0u;
-  for (const unsigned char byte : bytes) crc = crc >> 8 ^ table[(crc ^ byte) & 0xFF];
+  Reader in(bytes);
+  while (in.rest().size() >= sizeof(uint64_t)) {
+    const uint64_t word = in.raw<uint64_t>() ^ crc;
+    crc = 0;
+    for (int index = 0; index < 8; ++index) crc ^= tables[7 - index][word >> 8 * index & 0xFF];
+  }
+  for (const unsigned char byte : in.rest()) crc = crc >> 8 ^ tables[0][(crc ^ byte) & 0xFF];
   return ~crc;
 }
 
@@ -65,7 +74,10 @@ std::shared_ptr<const Pack> Pack::from_file(const std::string& path) {
   pack->label = "the kernel pack " + path;
   pack->remedy_ = "copy or build it again";
   pack->storage_ = read_file(path);
-  pack->examine([&] { pack->parse(pack->storage_); });
+  pack->examine([&] {
+    pack->parse(pack->storage_);
+    for (const Operator& row : pack->operators) row.variants();  // A fault must show now.
+  });
   return pack;
 }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .rows import Reader, encode
@@ -66,7 +66,7 @@ class Operator(NamedTuple):
     capability: int
     is_exact: bool
     signature: Signature
-    variants: tuple[Variant, ...]
+    variants: Sequence[Variant]  # most of a pack's index, and so read only where they are needed
     records: tuple[Record, ...] = ()
     cases: tuple[tuple[int, ...], ...] = ()  # the catalog's, each like a record's sizes
     checks: str = "{}"  # JSON that tells `precast check` and the tuner how to find a right result

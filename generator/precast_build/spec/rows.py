@@ -1,7 +1,8 @@
 """Encodes the fields of a pack's index, and named tuples of them by their annotations.
 
 An integer or a flag is an int64. Text is UTF-8 after its length. A tuple is a table: its length,
-and then its rows. A field that may be None is a table of at most one row.
+and then its rows. A field that may be None is a table of at most one row. A `Sequence` is a
+table with the size of its rows in bytes after its length, so that a reader can put it off.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import functools
 import struct
 import types
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 INTEGER = struct.Struct("<q")
@@ -39,6 +40,9 @@ def encode(value: Any, kind: Any) -> bytes:
         return join(value)
     if typing.get_origin(kind) is tuple:
         return table(encode(item, typing.get_args(kind)[0]) for item in value)
+    if typing.get_origin(kind) is Sequence:
+        rows = b"".join(encode(item, typing.get_args(kind)[0]) for item in value)
+        return join(len(value), len(rows), rows)
     if _is_optional(kind):
         return table([] if value is None else [encode(value, typing.get_args(kind)[0])])
     return b"".join(map(encode, value, _field_kinds(kind)))
@@ -56,11 +60,14 @@ class Reader:
         self._at += INTEGER.size
         return int(value)
 
-    def text(self) -> str:
+    def sized(self) -> bytes:
         if (size := self.integer()) < 0:
-            raise ValueError("a text has a negative length")
+            raise ValueError("a field has a negative length")
         self._at += size
-        return self._content[self._at - size : self._at].decode()
+        return self._content[self._at - size : self._at]
+
+    def text(self) -> str:
+        return self.sized().decode()
 
     def fields(self, kinds: str) -> list[Any]:
         """The next fields. `kinds` has an `i` for each integer, and a `t` for each text."""
@@ -77,6 +84,30 @@ class Reader:
         return self._content[self._at :]
 
 
+class _Deferred(Sequence[Any]):
+    """A table that is decoded when a row is first wanted."""
+
+    def __init__(self, row: Callable[[Reader], Any], reader: Reader) -> None:
+        self._row, self._count, self._content = row, reader.integer(), reader.sized()
+
+    @functools.cached_property
+    def _rows(self) -> tuple[Any, ...]:
+        reader = Reader(self._content)
+        return tuple([self._row(reader) for _ in range(self._count)])
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._rows[index]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and self._rows == tuple(other)
+
+    def __hash__(self) -> int:
+        return hash(self._rows)
+
+
 @functools.cache
 def _decoder(kind: Any) -> Callable[[Reader], Any]:
     """Annotations are read once for each type, since a large pack has 100,000 fields."""
@@ -86,6 +117,8 @@ def _decoder(kind: Any) -> Callable[[Reader], Any]:
         return Reader.text
     if kind is bool:
         return lambda reader: bool(reader.integer())
+    if typing.get_origin(kind) is Sequence:
+        return functools.partial(_Deferred, _decoder(typing.get_args(kind)[0]))
     if typing.get_origin(kind) is tuple or _is_optional(kind):
         row = _decoder(typing.get_args(kind)[0])
 
