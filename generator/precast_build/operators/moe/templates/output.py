@@ -30,6 +30,7 @@ _SOURCES = (
 )
 _SILU = FUNCTION_CODES["silu"]
 _ELEMENT_BYTES = 2
+_EARLY_EXITS, _BLOCKS_AT_ONCE = (1, 2), 4  # blocks of tokens, before which a tile may end
 # Behind a branch, the compiler would put off a store's arithmetic until it knew the outcome.
 _STORE_IF = """
 __device__ __forceinline__ void store_if(int is_wanted, long long address, uint32_t word) {
@@ -96,7 +97,7 @@ class Output:
         """One jump leaves out all the blocks that have no token. Those between jumps overlap."""
         with ExitStack() as remaining_blocks:
             for block in range(self._share.tokens // TOKEN_BLOCK):
-                if block < 3 or block % 4 == 0:
+                if block in _EARLY_EXITS or block % _BLOCKS_AT_ONCE == 0:
                     remaining_blocks.enter_context(ir.when(block * TOKEN_BLOCK < self._tokens))
                 self._write_block(block, [tile[4 * block :][:4] for tile in sums], finish)
 

@@ -5,9 +5,9 @@ pairs by expert, and writes a table with a row for each tile of tokens:
 
     the expert, where its pairs start in the list, how many it has, and its first row of the table
 
-Rows that are not needed have no pairs, and one more after them has the number of the others in
-place of an expert, and counters for tickets. An *item* is one tile of tokens by one tile of rows. Within an expert the tokens
-change fastest, so that its weights are read from memory only once.
+Rows that are not needed have no pairs. One more row has the number of those in use, and a counter
+of tickets for each product. An *item* is one tile of tokens by one tile of rows. Within an expert
+the tokens change fastest, so that its weights are read from memory only once.
 """
 
 from __future__ import annotations
