@@ -299,6 +299,26 @@ def test_a_bad_layer(changes, message):
     assert str(raised.value).startswith(message)
 
 
+def test_a_cut_that_parts_gates_from_their_up_projections_is_refused():
+    cut, down = GATE_UP.shard(1, 0, 2), DOWN.shard(2, 0, 2)
+    for layer in (
+        (cut, down),
+        (list(cut), down),
+        ([matrix.shard(0, 0, 2) for matrix in GATE_UP], down),
+        (cut.shard(0, 1, E), down.shard(0, 1, E)),
+    ):
+        with pytest.raises(InputError, match="gate_up was cut along its rows by shard"):
+            prepared(*layer)
+
+
+@pytest.mark.parametrize(("gate_up", "interleaved"), [(GATE_UP, True), (UPS, False)])
+def test_alternating_rows_and_those_without_a_gate_are_cut_in_one_piece(gate_up, interleaved):
+    whole = run(gate_up, DOWN, interleaved=interleaved).astype(float)
+    pieces = [(gate_up.shard(1, rank, 2), DOWN.shard(2, rank, 2)) for rank in range(2)]
+    total = sum(run(*piece, interleaved=interleaved).astype(float) for piece in pieces)
+    assert_allclose(total, whole, rtol=0, atol=2**-9 * np.abs(whole).max())
+
+
 def test_layers_that_no_device_runs():
     with pytest.raises(UnsupportedError, match="experts take no int4 activations"):
         prepared(activation="int4")

@@ -28,6 +28,7 @@ class QuantizedWeight:
     """
 
     _parts: Parts
+    _is_cut_along_n = False  # by `shard`, which parts a gate from its up projection; not stored
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise InputError(
@@ -136,6 +137,11 @@ class QuantizedWeight:
         vars(weight)["_parts"] = parts
         return weight
 
+    def _piece(self, parts: Parts, axis_name: str) -> QuantizedWeight:
+        piece = self._of(parts)
+        vars(piece)["_is_cut_along_n"] = self._is_cut_along_n or axis_name == "N"
+        return piece
+
     @property
     def shape(self) -> tuple[int, ...]:
         """(N, K): output features, then input features. (E, N, K) for a stack of experts."""
@@ -188,8 +194,8 @@ class QuantizedWeight:
             )
         if world == 1:
             return self
-        take = _CUTS[names[axis]]
-        return self._of(take(self._parts, slice(rank * piece, (rank + 1) * piece)))
+        parts = _CUTS[names[axis]](self._parts, slice(rank * piece, (rank + 1) * piece))
+        return self._piece(parts, names[axis])
 
     def __getitem__(self, expert: int) -> QuantizedWeight:
         """One expert [N, K] of a stack."""
@@ -198,7 +204,7 @@ class QuantizedWeight:
         expert, count = as_int(expert, "the expert's index"), self.shape[0]
         if not -count <= expert < count:
             raise IndexError(f"there is no expert {expert} in a stack of {count}")
-        return self._of(take_experts(self._parts, expert))
+        return self._piece(take_experts(self._parts, expert), "E")
 
     def __reduce__(self) -> tuple[Callable[[], QuantizedWeight], tuple[()]]:
         # Unpickled arrays are writeable, so they go through `_from_packed` again.

@@ -34,6 +34,10 @@ class Projection:
             self._listed = _read_list(weights, name)
             self.count, (self.rows, self.columns) = len(self._listed), self._listed[0][0].shape
         self.is_gated = bool(self._listed) and len(self._listed[0]) == 2
+        self.is_cut_along_n = any(
+            isinstance(item, QuantizedWeight) and item._is_cut_along_n
+            for item in ([weights] if self._stack else weights)
+        )
 
     def split_in_two(self, is_interleaved: bool) -> None:
         """From now on, each matrix stands for a gate and an up projection."""
@@ -163,6 +167,12 @@ def _match(first: Projection, second: Projection, is_interleaved: bool) -> None:
             f"gate_up is {[first.count, first.rows, first.columns]}, but down is [E, H, I] = "
             f"{[count, hidden, inner]}: pass gate_up as [E, 2I, H] = {[count, 2 * inner, hidden]}, "
             "or as [E, I, H] if there is no gate"
+        )
+    if is_fused and first.is_cut_along_n and not is_interleaved:
+        raise InputError(
+            "gate_up was cut along its rows by shard, so its halves are not a gate and its up "
+            "projection: pass the pair (whole.shard(axis, rank, 2 * world), "
+            "whole.shard(axis, world + rank, 2 * world))"
         )
     if is_fused:
         first.split_in_two(is_interleaved)
