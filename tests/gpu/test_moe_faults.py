@@ -132,7 +132,10 @@ def test_chunks_of_tokens_give_the_same_bits_and_bound_the_scratch(monkeypatch):
     assert torch.cuda.max_memory_allocated() - before <= y.nbytes + 2**21
     assert_same_bits(y, expected)
     shared = torch.cat([x, x])  # An earlier chunk's results would land on a later one's x.
-    assert_same_bits(precast.moe(shared[:5000], layer.gpu, *routed, shared[2500:7500]), expected)
+    with pytest.raises(precast.InputError, match="out overlaps x"):
+        precast.moe(shared[:5000], layer.gpu, *routed, shared[2500:7500])
+    precast.moe(shared[:5000], layer.gpu, *routed, shared[5000:])
+    assert_same_bits(shared, torch.cat([x, expected]))
 
 
 @pytest.mark.skipif(torch.cuda.mem_get_info()[1] < LARGE, reason="the GPU is too small")

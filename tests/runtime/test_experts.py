@@ -23,6 +23,7 @@ from support.pack_files import install
 E, H, INNER, TOP_K = 4, 256, 128, 2  # the pack's catalog lists these
 X, IDS, WEIGHTS, MAP, OUT = (number * 2**40 for number in range(1, 6))
 TOKEN_COUNTS = (1, 7, 64, 300, 5000)
+CHUNKED = 1_000_003  # tokens
 
 
 def layer(hidden=H, inner=INNER, dtype="int4", group_size=128):
@@ -164,7 +165,7 @@ def test_rows_are_gathered_only_where_they_must_be_and_all_fits_the_scratch(gpu,
 @pytest.mark.parametrize("name", ["plain", "odd sizes", "weights on the input", "act-order"])
 def test_many_tokens_go_in_chunks_whose_scratch_is_bounded(gpu, launches_of, name):
     weights, options, *_ = GATHERS[name]
-    tokens, hidden, top_k = 1_000_003, weights[1].shape[1], 8
+    tokens, hidden, top_k = CHUNKED, weights[1].shape[1], 8
     launches = launches_of(
         gpu.prepare_experts(*weights, **options), **arrays(tokens, hidden, top_k)
     )
@@ -175,6 +176,14 @@ def test_many_tokens_go_in_chunks_whose_scratch_is_bounded(gpu, launches_of, nam
         assert (add.ids, add.y) == (IDS + first * top_k * 8, y.address + first * hidden * 2)
         first += add.grid[0]
     assert (first, y.shape) == (tokens, (tokens, hidden))
+
+
+def test_chunks_are_written_straight_into_out(gpu, launches_of):
+    tokens, given = CHUNKED, arrays(CHUNKED)
+    out = ndarray(X + tokens * H * 2, (tokens, H))  # which begins just where x ends
+    first, *_, last = with_role("add", launches_of(gpu.prepare_experts(*layer()), out=out, **given))
+    assert (first.y, last.y) == (out.address, out.address + (tokens - last.grid[0]) * H * 2)
+    assert gpu.allocated() == scratch_of(gpu)
 
 
 def test_batch_invariance_keeps_to_one_arithmetic(gpu, launches_of):
@@ -210,17 +219,24 @@ def test_preparing_leaves_only_the_stacks_allocated(machine, gpu):
     assert [call["call"] for call in machine.calls()].count("cuMemFree_v2") == 2
 
 
-def test_bad_arrays_are_refused_under_their_own_names(machine, gpu):
-    experts, given = gpu.prepare_experts(*layer()), arrays(5)
+@pytest.mark.parametrize("tokens", [5, CHUNKED])
+def test_bad_arrays_are_refused_under_their_own_names(machine, gpu, tokens):
+    experts, given = gpu.prepare_experts(*layer()), arrays(tokens)
+    out = ndarray(OUT, (tokens, H))
     on_host = {name: replace(array, device_type=CPU) for name, array in given.items()}
     for changes, message in (
-        ({"x": np.ones((5, H))}, "x is a ndarray, but the experts are on a GPU"),
+        ({"x": np.broadcast_to(1.0, (tokens, H))}, "x is a ndarray, but the experts are on a GPU"),
         ({"x": replace(given["x"], dtype="float16")}, "x is float16, but these experts take bf"),
         ({"ids": on_host["ids"]}, "ids is not on a GPU"),
-        ({"ids": np.zeros((5, TOP_K), int)}, "ids is a ndarray"),
+        ({"ids": np.zeros((tokens, TOP_K), int)}, "ids is a ndarray"),
         ({"weights": replace(on_host["weights"], dtype="bfloat16")}, "weights is not on a GPU"),
         ({"out": given["x"]}, "out overlaps x"),
-        ({"out": ndarray(OUT, (5, H), (H + 8, 1))}, "out has the strides"),
+        ({"out": replace(out, address=X + tokens * H * 2 - 2)}, "out overlaps x"),
+        ({"out": replace(out, address=IDS - tokens * H * 2 + 2)}, "out overlaps ids"),
+        ({"out": replace(out, address=WEIGHTS + tokens * TOP_K * 4 - 2)}, "out overlaps weights"),
+        ({"out": replace(out, strides=(H + 8, 1))}, "out has the strides"),
+        ({"out": replace(out, device_type=CPU)}, "out is not on a GPU"),
+        ({"out": replace(out, device=Device(1))}, "out is on cuda:1"),
         ({n: replace(a, device=Device(1)) for n, a in given.items()}, "gate_up is on cuda:0"),
     ):
         with pytest.raises(InputError) as raised:
@@ -235,11 +251,12 @@ def test_a_layer_without_kernels_is_refused_before_any_memory_is_taken(machine, 
         (layer(dtype="uint4"), {}, "uint4_g128 with bfloat16 .* are int4_g128_bfloat16: "),
         (layer(group_size=64), {}, "int4_g64 with bfloat16"),
         (layer(), {"activation": "float16"}, "int4_g128 with float16"),
-        (mixed, {}, "int4_g128 and int8_g128"),
         (layer(), {"device": "cuda:2"}, f"{AMPERE.name}, where the formats of experts are none"),
     ):
         with pytest.raises(UnsupportedError, match=f'{cause}.*`kind = "moe"`'):
             gpu.prepare_experts(*weights, **options)
+    with pytest.raises(UnsupportedError, match=r"int4_g128 and int8_g128.*: quantise them alike"):
+        gpu.prepare_experts(*mixed)
     assert "cuMemAlloc_v2" not in [call["call"] for call in machine.calls()]
 
 

@@ -63,12 +63,21 @@ class ndarray:
     def copy(self, order):
         return empty_like(self, order)
 
-    def __getitem__(self, rows):
-        """Only a slice of a matrix's rows."""
-        first, last, _ = rows.indices(self.shape[0])
-        row_bytes = (self.strides or self.shape[::-1])[0] * _DTYPES[self.dtype][1] // 8
-        address = self.address + first * row_bytes
-        return replace(self, address=address, shape=(last - first, self.shape[1]))
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self.address)
+
+    @property
+    def itemsize(self):
+        return _DTYPES[self.dtype][1] // 8
+
+    def __getitem__(self, key):
+        """Only a slice of a matrix's rows, and perhaps of one row's columns."""
+        slices = key if isinstance(key, tuple) else (key, slice(None))
+        rows, columns = (range(size)[part] for size, part in zip(self.shape, slices, strict=True))
+        row_stride, column_stride = self.strides or (self.shape[1], 1)
+        offset = (rows.start * row_stride + columns.start * column_stride) * self.itemsize
+        return replace(self, address=self.address + offset, shape=(len(rows), len(columns)))
 
     def view(self, dtype):
         return replace(self, dtype=dtype.name)

@@ -62,12 +62,14 @@ def gpu_moe(
     if library == "jax":  # whose arrays cannot be written in parts
         results = [call(x[rows], ids[rows], weights[rows], out) for rows in chunks]
         return sys.modules["jax"].numpy.concatenate(results)
-    y = x.new_empty(x.shape) if library == "torch" else sys.modules["cupy"].empty_like(x, order="C")
+    if out is not None:
+        _check_apart(out, {"x": x, "ids": ids, "weights": weights})
+    elif library == "torch":
+        out = x.new_empty(x.shape)
+    else:
+        out = sys.modules["cupy"].empty_like(x, order="C")
     for rows in chunks:
-        call(x[rows], ids[rows], weights[rows], y[rows])
-    if out is None:
-        return y
-    out[...] = y  # only now, since no chunk could tell that it overlaps a later one's input
+        call(x[rows], ids[rows], weights[rows], out[rows])
     return out
 
 
@@ -81,6 +83,29 @@ def chunk_tokens(site: Kernels, tokens: int, top_k: int) -> int:
     columns = settings.hidden + settings.inner + padding + _PADDING
     most = max(MOST_SCRATCH_BYTES // (columns * (top_k * column_bytes + 2)), 1)
     return tokens if tokens <= most else ceil_div(tokens, ceil_div(tokens, most))
+
+
+def _check_apart(out: Any, inputs: dict[str, Any]) -> None:
+    """The dispatcher checks all else, but cannot see that one chunk overwrites another's input."""
+    written = _addresses(out)
+    for name, read in zip(inputs, map(_addresses, inputs.values()), strict=True):
+        if max(written.start, read.start) < min(written.stop, read.stop):
+            raise InputError(
+                f"out overlaps {name}, which would be overwritten while it is used: "
+                "give out memory of its own"
+            )
+
+
+def _addresses(matrix: Any) -> range:
+    """From its first element to its last. It is empty for an array that the dispatcher refuses."""
+    library = library_of(matrix)
+    if library not in ("torch", "cupy"):
+        return range(0)
+    first, last = (
+        part.data_ptr() if library == "torch" else part.data.ptr
+        for part in (matrix, matrix[-1:, -1:])
+    )
+    return range(first, last + matrix.itemsize)
 
 
 def _contiguous(array: Any) -> Any:

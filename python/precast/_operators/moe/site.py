@@ -11,7 +11,7 @@ from precast import _driver
 from precast._operators.matmul.kernel_weight import lay_out
 from precast._operators.matmul.preparation import packs_in_use
 from precast._operators.moe.layer import Layer, Projection, Settings
-from precast._operators.moe.stacks import Stack, Traits, can_hold
+from precast._operators.moe.stacks import Stack, Traits, can_hold, coding_of
 from precast._operators.named.call import Operator, operator_in
 from precast._packs.installed import precedence
 from precast._packs.operators import PackedOperator, operators_for
@@ -150,12 +150,17 @@ def _refusal(
     def text(matrix: Traits) -> str:
         return f"{matrix.dtype}_{f'g{matrix.group_size}' if matrix.group_size else 'channel'}"
 
+    weights = " and ".join(sorted(set(map(text, traits))))
+    if len({coding_of(matrix.dtype) for matrix in traits}) > 1:
+        return (
+            f"a layer's experts mix {weights}, but its kernels read codes of one width and kind: "
+            "quantise them alike"
+        )
     group_size = settings.activation_group_size
     activation = settings.activation + (f"_g{group_size}" if group_size else "")
     formats = ", ".join(sorted({offer.format for offer in offers})) or "none"
     return (
-        f"there are no kernels for experts of {' and '.join(sorted(set(map(text, traits))))} with "
-        f"{activation} activations on {device.name}, where the formats of experts are {formats}: "
-        'use one of those, or build a pack from a catalog with a table of `kind = "moe"` for this '
-        "format; all of a layer's matrices need codes of one width and kind"
+        f"there are no kernels for experts of {weights} with {activation} activations on "
+        f"{device.name}, where the formats of experts are {formats}: use one of those, or build "
+        'a pack from a catalog with a table of `kind = "moe"` for this format'
     )

@@ -42,12 +42,17 @@ class Traits(NamedTuple):
         return cls(parts.dtype, zeros, parts.group_size, is_ordered, height)
 
 
+def coding_of(dtype: str) -> tuple[str, int, str | None]:
+    """What a weight's type must have in common with its kernels' type."""
+    row = KERNEL_WEIGHT_TYPES.get(dtype, KERNEL_WEIGHT_TYPES["dense"])
+    return row.codes, row.bits, row.scale_type
+
+
 def can_hold(kernels: WeightKind, matrix: Traits) -> bool:
     """Scales can be repeated over smaller groups, and zero points can be spelt out."""
-    ours = KERNEL_WEIGHT_TYPES[kernels.dtype]
-    theirs = KERNEL_WEIGHT_TYPES.get(matrix.dtype, KERNEL_WEIGHT_TYPES["dense"])
-    coding = (theirs.codes, theirs.bits, theirs.scale_type)
-    if (ours.codes, ours.bits, ours.scale_type) != coding or ours.zeros < matrix.zeros:
+    if coding_of(kernels.dtype) != coding_of(matrix.dtype):
+        return False
+    if KERNEL_WEIGHT_TYPES[kernels.dtype].zeros < matrix.zeros:
         return False
     if matrix.block_rows % kernels.block_rows:
         return False
