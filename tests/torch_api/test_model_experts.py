@@ -128,7 +128,7 @@ def test_separate_experts_keep_their_own_orders_and_scales(kind, tmp_path):
         assert scales == [2**-4, 2**-5, 2**-5, 2**-4]
 
 
-def test_switch_transformers_separate_experts_are_fused(tmp_path):
+def test_switch_transformers_separate_experts_are_fused(tmp_path, caplog):
     sizes = {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "expert_capacity": 3}
     twin = tiny_model("switch_transformers", AutoModelForSeq2SeqLM, d_kv=16, **sizes)
     twin.save_pretrained(tmp_path / "floats")
@@ -149,6 +149,7 @@ def test_switch_transformers_separate_experts_are_fused(tmp_path):
             y, expected = (m.get_submodule(name.rpartition(".")[0])(x) for m in (model, twin))
         assert error(y, expected) < 0.002
         assert 0 < y.any(-1).sum() <= 12
+    assert LOOPING not in caplog.text
 
 
 def test_stacks_of_an_unknown_kind_stay_floats_with_a_warning(caplog):
@@ -157,6 +158,26 @@ def test_stacks_of_an_unknown_kind_stay_floats_with_a_warning(caplog):
     assert not caplog.text
     quantised(model)
     assert "Leaving 4 weights of experts as floats, such as model.layers.0." in caplog.text
+
+
+def test_separate_experts_that_the_model_calls_itself_get_one_warning(tmp_path, caplog):
+    sizes = {"encoder_sparse_step": 1, "decoder_sparse_step": 1}
+    (twin := tiny_model("nllb-moe", AutoModelForSeq2SeqLM, **sizes)).save_pretrained(tmp_path)
+    quantised(twin, skip=["experts", "lm_head"])
+    assert LOOPING not in caplog.text
+    for convert in (lambda: quantised(twin), lambda: from_pretrained(tmp_path, **OPTIONS)):
+        caplog.clear()
+        convert()
+        assert caplog.text.count(LOOPING) == 1
+        assert "calls each expert of model.encoder.layers.0.ffn.experts: put a" in caplog.text
+
+
+def test_experts_of_any_class_are_known_by_their_name(caplog):
+    stacked = nn.ParameterDict({"up": torch.ones(2, 8, 8)})
+    listed = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)])
+    quantised(nn.Sequential(*(nn.ModuleDict({"experts": item}) for item in (stacked, listed))))
+    assert "as floats, such as 0.experts.up" in caplog.text
+    assert "calls each expert of 1.experts" in caplog.text
 
 
 def gated(function):

@@ -154,14 +154,19 @@ def replace_experts(model: nn.Module, name: str, experts: ModelExperts) -> None:
 
 
 def finish_experts(model: nn.Module, skip: NamePatterns, warning: LoopWarning) -> None:
-    """Fuses experts that are separate layers, and warns of any stacks that no rule knows."""
+    """Fuses experts that are separate layers, and warns of any experts that no rule knows."""
     for name in [name for name, module in model.named_modules() if can_fuse_switch(module)]:
         with blaming_layer(name):
             replace_module(model, name, fuse_switch(model.get_submodule(name), warning))
+    others = {name: m for name, m in model.named_modules() if _has_unknown_experts(name, m)}
+    if listed := [name for name, module in others.items() if _lists_quantized_layers(module)]:
+        warning.give(
+            f"the model's own code calls each expert of {listed[0]}: "
+            "put a precast.torch.Experts in the place of that loop"
+        )
     unknown = [
         key
-        for name, module in model.named_modules()
-        if _EXPERTS_CLASS.search(type(module).__name__) and not projection_names(module)
+        for name, module in others.items()
         for key, stack in module.named_parameters(name, recurse=False)
         if stack.ndim > 1 and not skip.matching(key)
     ]
@@ -172,6 +177,16 @@ def finish_experts(model: nn.Module, skip: NamePatterns, warning: LoopWarning) -
             len(unknown),
             unknown[0],
         )
+
+
+def _has_unknown_experts(name: str, module: nn.Module) -> bool:
+    is_named = name.rpartition(".")[2] == "experts" or _EXPERTS_CLASS.search(type(module).__name__)
+    return bool(is_named) and not projection_names(module)
+
+
+def _lists_quantized_layers(module: nn.Module) -> bool:
+    is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
+    return is_list and any(isinstance(layer, Linear) for layer in module.modules())
 
 
 def _mixtures(model: nn.Module, skip: NamePatterns) -> list[list[str]]:
