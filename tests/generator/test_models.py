@@ -401,6 +401,17 @@ def test_experts_without_a_gate():
     assert built(config).experts == [Layer(512, 96, 6, 3, gated=False)]
 
 
+def test_separate_experts_that_are_fused_on_loading():
+    config = {"model_type": "switch_transformers", "d_model": 512, "d_ff": 96, "num_experts": 6}
+    assert built(config).experts == [Layer(512, 96, 6, 1, gated=False)]
+
+
+def test_experts_with_a_norm_after_each_take_one_slot_for_a_token():
+    config = {"model_type": "muse_spark_text", "num_hidden_layers": 4, "num_local_experts": 6}
+    config |= {"moe_hidden_size": 512, "moe_intermediate_size": 96, "num_experts_per_tok": 3}
+    assert built(config).experts == [Layer(512, 96, 6, 1)]
+
+
 def test_experts_that_moe_cannot_compute_stay_matmuls():
     config = {"model_type": "jetmoe", "num_hidden_layers": 1, "intermediate_size": 96}
     shapes, experts = built(config)

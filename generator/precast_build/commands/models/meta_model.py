@@ -148,8 +148,13 @@ def _layer_of_experts(
     module: Any, stacks: Mapping[str, list[int]], top_k: int | None
 ) -> dict[str, Any] | None:
     """Its sizes as a catalog has them, if `moe` can compute the module."""
+    if type(module).__name__ == "SwitchTransformersExperts":  # whose layers are stacked on loading
+        count, (inner, hidden), top_k = len(module), module.expert_0.wi.weight.shape, 1
+        stacks = {"up_proj": [count, inner, hidden], "down_proj": [count, hidden, inner]}
+    if getattr(module, "has_post_expert_norm", False):  # Each slot then runs as a token of its own.
+        top_k = 1
     names = next((names for names in _EXPERT_STACKS if set(names) == set(stacks)), None)
-    if names is None or top_k is None or getattr(module, "has_post_expert_norm", False):
+    if names is None or top_k is None:
         return None
     count, hidden, inner = stacks[names[-1]]
     is_gated = sum(stacks[name][1] for name in names[:-1]) == 2 * inner
