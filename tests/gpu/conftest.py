@@ -18,3 +18,21 @@ def plain_format():
     from support.gpu import require
 
     require("int4_g128_bfloat16")
+
+
+@pytest.fixture
+def device():
+    """With the next two, it is for the cases in support/ that the CPU runs too."""
+    return "cuda"
+
+
+@pytest.fixture
+def backend():
+    return "inductor"
+
+
+@pytest.fixture
+def preamble():
+    from support.gpu import pack_preamble
+
+    return pack_preamble()

@@ -16,11 +16,6 @@ from support.bitblas_cases import *  # noqa: F403
 from support.bitblas_cases import GROUPED, PROFILED, Grouped, assert_equal, operator
 
 
-@pytest.fixture
-def device():
-    return "cuda"
-
-
 @pytest.fixture(autouse=True)
 def skip_formats_that_the_pack_lacks(monkeypatch):
     def prepare(weight, device, activation):

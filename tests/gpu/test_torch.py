@@ -5,7 +5,7 @@ import io
 
 import pytest
 
-from support.gpu import pack_preamble, skipping_unlisted, torch  # skips without a GPU
+from support.gpu import skipping_unlisted, torch  # skips without a GPU
 
 # isort: split
 import precast
@@ -16,21 +16,6 @@ from support.torch_cases import *  # noqa: F403
 from support.torch_cases import BF16, PLAIN, Case, K, assert_same, layer_of, small_model, x_for
 
 pytestmark = pytest.mark.usefixtures("plain_format")
-
-
-@pytest.fixture
-def device():
-    return "cuda"
-
-
-@pytest.fixture
-def backend():
-    return "inductor"
-
-
-@pytest.fixture
-def preamble():
-    return pack_preamble()
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ import precast.torch
 from precast._operators.moe import site
 from precast.torch import quantize_model
 from support.experts import USUAL, require_experts
-from support.gpu import pack_preamble
 from support.torch_cases import assert_same
 from support.torch_expert_cases import *  # noqa: F403
 from support.torch_expert_cases import call_for, experts_of, stacks
@@ -22,21 +21,6 @@ from support.torch_expert_cases import call_for, experts_of, stacks
 @pytest.fixture(autouse=True)
 def usual_format():
     require_experts(USUAL)
-
-
-@pytest.fixture
-def device():
-    return "cuda"
-
-
-@pytest.fixture
-def backend():
-    return "inductor"
-
-
-@pytest.fixture
-def preamble():
-    return pack_preamble()
 
 
 @pytest.fixture

@@ -13,11 +13,6 @@ from support.rank_expert_cases import empty_experts, load_experts
 
 
 @pytest.fixture
-def device():
-    return "cuda"
-
-
-@pytest.fixture
 def require_experts():
     return experts.require_experts
 

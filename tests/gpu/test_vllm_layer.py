@@ -8,10 +8,5 @@ from support.rank_cases import *  # noqa: F403
 
 
 @pytest.fixture
-def device():
-    return "cuda"
-
-
-@pytest.fixture
 def require():
     return gpu.require

@@ -58,3 +58,19 @@ def kernels(monkeypatch):
     stand_in = StandInKernels()
     monkeypatch.setattr(_routines, "find", stand_in.find)
     return stand_in
+
+
+@pytest.fixture
+def device():
+    """With the next two, it is for the cases in support/ that a GPU runs too."""
+    return "cpu"
+
+
+@pytest.fixture
+def backend():
+    return "aot_eager"
+
+
+@pytest.fixture
+def preamble():
+    return ""

@@ -7,21 +7,6 @@ from support.torch_cases import *  # noqa: F403
 
 
 @pytest.fixture
-def device():
-    return "cpu"
-
-
-@pytest.fixture
-def backend():
-    return "aot_eager"
-
-
-@pytest.fixture
-def preamble():
-    return ""
-
-
-@pytest.fixture
 def supported():
     return lambda weight, **options: None
 

@@ -6,20 +6,5 @@ from support.torch_expert_cases import *  # noqa: F403
 
 
 @pytest.fixture
-def device():
-    return "cpu"
-
-
-@pytest.fixture
-def backend():
-    return "aot_eager"
-
-
-@pytest.fixture
-def preamble():
-    return ""
-
-
-@pytest.fixture
 def require():
     return lambda format: None
