@@ -65,10 +65,14 @@ def test_the_release_catalog_holds_every_format_within_its_budget():
     catalog = load_catalog(RELEASE_CATALOG)
     assert formats_of(catalog) == sorted(FORMATS.values())
     # As if every specialist won somewhere, which holds for any shapes and spares ranking them.
-    operators = tuple(replace(item, shapes=item.shapes[:1], m=(1,)) for item in catalog.tables)
-    catalog = replace(catalog, tables=operators)
-    lineups = lineups_of(catalog)
+    matmuls = [item for item in catalog.tables if item.operator == "matmul"]
+    experts = [item for item in catalog.tables if item.operator == "moe"]
+    tables = [replace(item, shapes=item.shapes[:1], m=(1,)) for item in matmuls]
+    tables += [replace(item, layers=item.layers[:1], tokens=(1,)) for item in experts]
+    lineups = lineups_of(replace(catalog, tables=tuple(tables)))
     for lineup in lineups:
-        if "full" in lineup.request.searches.values():
+        if lineup.request.operator == "moe":
+            lineup.add(lineup.search.offered(lineup.cases[0]))
+        elif "full" in lineup.request.searches.values():
             lineup.add(unsplit_variants(lineup.request.format, lineup.architecture, "full"))
     assert len(set(units_of(lineups))) <= 3500
