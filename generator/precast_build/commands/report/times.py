@@ -119,7 +119,7 @@ def _floor(name: str, m: float, n: int, k: int) -> float:
     """For the fewest bytes in which the format's checkpoints hold a weight."""
     format = FORMATS[name]
     kind = format.weight_type
-    scale = {"dense": 0, "mxfp4": 1, "nvfp4": 1}.get(format.weight, 2)
+    scale = 0 if kind.is_dense else 1 if kind.scale_type else 2  # Fixed types of scale are bytes.
     zero = {INTEGER_ZEROS: kind.bits / 8, FLOAT_ZEROS: 2}.get(kind.zeros, 0)
     weight = floor.weight_bytes(n, k, kind.bits, format.group_size, format.block_rows, scale + zero)
     return floor.floor_microseconds(m, n, k, weight, format.activation_bits / 8)
