@@ -73,6 +73,18 @@ def test_a_launch_beyond_cudas_limits_makes_a_variant_unfit():
     assert [bool(evaluate(variant.unfit, {"n": n})) for n in (65535, 65536)] == [False, True]
 
 
+@pytest.mark.parametrize(
+    "command",
+    [["pack", TOML, "-o", "out"], ["candidates", TOML, "-o", "a"], ["emit", "--list", TOML]],
+)
+def test_a_case_that_no_launch_fits_is_named_with_its_line(command, capsys):
+    write_project(".", (TOML, 'grid = "ceil_div(n, threads)"', 'grid = 1\nshared_bytes = "n * 64"'))
+    assert main(command) == 1
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert message.startswith("precast-build: catalog.toml:12: operator[0].cases[0]")
+    assert "n = 4096 fits sm_90a" in message
+
+
 def test_a_program_needs_no_file_and_gives_the_same_bytes_anywhere():
     """Its headers lie above, beside and beneath it, in a folder that a shell would misread."""
     edits = [

@@ -26,7 +26,13 @@ from precast_build.core.toml_values import unique
 from precast_build.packing import pack_wheel
 from precast_build.packing.build import build_candidates, build_pack, build_winners
 from precast_build.packing.cards import architectures_on, for_cards, read_cards, what_is_kept
-from precast_build.packing.catalog import DEFAULT_CATALOG, Catalog, load_catalog, render_catalog
+from precast_build.packing.catalog import (
+    DEFAULT_CATALOG,
+    Catalog,
+    load_catalog,
+    placing_cases_in,
+    render_catalog,
+)
 from precast_build.packing.notices import write_notices
 from precast_build.packing.operator_table import OPERATORS
 from precast_build.packing.pack_origins import Origin, write_own_wheel
@@ -342,6 +348,13 @@ def _jobs_from_environment() -> int | None:
         raise BuildError(f"PRECAST_JOBS: {error}: correct or unset it") from None
 
 
+def _run(arguments: argparse.Namespace) -> None:
+    listed = getattr(arguments, "list", None)
+    catalog = listed if isinstance(listed, Path) else getattr(arguments, "catalog", None)
+    with placing_cases_in(catalog) if catalog else nullcontext():
+        arguments.run(arguments)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
@@ -349,7 +362,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         jobs = arguments.jobs or _jobs_from_environment()
         here = functools.partial(workers.in_processes, most=jobs)
         with workers.running_jobs_with(here), cluster as arguments.client:
-            arguments.run(arguments)
+            _run(arguments)
     except (PrecastError, OSError) as error:
         print(f"precast-build: {error}", file=sys.stderr)
         return 1

@@ -7,6 +7,10 @@ class BuildError(PrecastError):
     """A mistake in the input or a failed build step. The message names the cause and the fix."""
 
 
+class CaseError(BuildError):
+    """A catalog's case cannot be served. The message starts with its key, if it has its own."""
+
+
 class UnsuitedError(BuildError):
     """A schedule does not apply to its function. That is no fault, so it is not reported."""
 

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from precast_build.core.errors import BuildError
+from precast_build.core.errors import BuildError, CaseError
 from precast_build.core.launch import Launch
 from precast_build.core.program import Program
 from precast_build.core.record import Record, json_text
@@ -195,7 +195,7 @@ class Search(ABC):
         """The variants that fit the case and can be built, from the cheapest. Never empty."""
         fit = [variant for variant in self.offered(case) if not self.evaluate(variant.unfit, case)]
         if not fit:
-            raise BuildError(self.why_nothing_fits(case))
+            raise CaseError(self.why_nothing_fits(case))
         if sound := list(filter(self.can_build, fit)):
             return sorted(sound, key=lambda variant: self.evaluate(variant.cost, case))
         error = next(self.failures[item] for item in fit[0].programs if item in self.failures)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import tomli
 
-from precast_build.core.errors import BuildError
+from precast_build.core.errors import BuildError, CaseError
 from precast_build.core.toml_values import Vocabulary, read_list, read_table, unique
 from precast_build.operators.interface import Request, Table
 from precast_build.packing import catalog_limits
@@ -86,9 +87,22 @@ def load_catalog(path: Path) -> Catalog:
     except UnicodeDecodeError:
         raise BuildError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     except BuildError as error:
-        line = line_of(text, key=str(error).partition(": ")[0])
-        place = f"{path}:{line}" if line else path
-        raise BuildError(f"{place}: {error}") from None
+        raise _placed(error, path, text) from None
+
+
+@contextmanager
+def placing_cases_in(path: Path) -> Iterator[None]:
+    """Adds the file and line to the error for a case, which shows only on some architectures."""
+    try:
+        yield
+    except CaseError as error:
+        raise _placed(error, path, catalog_limits.read_text(path)) from None
+
+
+def _placed(error: BuildError, path: Path, text: str) -> BuildError:
+    line = line_of(text, key=str(error).partition(": ")[0])
+    place = f"{path}:{line}" if line else path
+    return BuildError(f"{place}: {error}")
 
 
 def render_catalog(catalog: Catalog) -> str:

@@ -156,9 +156,10 @@ class _Search(Search):
         cause = (
             f"its first needs {needs[0]}" if needs else "every launch is beyond the GPU's limits"
         )
+        declared = self.request.declared
         return (
-            f"no variant of {self.describe(case)} fits {self.architecture.name}, since {cause}: "
-            "change the case, the knobs or the launches"
+            f"{declared.cases.get(case, declared.key)}: no variant of {self.describe(case)} fits "
+            f"{self.architecture.name}, since {cause}: change the case, the knobs or the launches"
         )
 
     def describe(self, case: Case) -> str:
