@@ -24,6 +24,7 @@ class WeightType:
     float_type: str | None = None  # the NumPy type whose bit patterns the codes are
     group_size: int | None = None  # where the type fixes it
     scale_type: str | None = None  # a NumPy type, where the type fixes it
+    needs_global_scale: bool = False  # since its scales alone have too small a range
 
     @property
     def has_zeros(self) -> bool:
@@ -77,7 +78,7 @@ _OTHERS = [
     _fields("table4", 4, "table"),
     _FP4,
     replace(_FP4, name="mxfp4", group_size=32, scale_type="float8_e8m0fnu"),
-    replace(_FP4, name="nvfp4", group_size=16, scale_type="float8_e4m3fn"),
+    replace(_FP4, name="nvfp4", group_size=16, scale_type="float8_e4m3fn", needs_global_scale=True),
     _fields("fp8_e4m3", 8, "e4m3", float_type="float8_e4m3fn"),
     _fields("fp8_e5m2", 8, "e5m2", float_type="float8_e5m2"),
 ]

@@ -69,7 +69,7 @@ def quantize(w: Any, dtype: str, group_size: int | None = _USUAL_FOR_THE_TYPE) -
     zeros = np.empty((n, groups), np.uint8) if code_type.has_zeros else None
     # Tiny values may underflow. What overflows float32 is reported by `_finite_rows`.
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-        global_scale = nvfp4_global_scale(_farthest(w)) if code_type.name == "nvfp4" else None
+        global_scale = nvfp4_global_scale(_farthest(w)) if code_type.needs_global_scale else None
         for rows in row_chunks(n, groups * group_width):
             grouped = _finite_rows(w, rows, groups * group_width).reshape(-1, groups, group_width)
             if code_type.is_integer:

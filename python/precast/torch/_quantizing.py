@@ -45,7 +45,7 @@ def quantize_on_device(w: Tensor, dtype: str, group_size: int | None) -> DeviceW
         # A dense weight needs no arithmetic, and only the host knows extremes and names a NaN.
         return DeviceWeight.of(quantize_with(w, dtype, group_size)._parts, w.device)
 
-    global_scale = nvfp4_global_scale(farthest) if code_type.name == "nvfp4" else None
+    global_scale = nvfp4_global_scale(farthest) if code_type.needs_global_scale else None
     groups, width = blank.scales.shape[1], min(blank.group_size or k, k)
     packed, scales, zeros = [], [], []
     for rows in w.split(max(_CHUNK_ELEMENTS // k, 1)):

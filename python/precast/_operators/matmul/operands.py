@@ -42,7 +42,7 @@ def random_weight(kind: WeightKind, random: np.random.Generator, offsets: bool =
     scales = random.uniform(0.5, 2, shape)
     if code_type.scale_type != E8M0.name:  # which has no sign
         scales *= random.choice([-1, 1], shape)
-    if kind.dtype == "nvfp4":  # its scales have too small a range
+    if code_type.needs_global_scale:
         parts["global_scale"] *= np.float32(size)
     else:
         scales *= size

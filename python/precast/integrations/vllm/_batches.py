@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 
 from precast._spec.errors import InputError
+from precast._weights.formats import weight_type
 from precast.integrations.vllm._expert_sources import Matrix
 from precast.integrations.vllm._index import CODES, OUTPUT_AXES, Index
 from precast.integrations.vllm._rounding import Rounding
@@ -86,7 +87,7 @@ class Batch:
     def _can_join_rows(self, index: Index | Rounding, rows: int) -> bool:
         """Each row needs terms of its own, and packed zero points must fill whole words."""
         if isinstance(index, Rounding):
-            return index.dtype.lower() != "nvfp4"  # which has a scale for each matrix
+            return not weight_type(index.dtype).needs_global_scale  # which each matrix has
         form = next(iter(self.members.values())).form
         if form is None or form.weights.kind != "int" or form.weights.block_rows != 1:
             return False
