@@ -2,11 +2,16 @@
 
 from precast import _installation  # noqa: F401 (it checks, before any native code loads)
 from precast._native import version as __version__
+from precast._operators.attention.call import attention
 from precast._operators.matmul.call import matmul
 from precast._operators.matmul.preparation import PreparedWeight, prepare
 from precast._operators.moe.call import moe
 from precast._operators.moe.preparation import PreparedExperts, prepare_experts
 from precast._operators.named.call import Operator, OperatorChoice, operator
+from precast._operators.norm.call import rms_norm
+from precast._operators.rope.call import rope
+from precast._operators.rope.rotary import Rotary
+from precast._operators.sampling.call import sample
 from precast._ops import Choice, explain
 from precast._spec.errors import DriverError, InputError, PackError, PrecastError, UnsupportedError
 from precast._weights import QuantizedWeight
@@ -24,8 +29,10 @@ __all__ = [
     "PreparedExperts",
     "PreparedWeight",
     "QuantizedWeight",
+    "Rotary",
     "UnsupportedError",
     "__version__",
+    "attention",
     "explain",
     "load_checkpoint",
     "matmul",
@@ -34,4 +41,7 @@ __all__ = [
     "prepare",
     "prepare_experts",
     "quantize",
+    "rms_norm",
+    "rope",
+    "sample",
 ]

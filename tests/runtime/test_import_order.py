@@ -24,8 +24,10 @@ LAYERS = """
     torch._graph
     torch
     _ops checkpoints
-    _operators.moe
-    _operators.routines _operators.named
+    _operators.attention
+    _operators.rope
+    _operators.moe _operators.norm _operators.sampling
+    _operators.routines _operators.named _operators.operands
     _operators.matmul
     _operators
     _packs _weights

@@ -71,7 +71,7 @@ def deliver(y: NDArray[Any], x: Any, out: Any, arrays: dict[str, NDArray[Any]]) 
         raise InputError("out has a foreign byte order: pass an array in this machine's order")
     if target.shape != y.shape:
         raise InputError(f"out has shape {list(target.shape)}: pass one of shape {list(y.shape)}")
-    if _overlaps_itself(target):
+    if overlaps_itself(target):
         raise InputError("out overlaps itself, as an expanded array does: pass a contiguous out")
     for name, array in arrays.items():
         _check_apart(target, array, name)
@@ -83,7 +83,7 @@ def deliver(y: NDArray[Any], x: Any, out: Any, arrays: dict[str, NDArray[Any]]) 
 def host_view(array: Any, name: str, library: str | None) -> NDArray[Any]:
     if library_of(array) != library or not (library or isinstance(array, np.ndarray)):
         raise InputError(f"{name} is a {type(array).__name__}: pass a {library or 'NumPy'} array")
-    if not _is_on_host(array, library):
+    if not is_on_host(array, library):
         raise InputError(
             f"{name} is not on the CPU, but the weight is: prepare the weight on {name}'s device"
         )
@@ -206,7 +206,7 @@ def _check_apart(out: NDArray[Any], array: NDArray[Any], name: str) -> None:
         )
 
 
-def _overlaps_itself(array: NDArray[Any]) -> bool:
+def overlaps_itself(array: NDArray[Any]) -> bool:
     """Each axis must step over everything that the axes with shorter strides reach."""
     reach = array.itemsize
     for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
@@ -216,7 +216,7 @@ def _overlaps_itself(array: NDArray[Any]) -> bool:
     return False
 
 
-def _is_on_host(array: Any, library: str | None) -> bool:
+def is_on_host(array: Any, library: str | None) -> bool:
     try:
         return library is None or array.__dlpack_device__()[0] in _DLPACK_HOSTS
     except (AttributeError, BufferError, TypeError, ValueError):

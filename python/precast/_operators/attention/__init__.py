@@ -1,0 +1,1 @@
+"""Attention over paged or plain keys and values: `attention`, and its NumPy reference."""

@@ -1,0 +1,66 @@
+"""`attention`: from a call's arguments to the CPU's reference."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from precast._operators.attention.arguments import check_arrays, read_settings
+from precast._operators.attention.reference import reference_attention
+from precast._operators.operands import host_arrays, host_views, new_array, type_of
+from precast._operators.rope.rotary import Rotary, rotary_arrays
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any = None,
+    *,
+    page_table: Any = None,
+    lengths: Any = None,
+    query_starts: Any = None,
+    key_starts: Any = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    new_k: Any = None,
+    new_v: Any = None,
+    rotary: Rotary | None = None,
+) -> Any:
+    """`softmax(q @ k.T * scale) @ v` for each of B sequences, with q's shape and type.
+
+    q is [B, Q, heads, D], or [T, heads, D] with `query_starts` [B + 1]. k and v are
+    [pages, page size, KV heads, D], with any strides. `page_table` [B, width] lists each
+    sequence's pages, and without it sequence b is page b. `lengths` [B] counts its keys, the
+    queries' own included, and the mask is aligned to that end. A query without keys gets zeros.
+
+    With `new_k` and `new_v`, the call first stores the queries' own keys and values in k and v.
+    With `rotary` too, it rotates q and `new_k` on the way, and leaves those arrays as they are.
+
+    In this release it runs only on the CPU.
+    """
+    required = {"q": q, "k": k, "v": v} | ({} if rotary is None else rotary_arrays(rotary))
+    optional = {
+        "out": out,
+        "page_table": page_table,
+        "lengths": lengths,
+        "query_starts": query_starts,
+        "key_starts": key_starts,
+        "sinks": sinks,
+        "k_scale": k_scale,
+        "v_scale": v_scale,
+        "new_k": new_k,
+        "new_v": new_v,
+    }
+    arrays = host_arrays("attention", required, optional)
+    check_arrays(arrays, rotary)
+    settings = read_settings(q.shape[-1], causal, scale, window, soft_cap, rotary)
+    if out is None:
+        arrays["out"] = new_array(q, q.shape, type_of(q))
+    written = ("out",) if new_k is None else ("out", "k", "v")
+    reference_attention(host_views(arrays, written), settings)
+    return arrays["out"]

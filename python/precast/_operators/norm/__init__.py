@@ -1,0 +1,1 @@
+"""RMSNorm with a residual and with 8-bit results: `rms_norm`, and its NumPy reference."""

@@ -1,0 +1,1 @@
+"""Rotary position embeddings with the cache's write: `rope`, and its NumPy reference."""

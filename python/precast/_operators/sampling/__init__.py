@@ -1,0 +1,1 @@
+"""Choosing tokens from logits: `sample`, its random numbers, and its NumPy reference."""
