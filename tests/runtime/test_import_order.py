@@ -54,6 +54,7 @@ LIBRARIES = {
     "integrations.vllm": {"torch", "vllm"},
     "torch._graph": {"torch", "sympy"},
     "torch": {"torch"},
+    "checkpoints": {"gguf"},
     "_operators.routines": {"torch"},
 }
 

@@ -12,13 +12,14 @@ from precast._spec.errors import InputError, blaming, blaming_layer
 from precast._spec.quantization import KV_CACHE, Settings, find_settings, own_form
 from precast._weights import QuantizedWeight
 from precast.checkpoints._activation import Activation
+from precast.checkpoints._mapping import LayerMapping
 from precast.checkpoints._reader import Reader
 from precast.checkpoints._readers import reader_of
 from precast.checkpoints._tensors import Layer, Tensors
 from precast.checkpoints._unclaimed import refuse_quantized
 
 
-class Checkpoint(Mapping[str, QuantizedWeight]):
+class Checkpoint(LayerMapping):
     """The quantised layers of a model, by name. Each lookup reads its layer from disk."""
 
     def __init__(self, path: str | os.PathLike[str], settings: Settings | None = None) -> None:
@@ -92,18 +93,6 @@ class Checkpoint(Mapping[str, QuantizedWeight]):
             raise KeyError(name)
         with blaming_layer(name):
             yield Layer(name, self._tensors)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._layers  # Mapping's own would read the layer
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._layers)
-
-    def __len__(self) -> int:
-        return len(self._layers)
-
-    # Mapping's own comparison would read every layer.
-    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __repr__(self) -> str:
         method = self._reader.settings.method

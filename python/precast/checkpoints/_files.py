@@ -2,20 +2,29 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from precast._spec.errors import InputError, UnsupportedError
 from precast._spec.quantization import CONFIG, Settings, read_json
 
 SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
+GGUF_MAGIC = b"GGUF"
+GGUF_PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})(?P<end>-of-(?P<count>\d{5})\.gguf)")
 
-_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".gguf")
+_OTHER_WEIGHTS = (".bin", ".pt", ".pth")
+_GGUF_NAME = re.compile(r".*\.gguf(\.part\d+of\d+)?", re.IGNORECASE)
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _SHARD_NAME = re.compile(r"(.*-)(\d+)(-of-(\d+)\.safetensors)")
 
 
 def weight_files(folder: Path, path: Path, base_name: object) -> list[Path]:
     """The safetensors files and indexes to read for `path`, which is `folder` or a file in it."""
+    if _gguf_files(path):
+        raise UnsupportedError(
+            f"{path} holds a GGUF model, whose layers only precast.load_checkpoint reads: "
+            "pass a folder with the model's safetensors files"
+        )
     for name in _ADAPTER_FILES:
         if (folder / name).exists():
             raise UnsupportedError(
@@ -29,6 +38,31 @@ def weight_files(folder: Path, path: Path, base_name: object) -> list[Path]:
     if named := _named_by_config(folder):
         return [named] if named.name.endswith(INDEX_SUFFIX) else _files_with(named)
     return _files_in(folder, base_name)
+
+
+def gguf_file(path: Path) -> Path | None:
+    """A file of the GGUF model that `path` names, or None if it names another kind of model."""
+    models = {GGUF_PART_NAME.sub(r"\g<stem>\g<end>", file.name): file for file in _gguf_files(path)}
+    if len(models) > 1:
+        names = ", ".join(file.name for file in models.values())
+        raise InputError(f"{path} holds several GGUF models ({names}): pass the file to read")
+    return next(iter(models.values()), None)
+
+
+def _gguf_files(path: Path) -> list[Path]:
+    """`path` if it is a GGUF file, or those of a folder that has no safetensors."""
+    if os.path.isdir(path):  # noqa: PTH112 (never raises)
+        if any(any(path.glob(f"[!.]*{suffix}")) for suffix in (SUFFIX, INDEX_SUFFIX)):
+            return []
+        return sorted(path.glob("[!.]*.gguf"))
+    if _GGUF_NAME.fullmatch(path.name):
+        return [path]
+    with suppress(OSError):  # which the other formats' reader reports
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(len(GGUF_MAGIC)) == GGUF_MAGIC:  # Ollama names a file by its hash
+                    return [path]
+    return []
 
 
 def read_index(index: Path) -> dict[str, Path]:

@@ -134,12 +134,12 @@ class Tensors(TensorSource):
         self.entry(name)
         home = self._homes[name]
         array = self._files[home].read(name)
-        if _stamp(home) != self._stamps[home]:
+        if stamp_of(home) != self._stamps[home]:
             raise InputError(f"{home} has changed since it was opened: load it again")
         return array
 
     def _open(self, path: Path) -> SafetensorsFile:
-        self._stamps[path] = _stamp(path)
+        self._stamps[path] = stamp_of(path)
         self._files[path] = SafetensorsFile(path)
         return self._files[path]
 
@@ -277,7 +277,7 @@ def reciprocal(scales: NDArray[Any], name: str) -> NDArray[np.float32]:
     return factors
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
+def stamp_of(path: Path) -> tuple[int, ...] | None:
     """What changes when a file is written or replaced, even by a copy that keeps its date."""
     try:
         status = path.stat()

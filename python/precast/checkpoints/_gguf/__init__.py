@@ -1,0 +1,1 @@
+"""Reads GGUF files. Its modules need the `gguf` package, which is an optional extra."""
