@@ -16,7 +16,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import precast
 from precast import InputError, PrecastError, UnsupportedError, load_checkpoint
 from precast._arrays.host import CHUNK_ELEMENTS
-from support import GOLDEN
 from support.gguf_files import (
     TYPES,
     documented_reordering,
@@ -25,6 +24,7 @@ from support.gguf_files import (
     random_tensor,
     values_of,
     write,
+    write_fp8_model,
 )
 from support.pages import python_blocks
 
@@ -181,9 +181,9 @@ def test_alignments(path, alignment):
 
 @pytest.mark.parametrize("name", ["model.gguf", "MODEL.GGUF", "sha256-6a07"])
 def test_a_file_of_any_name_among_another_models_files(model, name):
-    shutil.copytree(next(GOLDEN.glob("gptq*")), model.parent, dirs_exist_ok=True)
+    write_fp8_model(model.parent)
     assert_whole(load_checkpoint(model.rename(model.with_name(name))))
-    assert "gptq checkpoint" in repr(load_checkpoint(model.parent))
+    assert list(load_checkpoint(model.parent)) == ["fp8"]
 
 
 def test_a_folder(model):
@@ -338,7 +338,7 @@ def test_only_a_gguf_file_needs_the_package(model):
         print(len(precast.load_checkpoint(sys.argv[1])) > 0)
         precast.load_checkpoint(sys.argv[2])
     """
-    command = [sys.executable, "-c", program, next(GOLDEN.glob("gptq*")), model]
+    command = [sys.executable, "-c", program, write_fp8_model(model.parent), model]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.stdout == "True\n"
     assert "UnsupportedError: reading" in result.stderr

@@ -1,10 +1,13 @@
 """GGUF files that the `gguf` package writes, and the tables and programs of their page."""
 
+import json
 import math
 
 import gguf
 import numpy as np
 
+from precast._arrays.host import E4M3
+from precast._arrays.safetensors import write_safetensors
 from support import ROOT
 from support.pages import python_blocks
 
@@ -50,6 +53,15 @@ def write(path, tensors, metadata=(), alignment=None, **options):
             writer.add_tensor(name, tensor)
     finish(writer)
     return path
+
+
+def write_fp8_model(folder):
+    """A safetensors checkpoint of one layer, to lie beside a GGUF file. Gives `folder`."""
+    tensors = {"fp8.weight": np.ones((2, 32), E4M3), "fp8.weight_scale": np.float32([1])}
+    write_safetensors(folder / "model.safetensors", tensors, {})
+    config = {"quantization_config": {"quant_method": "fp8"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def in_llama_cpp_order(matrix, heads):

@@ -1,4 +1,4 @@
-"""GGUF files beside transformers, and a real model that llama.cpp's own tools quantise and split."""
+"""GGUF files beside transformers, and a real model that llama.cpp quantises and splits."""
 
 import shutil
 import subprocess
@@ -12,11 +12,11 @@ import torch
 from huggingface_hub import hf_hub_download
 from numpy.testing import assert_array_equal
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.modeling_gguf_pytorch_utils import LlamaTensorProcessor
 
 from precast import UnsupportedError, load_checkpoint
 from precast.integrations.transformers import from_pretrained
 from precast.torch import Linear
-from support import GOLDEN
 from support.gguf_files import (
     documented_reordering,
     finish,
@@ -24,6 +24,7 @@ from support.gguf_files import (
     random_tensor,
     values_of,
     write,
+    write_fp8_model,
 )
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,7 +39,7 @@ needs_llama_cpp = pytest.mark.skipif(
 @pytest.mark.parametrize("has_neighbours", [False, True])
 def test_from_pretrained_refuses_a_file(tmp_path, name, has_neighbours):
     if has_neighbours:  # which must not be loaded in its place
-        shutil.copytree(next(GOLDEN.glob("gptq*")), tmp_path, dirs_exist_ok=True)
+        write_fp8_model(tmp_path)
     path = write(tmp_path / name, {"output.weight": ("Q4_0", random_tensor("Q4_0", (1, 32)))})
     with pytest.raises(UnsupportedError, match=r"GGUF model, whose layers only precast.load_check"):
         from_pretrained(path, device="cpu")
@@ -111,6 +112,18 @@ def with_layers(layers):
     return model
 
 
+def dequantized(tensors):
+    """The same without Precast: gguf gives the values, and transformers reorders q and k."""
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+    processor = LlamaTensorProcessor(model.config.to_dict())
+    for key, parameter in model.named_parameters():
+        tensor = tensors[names.get_name(key, try_suffixes=[".weight"])]
+        values = processor.process(values_of(tensor.data, tensor.tensor_type.name), tensor.name)
+        parameter.data.copy_(torch.tensor(values.weights))
+    return model
+
+
 @pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
@@ -123,7 +136,8 @@ def test_a_model_from_llama_cpp(float_file, tmp_path, mixture, types):
     subprocess.run(split, check=True)
     layers = load_checkpoint(tmp_path / "part-00002-of-00003.gguf")
 
-    matrices = [tensor for tensor in gguf.GGUFReader(whole).tensors if len(tensor.shape) == 2]
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(whole).tensors}
+    matrices = [tensor for tensor in tensors.values() if len(tensor.shape) == 2]
     assert {tensor.tensor_type.name for tensor in matrices} == types
     assert list(layers) == list(load_checkpoint(whole))
     assert len(layers) == len(matrices) == 211
@@ -131,10 +145,7 @@ def test_a_model_from_llama_cpp(float_file, tmp_path, mixture, types):
         values = layers[tensor.name.removesuffix(".weight")].dequantize()
         assert_array_equal(values, values_of(tensor.data, tensor.tensor_type.name), strict=True)
 
-    # transformers dequantises the file, and undoes the order of q and k, by its own code.
-    theirs = AutoModelForCausalLM.from_pretrained(
-        tmp_path, gguf_file=whole.name, dtype=torch.float32
-    )
-    ours, right = perplexity(with_layers(layers)), perplexity(theirs)
+    ours, right = perplexity(with_layers(layers)), perplexity(dequantized(tensors))
     print(f"{mixture}: a perplexity of {ours:.3f}, and of {right:.3f} once dequantised")
     assert ours == pytest.approx(right, rel=0.01)
+    assert right < 1.2 * perplexity(AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype="float32"))
