@@ -79,6 +79,11 @@ def _fields(member: Bytes, bits: int, run: int) -> Bytes:
     return np.stack(planes, axis=2).reshape(len(member), -1)
 
 
+def _joined(low: Bytes, high: Bytes, low_bits: int) -> Bytes:
+    """Fields whose low and high bits are stored apart."""
+    return low | (high << np.uint8(low_bits))
+
+
 def _trits(member: Bytes, count: int) -> Bytes:
     """The first digits in base 3 of bytes that are fractions of 256, in the order of `_fields`."""
     digits = []
@@ -101,11 +106,11 @@ def _as_int8(fields: Bytes, bits: int) -> Bytes:
 
 def _six_bit_scales(factor: Bytes, low: Bytes, high: Bytes) -> NDArray[np.float32]:
     """Scales whose signed integers come as four low bits and two high bits."""
-    return _times(factor, (low | (high << 4)).astype(np.int8) - 32)
+    return _times(factor, _joined(low, high, 4).astype(np.int8) - 32)
 
 
 def _five_bits(low: Bytes, high: Bytes) -> Bytes:
-    return _fields(low, 4, run=16) | (_fields(high, 1, run=1) << 4)
+    return _joined(_fields(low, 4, run=16), _fields(high, 1, run=1), 4)
 
 
 def _q4_0(blocks: Bytes) -> Decoded:
@@ -141,7 +146,7 @@ def _q2_k(blocks: Bytes) -> Decoded:
 
 def _q3_k(blocks: Bytes) -> Decoded:
     high, low, low_scales, high_scales, scale = _members(blocks, 32, 64, 8, 4, 2)
-    fields = _fields(low, 2, run=32) | (_fields(high, 1, run=32) << 2)
+    fields = _joined(_fields(low, 2, run=32), _fields(high, 1, run=32), 2)
     scales = _six_bit_scales(scale, _fields(low_scales, 4, run=8), _fields(high_scales, 2, run=4))
     return Decoded(fields, scales)
 
@@ -155,13 +160,13 @@ def _q4_k(blocks: Bytes) -> Decoded:
 def _q5_k(blocks: Bytes) -> Decoded:
     scale, offset, groups, high, low = _members(blocks, 2, 2, 12, 32, 128)
     scales, offsets = Q4_K.get_scale_min(groups)
-    fields = _fields(low, 4, run=32) | (_fields(high, 1, run=32) << 4)
+    fields = _joined(_fields(low, 4, run=32), _fields(high, 1, run=32), 4)
     return Decoded(fields, _times(scale, scales), _times(offset, offsets))
 
 
 def _q6_k(blocks: Bytes) -> Decoded:
     low, high, scales, scale = _members(blocks, 128, 64, 16, 2)
-    fields = _fields(low, 4, run=64) | (_fields(high, 2, run=32) << 4)
+    fields = _joined(_fields(low, 4, run=64), _fields(high, 2, run=32), 4)
     return Decoded(_as_int8(fields, 6), _times(scale, scales.view(np.int8)))
 
 
