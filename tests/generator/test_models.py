@@ -314,6 +314,13 @@ def test_unreadable_configs(tmp_path):
         catalog_for_model(str(tmp_path), [], [1])
 
 
+@pytest.mark.parametrize("name", ["model.gguf", "model.safetensors"])
+def test_a_file_of_tensors_is_not_read_as_a_config(tmp_path, name):
+    (tmp_path / name).write_bytes(bytes(64))
+    with pytest.raises(BuildError, match=r"holds a model's tensors.*config\.json"):
+        catalog_for_model(str(tmp_path / name), [], [1])
+
+
 def test_a_hub_id_needs_the_hub_client(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub.utils", None)
     with pytest.raises(BuildError, match="pip install huggingface_hub"):

@@ -11,13 +11,19 @@ from precast_build.spec.errors import InputError
 from precast_build.spec.quantization import CONFIG, SIDE_FILES
 from precast_build.spec.quantization.values import parse_json
 
-_FILE_SUFFIXES = (".json", ".safetensors", ".bin", ".pt", ".pth", ".toml")
+_TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_FILE_SUFFIXES = (".json", ".toml", *_TENSOR_SUFFIXES)
 
 
 def find_files(model: str, *, with_side_files: bool) -> tuple[Path, dict[str, dict[str, Any]]]:
     """The path of a model's config, and the content of that and its side files by usual name."""
     side_names = SIDE_FILES if with_side_files else ()
     path = Path(model).expanduser()
+    if path.suffix in _TENSOR_SUFFIXES and path.is_file():
+        raise BuildError(
+            f"{model} holds a model's tensors, but a catalog is made from its config: "
+            f"give the model's {CONFIG}, its folder or its Hugging Face id"
+        )
     if _is_hub_id(model, path):
         paths = _download(model, side_names)
     else:
