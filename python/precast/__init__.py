@@ -1,6 +1,9 @@
 """Prebuilt, tuned kernels for NVIDIA GPUs: low-bit matmuls, experts, and operators of your own."""
 
-from precast import _installation  # noqa: F401 (it checks, before any native code loads)
+from precast import (
+    _installation,  # noqa: F401 (it checks, before any native code loads)
+    llm,
+)
 from precast._native import version as __version__
 from precast._operators.attention.call import attention
 from precast._operators.matmul.call import matmul
@@ -34,6 +37,7 @@ __all__ = [
     "__version__",
     "attention",
     "explain",
+    "llm",
     "load_checkpoint",
     "matmul",
     "moe",

@@ -23,6 +23,7 @@ from precast._packs.operators import operators_for
 from precast._packs.pack import BUILT_IN, Pack, built_in_pack
 from precast._spec.errors import DriverError, InputError, PrecastError
 from precast._survey import survey_file
+from precast.llm._command import add_generate
 
 # The layer that `precast bench` times, unless it is told of another.
 _FORMAT, _SHAPE, _BATCHES = "int4_g128_bfloat16", [4096, 4096], [1, 16, 64, 256, 1024, 4096]
@@ -210,7 +211,9 @@ def _size(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="precast", description="Inspect, check and time kernels.")
+    parser = argparse.ArgumentParser(
+        prog="precast", description="Inspect, check and time kernels, and run a model."
+    )
     parser.add_argument("--version", action="version", version=f"%(prog)s {_native.version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     info = commands.add_parser("info", help="show what the packs hold, and the GPUs seen")
@@ -250,6 +253,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     survey.add_argument("--json", action="store_true")
     survey.set_defaults(run=_survey)
+    add_generate(commands.add_parser("generate", help="answer prompts with a model, on the CPU"))
     check.add_argument("--format", nargs="+", help="only matmuls and experts of these formats")
     for command in (check, timing):
         command.add_argument(

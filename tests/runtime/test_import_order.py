@@ -18,12 +18,12 @@ LAYERS = """
     _bench.matmul _bench.rows
     _bench.examiner
     _bench.supervisor
-    bitblas integrations.transformers integrations.vllm
+    bitblas integrations.transformers integrations.vllm llm
     integrations
     torch.__init__
     torch._graph
     torch
-    _ops checkpoints
+    _ops checkpoints _hub
     _operators.attention
     _operators.rope
     _operators.moe _operators.norm _operators.sampling
@@ -55,6 +55,8 @@ LIBRARIES = {
     "torch._graph": {"torch", "sympy"},
     "torch": {"torch"},
     "checkpoints": {"gguf"},
+    "llm": {"tokenizers", "jinja2", "tqdm"},
+    "_hub": {"huggingface_hub"},
     "_operators.routines": {"torch"},
 }
 

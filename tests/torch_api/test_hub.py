@@ -7,7 +7,8 @@ from huggingface_hub import _snapshot_download, constants
 from huggingface_hub.utils import filter_repo_objects
 
 import precast
-from precast.integrations.transformers import _hub, from_pretrained
+from precast import _hub
+from precast.integrations.transformers import from_pretrained
 from support.tiny_models import error, logits, tiny_model
 
 NAME, COMMIT = "maker/model", "0123456789" * 4

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from precast._arrays.safetensors import as_path
+from precast._hub import locate
 from precast._spec.errors import InputError
 from precast.integrations.transformers._accounting import check_loaded, check_unused
 from precast.integrations.transformers._classes import (
@@ -18,7 +19,6 @@ from precast.integrations.transformers._classes import (
     read_generation_config,
 )
 from precast.integrations.transformers._filling import Filler, float_state
-from precast.integrations.transformers._hub import locate
 from precast.integrations.transformers._plan import Plan, make_plan
 from precast.integrations.transformers._quantizer import PrecastConfig
 from precast.integrations.transformers._sources import Source
@@ -67,7 +67,7 @@ def from_pretrained(
     """
     Options.of(options)
     device = resolve_device(_usual_device() if device is None else device)
-    place = locate(path, revision, trust_remote_code)
+    place = locate(path, revision, ["*.json", "*.py"] if trust_remote_code else [])
     folder = place if place.is_dir() else place.parent
     source = Source(folder, place, weight_dtype, group_size)
 

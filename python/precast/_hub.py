@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -17,8 +18,16 @@ from precast._spec.quantization import Settings, read_json
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def locate(path: str | os.PathLike[str], revision: str | None, with_code: bool) -> Path:
-    """The local folder or file that `path` names, or the folder of a model from the Hub."""
+def locate(
+    path: str | os.PathLike[str],
+    revision: str | None,
+    others: Sequence[str],
+    with_weights: bool = True,
+) -> Path:
+    """The local folder or file that `path` names, or the folder of a model from the Hub.
+
+    `others` has patterns for the files to download besides the configs and the weights.
+    """
     place = as_path(path)
     if place.exists():
         return place
@@ -54,8 +63,9 @@ def locate(path: str | os.PathLike[str], revision: str | None, with_code: bool) 
             raise InputError(f"{absent}. For a private or gated model, log in first") from error
         return Path(folder)
 
-    first = ["*.json", _WHOLE, "*.py"] if with_code else ["*config.json", _INDEX, _WHOLE]
-    folder = download(first, revision)
+    if not with_weights:
+        return download(["*config.json", *others], revision)
+    folder = download(["*config.json", _INDEX, _WHOLE, *others], revision)
     if (folder / _WHOLE).exists():
         return folder
     # Some repositories hold the same weights twice, so the index decides if there is one.

@@ -1,0 +1,69 @@
+"""Text from a language model, on Precast's operators and without torch. Its modules are private."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from typing import TYPE_CHECKING, Any
+
+from precast._spec.errors import InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from precast.llm._model import Model
+
+__all__ = ["load"]
+
+_EXTRA = ("huggingface_hub", "jinja2", "tokenizers", "tqdm")
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: Any = "cuda",
+    *,
+    weights: str | None = None,
+    group_size: int | None = None,
+    dtype: Any = None,
+    cache_dtype: Any = None,
+    cache_tokens: int | None = None,
+    max_batch: int = 16,
+    generation_config: bool = True,
+    revision: str | None = None,
+    progress: bool | None = None,
+) -> Model:
+    """A model with its tokenizer. In this release `device` must be "cpu", which is slow.
+
+    Args:
+        path: The model's folder, a safetensors file in it, or its name on the Hugging Face Hub.
+        weights: A weight type, such as "int4", to which a float checkpoint's layers are rounded.
+        group_size: The columns that share a scale, for `weights`. -1 is one scale a row.
+        dtype: "bfloat16" or "float16", for activations and for weights that are not quantised.
+        cache_dtype: That type or "fp8_e4m3". Left out, it is what the checkpoint declares.
+        cache_tokens: The most tokens that one call keeps in its cache at a time.
+        max_batch: The most prompts that run together. The others wait for their turn.
+        generation_config: Whether the model's own sampling settings are the defaults.
+        revision: A branch, tag or commit on the Hub.
+        progress: Whether to show a bar while loading. Left out, a terminal gets one.
+    """
+    _check_device(device)
+    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+        raise UnsupportedError(
+            f"precast.llm needs the packages of the extra `llm`: pip install {' '.join(missing)}"
+        )
+    # Imported here, since `import precast` needs none of those.
+    from precast.llm._loading import load_model
+    from precast.llm._options import Options
+
+    options = Options.checked(weights, group_size, dtype, cache_dtype, cache_tokens, max_batch)
+    return load_model(path, options, generation_config, revision, progress)
+
+
+def _check_device(device: Any) -> None:
+    name = str(device).lower()
+    if name.partition(":")[0] == "cuda":
+        raise UnsupportedError(
+            f"the device is {name}, but in this release a model runs only on the CPU, since "
+            'attention has no GPU kernels: pass device="cpu" or --device cpu, which is slow. '
+            "For a GPU, use Precast's plug-in for vLLM or transformers"
+        )
+    if name != "cpu":
+        raise InputError(f"device {device!r} is not understood: pass 'cpu'")
