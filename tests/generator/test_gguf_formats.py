@@ -57,5 +57,5 @@ def test_the_table_of_types(tmp_path, formats, type_name):
 def test_no_catalog_is_made_from_a_gguf_file(tmp_path):
     tensors = {"layer.weight": ("Q4_0", random_tensor("Q4_0", (1, 256)))}
     for place in (write(tmp_path / "model.gguf", tensors), tmp_path):
-        with pytest.raises(BuildError, match=r"not valid JSON|cannot read the model's config"):
+        with pytest.raises(BuildError, match=r"model's tensors|cannot read the model's config"):
             catalog_for_model(str(place), [], [1])
