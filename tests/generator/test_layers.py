@@ -16,7 +16,7 @@ from precast_build.packing.operator_table import OPERATORS
 from support import own_kernels
 
 LAYERS = ("spec", "core", "targets", "operators", "packing", "commands")  # from the bottom
-SHARED_BY_OPERATORS = {"operators", "operators/matmul", "operators/routines"}
+SHARED_BY_OPERATORS = {"operators", "operators/matmul", "operators/routines", "operators/fixed"}
 FOLDERS = sorted(
     {
         folders.folder_of(".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts))

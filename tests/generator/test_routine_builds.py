@@ -117,7 +117,7 @@ def test_a_failing_variant_gives_way_to_the_next(toys, capfd):
     (variant,) = read_index(pack).operators[0].variants
     assert (variant.name, variant.scratch) == ("sound", "m 8 * 3 *")
     (step,) = variant.steps
-    assert (step.kernel, step.is_dependent) == (0, False)
+    assert (step.kernel, step.dependent) == (0, "0")
     assert dict(step.values) == {"y": "y", "scratch": "scratch", "m": "m", "split": "3"}
     report = capfd.readouterr().err
     assert "left out unemittable: no rule" in report and "left out broken: nvcc failed" in report

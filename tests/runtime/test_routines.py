@@ -232,7 +232,7 @@ def test_the_kernels_that_copy_weights_take_a_job_or_a_table(machine, process, t
     cubin = toolchain.compile_cubin("copying", module.source, "sm_90a", None, module.flags)
     kernels, operators = [], []
     for item, signature in zip(module.launches, (copies.ONE, copies.MANY), strict=True):
-        step = Step(len(kernels), None, tuple(Value(name, name) for name in item.names()), False)
+        step = Step(len(kernels), None, tuple(Value(name, name) for name in item.names()), "0")
         kernels.append(Row(item.symbol, item, cubin))
         operators.append(operator(signature, variant("only", step)))
     path = write_pack(tmp_path / "copying.pack", *operators, kernels=kernels)

@@ -49,7 +49,7 @@ def kernel_rows():
 
 def launch(kernel, *values, dependent=False):
     given = tuple(rows.Value(f"value{at}", value) for at, value in enumerate(values))
-    return rows.Step(ROWS[kernel], None, given, dependent)
+    return rows.Step(ROWS[kernel], None, given, str(int(dependent)))
 
 
 def variant(name, *steps, **facts):

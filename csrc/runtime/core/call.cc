@@ -118,7 +118,10 @@ void Call::read_open_sizes() {
   for (const auto& [slot, index, axis] : interface_.open_sizes) {
     const Operand& operand = interface_.operands[index];
     const precast_tensor* tensor = args_.operands[index];
-    check_presence(operand, tensor);
+    if (!check_presence(operand, tensor)) {
+      values[slot] = *interface_.signature.sizes[slot].usual;
+      continue;
+    }
     if (static_cast<size_t>(tensor->ndim) != operand.shape.size()) {
       fail(PRECAST_INPUT_ERROR, operand.name, " has shape ", shape_text(*tensor), ", but ",
            interface_.signature.name, " takes ", operand.shape.size(), " axes there: reshape it");

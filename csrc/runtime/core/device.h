@@ -23,14 +23,21 @@ struct DeviceFacts {
   }
 };
 
+// When a kernel may start.
+enum class Start {
+  kAfterPrevious,
+  kEarly,        // before the previous kernel ends
+  kEarlySpread,  // the same, and no processor gets more than its share of the blocks
+};
+
 // A kernel that is loaded on a device, which must be current for every use. `values` are those of
 // the kernel's scope.
 class Function {
  public:
   virtual ~Function() = default;
 
-  // A dependent launch may start before the previous kernel ends. An empty grid launches nothing.
-  virtual void launch(const Values& values, bool is_dependent, void* stream) const = 0;
+  // An empty grid launches nothing.
+  virtual void launch(const Values& values, Start start, void* stream) const = 0;
 
   // How many processors such a launch can fill, if its grid is large enough.
   virtual int64_t usable_processors(const Values& values) const = 0;

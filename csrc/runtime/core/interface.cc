@@ -15,17 +15,24 @@ void check_size(const Signature& signature, const Size& size, int64_t value) {
   }
 }
 
-// The first axis that shows the size in every call.
-std::optional<Interface::OpenSize> find_axis(const Signature& signature, size_t slot) {
+std::optional<Interface::OpenSize> first_axis(const Signature& signature, size_t slot,
+                                              bool is_optional) {
   for (size_t index = 0; index < signature.operands.size(); ++index) {
     const Operand& operand = signature.operands[index];
-    if (operand.role == Operand::Role::kOutput || operand.is_optional || operand.chosen_by)
-      continue;
+    if (operand.role == Operand::Role::kOutput || operand.chosen_by) continue;
+    if (operand.is_optional != is_optional) continue;
     for (size_t axis = 0; axis < operand.shape.size(); ++axis) {
       if (operand.shape[axis].only_slot() == slot) return Interface::OpenSize{slot, index, axis};
     }
   }
   return std::nullopt;
+}
+
+// An optional operand can show a size only if that has a default, for the calls that lack it.
+std::optional<Interface::OpenSize> find_axis(const Signature& signature, size_t slot) {
+  const auto required = first_axis(signature, slot, false);
+  if (required || !signature.sizes[slot].usual) return required;
+  return first_axis(signature, slot, true);
 }
 
 std::vector<std::optional<int64_t>> in_order(const Signature& signature, const GivenSizes& sizes) {

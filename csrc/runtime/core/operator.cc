@@ -26,7 +26,8 @@ Step read_step(Reader& in, const Signature& signature, const std::vector<Kernel>
     step.names.add(in.view());
     return Expression::within(signature.scope, in.view());
   });
-  step.is_dependent = in.flag();
+  step.dependent = Expression::within(signature.scope, in.view());
+  step.is_spread = in.flag();
   if ((step.kernel != nullptr) == step.matmul.has_value()) {
     throw std::invalid_argument("a step must be either a launch or a matmul");
   }

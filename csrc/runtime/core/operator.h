@@ -21,7 +21,8 @@ struct Step {
   // matmul's `names`. These are expressions in the signature's scope.
   std::vector<Expression> values;
   Scope names;
-  bool is_dependent;
+  Expression dependent;
+  bool is_spread;
 };
 
 struct Variant {

@@ -18,18 +18,23 @@ class Launch final : public LoadedStep {
   Launch(const std::shared_ptr<const Pack>& pack, const Step& step, const Device& device)
       : step_(step),
         function_(device.load(pack, *step.kernel)),
-        is_dependent_(step.is_dependent && device.has_dependent_launch) {}
+        may_start_early_(device.has_dependent_launch) {}
 
   void run(const Values& values, int64_t, int64_t, void* stream) const override {
     Values own;
     evaluate(step_, values, own);
-    function_.launch(own, is_dependent_, stream);
+    function_.launch(own, start(values), stream);
   }
 
  private:
+  Start start(const Values& values) const {
+    if (!may_start_early_ || step_.dependent(values) == 0) return Start::kAfterPrevious;
+    return step_.is_spread ? Start::kEarlySpread : Start::kEarly;
+  }
+
   const Step& step_;
   const Function& function_;
-  bool is_dependent_;
+  bool may_start_early_;
 };
 
 }  // namespace

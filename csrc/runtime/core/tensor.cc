@@ -1,5 +1,8 @@
 #include "core/tensor.h"
 
+#include <algorithm>
+#include <cstdlib>
+
 #include "core/dtype.h"
 
 namespace precast {
@@ -85,12 +88,27 @@ bool Rows::is_matrix() const {
   return column.stride == element_bytes && rank <= 1 && stride() >= row_bytes();
 }
 
+// Parts of one wider array may interleave without touching. Each then keeps to its own run of
+// every period of some length, which is the stride of an axis.
 bool Rows::overlaps(const Rows& other) const {
   if (!span.intersects(other.span)) return false;
-  if (!is_matrix() || !other.is_matrix() || stride() != other.stride()) return true;
-  // Two sets of columns of one wider matrix may interleave without touching.
-  const int64_t gap = ((other.address - address) % stride() + stride()) % stride();
-  return gap < row_bytes() || gap + other.row_bytes() > stride();
+  const auto separates = [&](const Axis& axis) {
+    const int64_t period = axis.stride;
+    if (period <= 0) return false;
+    const int64_t gap = ((other.span.begin - span.begin) % period + period) % period;
+    return run_bytes(period) <= gap && gap + other.run_bytes(period) <= period;
+  };
+  return std::none_of(axes, axes + rank, separates) &&
+         std::none_of(other.axes, other.axes + other.rank, separates);
+}
+
+int64_t Rows::run_bytes(int64_t period) const {
+  const auto reach = [&](const Axis& axis) {
+    return axis.stride % period ? (axis.size - 1) * std::abs(axis.stride) : 0;
+  };
+  int64_t bytes = element_bytes + reach(column);
+  for (int index = 0; index < rank; ++index) bytes += reach(axes[index]);
+  return bytes;
 }
 
 }  // namespace precast

@@ -38,6 +38,8 @@ struct Rows {
   Span span;
 
  private:
+  // How long a run holds all its bytes, if their addresses are taken modulo the period.
+  int64_t run_bytes(int64_t period) const;
   void read(const precast_tensor& tensor, const char* name, int row_axes);
 };
 

@@ -28,7 +28,7 @@ precast_weight_desc weight_of(const Step& step, const Arguments& arguments, cons
   desc.n = (*arguments.n)(settled);
   desc.k = (*arguments.k)(settled);
   desc.activation = dtype_of_arrays(step.matmul->activation);
-  if (step.is_dependent) desc.options = PRECAST_DEPENDENT_LAUNCH;
+  if (step.dependent(settled)) desc.options = PRECAST_DEPENDENT_LAUNCH;
   return desc;
 }
 

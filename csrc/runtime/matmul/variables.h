@@ -57,7 +57,8 @@ class LoadedKernel {
       : slots_(kernel.scope), function_(&device.load(pack, kernel)) {}
 
   void launch(const Variables& variables, void* stream) const {
-    function_->launch(slots_.values(variables), variables.dependent, stream);
+    const Start start = variables.dependent ? Start::kEarlySpread : Start::kAfterPrevious;
+    function_->launch(slots_.values(variables), start, stream);
   }
 
   // How many processors clusters of `split` blocks can fill.

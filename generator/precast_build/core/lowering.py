@@ -15,6 +15,7 @@ from tvm.tirx.build import codegen_build
 
 from precast_build.core.errors import BuildError, UnsuitedError
 from precast_build.core.launch import Argument, Launch, TensorMap
+from precast_build.spec.expression import Expression
 
 _OPERATORS = {
     tirx.Add: "+",
@@ -94,8 +95,8 @@ class HostReader:
         self._maps: dict[Any, TensorMap] = {}
         self._launches: list[Launch] = []
 
-    def read(self) -> Launch:
-        (host,) = (item for item in self._module.functions.values() if not is_kernel(item))
+    def read(self, symbol: str) -> Launch:
+        host = self._module[symbol]
         tvm_ffi.structural_walk(host.body, [(tirx.Bind, self._bind), (tvm.ir.Call, self._call)])
         (launch,) = self._launches
         return launch
@@ -150,7 +151,7 @@ class HostReader:
         )
 
     def _postfix(self, value: Any) -> str:
-        if isinstance(value, int):
+        if isinstance(value, int | Expression):
             return str(value)
         if isinstance(value, tirx.IntImm):
             return str(value.value)

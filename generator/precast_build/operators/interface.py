@@ -217,6 +217,10 @@ class Search(ABC):
         """The variants that ship beside those chosen for the case, so that other sizes work."""
         return ()
 
+    def untuned(self) -> Sequence[Variant]:
+        """The variants that ship whatever the cases are, and that the tuner never measures."""
+        return ()
+
     def yardsticks(self) -> Sequence[Variant]:
         """The variants whose results the others' are compared with. Every pack holds them."""
         return ()

@@ -20,14 +20,17 @@ class Call(NamedTuple):
 
     program: Program
     launch: int  # among the program's
-    values: tuple[tuple[str, str], ...]  # postfix, for each name in the launch's expressions
+    # Postfix for the names in the launch's expressions. One that is not here is the signature's.
+    values: tuple[tuple[str, str], ...] = ()
+    is_spread: bool = True  # as for a step of the pack
 
 
 class Script(NamedTuple):
     """Launches that each wait for the kernel before them, so that all may start early."""
 
     calls: tuple[Call, ...]
-    scratch: str  # postfix: bytes
+    scratch: str = "0"  # postfix: bytes
+    dependent: str = "1"  # postfix: 0 for a call that wants ordinary launches
 
 
 @dataclass(frozen=True)

@@ -82,9 +82,9 @@ class OperatorRows:
                 prepared=routines.prepared_operands(matmul.activation),
                 copy_cost=variant.copy_cost,
             )
-        if variant.script:
-            calls = (self._call(lineup, call) for call in variant.script.calls)
-            return row._replace(scratch=variant.script.scratch, steps=tuple(calls))
+        if script := variant.script:
+            calls = (self._call(lineup, call, script.dependent) for call in script.calls)
+            return row._replace(scratch=script.scratch, steps=tuple(calls))
         constants, programs = dict(variant.constants), self._built.programs_of(lineup, variant)
         sizes = [Expression(_fill(module.scratch, constants)) for module, _ in programs]
         steps = (
@@ -108,13 +108,15 @@ class OperatorRows:
         self, launch: Launch, module: Module, image: bytes, constants: Mapping[str, int]
     ) -> rows.Step:
         values = (rows.Value(name, _fill(name, constants)) for name in launch.names())
-        return rows.Step(self._number(launch, image), None, tuple(values), module.waits)
+        return rows.Step(self._number(launch, image), None, tuple(values), str(int(module.waits)))
 
-    def _call(self, lineup: Lineup, call: Call) -> rows.Step:
+    def _call(self, lineup: Lineup, call: Call, dependent: str) -> rows.Step:
         module, image = self._built.compiled[call.program, lineup.architecture]
         launch, given = module.launches[call.launch], dict(call.values)
-        values = (rows.Value(name, given[name]) for name in launch.names())
-        return rows.Step(self._number(launch, image), None, tuple(values), is_dependent=True)
+        values = (rows.Value(name, given.get(name, name)) for name in launch.names())
+        return rows.Step(
+            self._number(launch, image), None, tuple(values), dependent, call.is_spread
+        )
 
     def _number(self, launch: Launch, image: bytes) -> int:
         """The kernel's row, which is added if it is new."""

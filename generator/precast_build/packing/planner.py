@@ -46,7 +46,7 @@ class Lineup:
 
     @property
     def cases(self) -> list[Case]:
-        """Its cases. There are none if only other operators' variants need it."""
+        """Its cases. There are none if it is untuned, or if only other operators need it."""
         return [*self.winners, *self.candidates]
 
     def add(self, variants: Iterable[Variant]) -> None:
@@ -69,6 +69,7 @@ def for_shipping(database: Iterable[Record]) -> Policy:
 
     def line_up(search: Search) -> Lineup:
         lineup = Lineup(search, search.helpers(is_shipped=True))
+        lineup.add(search.untuned())
         records = _records_by_case(search, index)
         held: set[Program] = set()
         for case in search.request.cases:
@@ -147,7 +148,7 @@ def plan(
         }
         for request in catalog.requests_for(architecture):
             lineup = policy(request.search(architecture, own_failures))
-            if lineup.cases:
+            if lineup.cases or lineup.variants:
                 lineup.add(lineup.search.yardsticks())
                 lineups[architecture, request.key] = lineup
     for lineup in list(lineups.values()):

@@ -31,7 +31,12 @@ class Step(NamedTuple):
     kernel: int | None  # a row of the table of kernels
     matmul: Matmul | None
     values: tuple[Value, ...]
-    is_dependent: bool  # It waits for the previous kernel before any access, so it may start early.
+    # Unless this expression is 0, the kernel may start early: it waits for the previous one before
+    # any access.
+    dependent: str
+    # Whether an early start asks for more shared memory, so that each SM gets its share of blocks.
+    # A kernel that is meant to wait beside its neighbours does not.
+    is_spread: bool = True
 
 
 class Variant(NamedTuple):

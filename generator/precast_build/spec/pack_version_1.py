@@ -85,4 +85,4 @@ def _step(launch: _Json) -> Step:
         if str(number) in offsets:
             expression = f"{expression} {offsets[str(number)]} +"
         values.append(Value(f"value{number}", expression))
-    return Step(launch["kernel"], None, tuple(values), launch["dependent"])
+    return Step(launch["kernel"], None, tuple(values), str(int(launch["dependent"])))

@@ -61,7 +61,7 @@ def matmul_step(matmul: Matmul) -> Step:
     """The one step of a variant of `linear` that runs the pack's matmul."""
     names = ("m", "n", "k", "x", "y", "weight", "bias", "epilogue", "residual", "gate")
     # Routines mostly follow each other, which is where a dependent launch gains.
-    return Step(None, matmul, tuple(Value(name, name) for name in names), is_dependent=True)
+    return Step(None, matmul, tuple(Value(name, name) for name in names), dependent="1")
 
 
 def prepared_operands(dtype: str) -> tuple[Operand, ...]:

@@ -29,7 +29,10 @@ class Attribute(NamedTuple):
 
 
 class Size(NamedTuple):
-    """A whole number on which shapes and the choice of a variant depend."""
+    """A whole number on which shapes and the choice of a variant depend.
+
+    One that varies has its default in a call that leaves out the only operand that shows it.
+    """
 
     name: str
     varies: bool = False  # whether it may change between the calls of one binding

@@ -71,11 +71,14 @@ struct Configuration : CUlaunchConfig {
 
   int64_t blocks() const { return int64_t{gridDimX} * gridDimY * gridDimZ; }
 
-  // Blocks that start early would pile up on the SMs that happen to be free, and then finish late.
-  // Asking for more shared memory keeps each SM to its fair number.
-  void overlap_previous_kernel(const DeviceFacts& device, int static_bytes) {
+  void overlap_previous_kernel() {
     storage[numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     storage[numAttrs++].value.programmaticStreamSerializationAllowed = 1;
+  }
+
+  // Blocks that start early would pile up on the SMs that happen to be free, and then finish late.
+  // Asking for more shared memory keeps each SM to its fair number.
+  void spread_blocks(const DeviceFacts& device, int static_bytes) {
     const int64_t fair = (blocks() + device.processors - 1) / device.processors;
     const int64_t padded = device.shared_bytes / (fair + 1) + 1 - static_bytes;
     sharedMemBytes = static_cast<unsigned>(std::max<int64_t>(sharedMemBytes, padded));
@@ -100,7 +103,7 @@ class CudaFunction final : public Function {
     if (result) api.report(result, "loading " + kernel.name);
   }
 
-  void launch(const Values& values, bool is_dependent, void* stream) const override {
+  void launch(const Values& values, Start start, void* stream) const override {
     CUtensorMap maps[kMaxTensorMaps];
     union {
       int32_t int32;
@@ -125,7 +128,8 @@ class CudaFunction final : public Function {
     }
     Configuration configuration(kernel_, values, stream);
     if (configuration.blocks() == 0) return;
-    if (is_dependent) configuration.overlap_previous_kernel(device_, static_bytes_);
+    if (start != Start::kAfterPrevious) configuration.overlap_previous_kernel();
+    if (start == Start::kEarlySpread) configuration.spread_blocks(device_, static_bytes_);
     const Driver& api = driver();
     if (const CUresult result = api.cuLaunchKernelEx(&configuration, handle_, pointers, nullptr)) {
       api.report(result, "launching " + kernel_.name);

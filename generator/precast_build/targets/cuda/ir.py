@@ -275,7 +275,10 @@ class Function:
     _scopes: ExitStack = field(default_factory=ExitStack)
 
     def parameter(self, name: str, dtype: str = "int64", value: Value = None) -> Value:
-        """One of the dispatcher's variables, or a `value` that it computes from them."""
+        """One of the dispatcher's variables, or a `value` that it computes from them.
+
+        That may be an `Expression`, whose names need be no parameters.
+        """
         if value is not None:
             self.derived[name] = value
         return T.arg(name, getattr(T, dtype)())

@@ -20,6 +20,9 @@ Layouts = Sequence[tuple[str, tuple[int, ...]] | None]
 def open_sizes(signature: Signature, settings: Settings) -> set[str]:
     """The sizes that each call of one binding has of its own."""
     shown = {axis for item in signature.operands if _is_required(item) for axis in item.shape}
+    optional = [item for item in signature.operands if item.is_optional and item.role != OUTPUT]
+    usual = {size.name for size in signature.sizes if size.default is not None}
+    shown |= usual & {axis for item in optional if not item.chosen_by for axis in item.shape}
     varying = {size.name for size in signature.sizes if size.varies}
     return (varying & shown) - given_sizes(signature, settings).keys()
 
