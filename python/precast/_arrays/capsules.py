@@ -10,7 +10,7 @@ from typing import Any
 from precast._spec.dtypes import OPERAND_TYPE_CODES
 
 _NAME = b"dltensor"
-_CUDA = 2
+CUDA = 2  # as DLPack numbers devices
 
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p, c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
@@ -50,7 +50,7 @@ class Described(tuple[Any, int]):
         dense = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         tensor = _ManagedTensor(
             data=address,
-            device_type=_CUDA,
+            device_type=CUDA,
             device_id=ordinal,
             ndim=len(shape),
             shape=axes(*shape),

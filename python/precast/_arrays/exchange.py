@@ -53,6 +53,7 @@ class Exchange(ABC):
     """Hands over one call's arrays as capsules. The call is made inside its `with` block."""
 
     library: ClassVar[str]
+    dtypes: ClassVar[tuple[Any, ...]] = NUMPY_DTYPES  # from which a call picks for `allocate`
 
     def __init__(self, first: Any, first_name: str) -> None:
         self._first, self._first_name = first, first_name
@@ -175,6 +176,24 @@ class JaxExchange(Exchange):
         return array.__dlpack__()
 
 
+class OwnExchange(Exchange):
+    """For a `DeviceArray`. The call runs on the first array's lane, and uses its scratch."""
+
+    library = "precast"
+    dtypes = (None, *NUMPY_DTYPES[1:])
+
+    def stream(self, ordinal: int) -> int:
+        return int(self._first.lane.stream.handle)
+
+    def _empty(self, shape: Sizes, dtype: np.dtype[Any] | None) -> Any:
+        lane = self._first.lane
+        return lane.scratch(*shape) if dtype is None else lane.empty(shape, dtype)
+
+    def _export(self, array: Any) -> Any:
+        return array.described
+
+
 EXCHANGES: dict[str, type[Exchange]] = {
-    exchange.library: exchange for exchange in (TorchExchange, CupyExchange, JaxExchange)
+    exchange.library: exchange
+    for exchange in (TorchExchange, CupyExchange, JaxExchange, OwnExchange)
 }

@@ -4,11 +4,14 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from precast._arrays.device import DeviceArray
 from precast._spec.errors import InputError
 
 
 def library_of(array: Any) -> str | None:
-    """The name of the library that made the array, if it is torch, CuPy or JAX."""
+    """The name of the library that made the array, if it is torch, CuPy, JAX or Precast."""
+    if type(array) is DeviceArray:
+        return "precast"
     for library, class_name in (("torch", "Tensor"), ("cupy", "ndarray"), ("jax", "Array")):
         if (module := sys.modules.get(library)) and isinstance(array, getattr(module, class_name)):
             return library

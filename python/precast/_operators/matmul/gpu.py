@@ -9,7 +9,6 @@ from typing import Any
 from precast import _native
 from precast._arrays.exchange import (
     EXCHANGES,
-    NUMPY_DTYPES,
     Exchange,
     Sizes,
     quick_torch_allocator,
@@ -120,7 +119,7 @@ def call_with_capsules(kind: type[Exchange]) -> Call:
             epilogue = epilogue and epilogue.converted(lambda array, _: exchange.capsule(array))
             allocate, stream = exchange.allocate, exchange.stream(site.ordinal)
             site.plan.matmul(
-                address, x, bias, y, x_scale, result, epilogue, allocate, NUMPY_DTYPES, stream
+                address, x, bias, y, x_scale, result, epilogue, allocate, exchange.dtypes, stream
             )
         return exchange.allocated[0] if out is None else out
 

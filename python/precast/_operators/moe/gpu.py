@@ -66,6 +66,8 @@ def gpu_moe(
         _check_apart(out, {"x": x, "ids": ids, "weights": weights})
     elif library == "torch":
         out = x.new_empty(x.shape)
+    elif library == "precast":
+        out = x.lane.empty(x.shape, x.dtype)
     else:
         out = sys.modules["cupy"].empty_like(x, order="C")
     for rows in chunks:
@@ -99,6 +101,8 @@ def _check_apart(out: Any, inputs: dict[str, Any]) -> None:
 def _addresses(matrix: Any) -> range:
     """From its first element to its last. It is empty for an array that the dispatcher refuses."""
     library = library_of(matrix)
+    if library == "precast":
+        return range(matrix.address, matrix[-1:, -1:].address + matrix.itemsize)
     if library not in ("torch", "cupy"):
         return range(0)
     first, last = (

@@ -14,7 +14,6 @@ from precast import _native
 from precast._arrays.capsules import Described
 from precast._arrays.exchange import (
     EXCHANGES,
-    NUMPY_DTYPES,
     Exchange,
     quick_torch_allocator,
     torch_dtypes,
@@ -223,7 +222,7 @@ class Operator:
             self._ready_for(exchange, values)
             capsules = self._capsules(exchange, values)
             stream = exchange.stream(exchange.gpu_of(first, "") or 0)
-            self._caller.call(capsules, self._bind, exchange.allocate, NUMPY_DTYPES, stream)
+            self._caller.call(capsules, self._bind, exchange.allocate, exchange.dtypes, stream)
         new = iter(exchange.allocated)
         outputs = [next(new) if values[at] is None else values[at] for at in self._outputs]
         if len(outputs) > 1:
