@@ -27,6 +27,7 @@ LAYERS = """
     _operators.attention
     _operators.rope
     _operators.moe _operators.norm _operators.sampling
+    _operators.kernels
     _operators.routines _operators.named _operators.operands
     _operators.matmul
     _operators

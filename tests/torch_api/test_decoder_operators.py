@@ -56,18 +56,22 @@ def test_libraries_do_not_mix():
 @pytest.mark.parametrize(
     "call",
     [
-        lambda gpu: precast.attention(gpu, gpu, gpu),
-        lambda gpu: precast.rope(gpu, gpu, gpu, precast.Rotary(gpu)),
-        lambda gpu: precast.rms_norm(gpu, gpu),
-        lambda gpu: precast.sample(gpu),
-        lambda gpu: precast.sample(torch.ones(2, 8), temperature=gpu),
+        lambda x: precast.attention(x, x, x),
+        lambda x: precast.rope(x, x, x, precast.Rotary(x)),
+        lambda x: precast.rms_norm(x, x),
+        lambda x: precast.sample(x),
+        lambda x: precast.sample(torch.ones(2, 8), temperature=x),
     ],
 )
-def test_an_array_on_a_gpu_is_refused(call, monkeypatch):
+def test_an_array_on_another_kind_of_device_is_refused(call):
+    with pytest.raises(precast.InputError, match="is on meta: move all arrays to the CPU"):
+        call(torch.empty(2, 8, device="meta"))
+
+
+def test_arrays_of_two_libraries_are_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
-    for array in (fake_cupy.ndarray(2**40, (2, 8)), torch.empty(2, 8, device="meta")):
-        with pytest.raises(precast.UnsupportedError, match="only on the CPU in this release"):
-            call(array)
+    with pytest.raises(precast.InputError, match="weight is a ndarray: pass a torch array, like x"):
+        precast.rms_norm(torch.ones(2, 8), fake_cupy.ndarray(2**40, (8,)))
 
 
 def test_the_programs_of_the_manual():

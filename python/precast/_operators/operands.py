@@ -1,11 +1,12 @@
 """What the operators of a decoder's step ask of their arrays and numbers.
 
 A call gathers its arrays in a dict by name. The checks read only shapes and types, so they serve
-every device. `host_views` then gives the arrays to a NumPy reference.
+every device. `host_views` then gives the arrays to a NumPy reference, or `kernels.py` to a GPU.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from precast._arrays.exchange import EXCHANGES
 from precast._arrays.host import to_numpy
 from precast._arrays.libraries import about_to_write, library_of
 from precast._operators.matmul.cpu import is_on_host, overlaps_itself
@@ -26,30 +28,61 @@ Views = Mapping[str, NDArray[Any]]
 INDEX_TYPES = ("int32", "int64")
 
 
+def given_arrays(required: Arrays, optional: Arrays) -> dict[str, Any]:
+    """The arrays that a call was given, without the optional ones that are None."""
+    return {**required, **{name: array for name, array in optional.items() if array is not None}}
+
+
 def host_arrays(operator: str, required: Arrays, optional: Arrays) -> dict[str, Any]:
     """The arrays that a call was given, which must be of one library and on the CPU."""
-    arrays = {**required, **{name: array for name, array in optional.items() if array is not None}}
-    for name, array in arrays.items():
-        if not is_on_host(array, library_of(array)):
-            raise UnsupportedError(
-                f"{name} is not on the CPU, and precast.{operator} runs only on the CPU in this "
-                "release, as a NumPy reference: pass NumPy arrays or torch tensors on the CPU"
-            )
-    first = next(iter(arrays))
-    library = library_of(arrays[first])
-    for name, array in arrays.items():
-        if not isinstance(array, np.ndarray) and library_of(array) != "torch":
-            raise InputError(f"{name} is a {type(array).__name__}: pass a NumPy or torch array")
-        if library_of(array) != library:
-            raise InputError(
-                f"{name} is a {type(array).__name__}: pass a {library or 'NumPy'} array, "
-                f"like {first}"
-            )
+    arrays = given_arrays(required, optional)
+    if gpu_of(arrays) is not None:
+        raise UnsupportedError(
+            f"precast.{operator} runs only on the CPU in this release, as a NumPy reference: "
+            "pass NumPy arrays or torch tensors on the CPU"
+        )
     return arrays
 
 
+def gpu_of(arrays: Arrays) -> int | None:
+    """The ordinal of the call's GPU, or None on the CPU. The arrays must be of one library.
+
+    On a GPU, it is the dispatcher that refuses an array on another device.
+    """
+    first_name, first = next(iter(arrays.items()))
+    library, first_type = library_of(first), type(first)
+    for name, array in arrays.items():
+        if type(array) is not first_type and library_of(array) != library:
+            raise InputError(
+                f"{name} is a {type(array).__name__}: pass a {library or 'NumPy'} array, "
+                f"like {first_name}"
+            )
+    if library == "torch" and first.is_cuda:
+        return int(first.get_device())
+    if library not in (None, "torch"):
+        ordinal = EXCHANGES[library](first, first_name).gpu_of(first, first_name)
+        if ordinal is not None:
+            return ordinal
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray) and library != "torch":
+            raise InputError(
+                f"{name} is a {type(array).__name__}: pass a NumPy or torch array on the CPU, "
+                "or a torch, CuPy or JAX array on a GPU"
+            )
+        if not is_on_host(array, library):
+            raise InputError(
+                f"{name} is on {array.device}: move all arrays to the CPU, or to one NVIDIA GPU"
+            )
+    return None
+
+
 def type_of(array: Any) -> str:
-    return str(array.dtype).removeprefix("torch.")
+    return _type_name(array.dtype)
+
+
+@functools.cache
+def _type_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def check_array(
@@ -93,11 +126,15 @@ def as_positive(value: object, name: str) -> float:
 
 
 def new_array(like: Any, shape: Sequence[int], dtype: str) -> Any:
-    """An uninitialised array of the same library."""
-    if library_of(like) == "torch":
-        torch = sys.modules["torch"]
-        return torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=like.device)
-    return np.empty(shape, dtype)
+    """An uninitialised array of the same library and device. A kernel cannot write one of JAX's."""
+    library = library_of(like)
+    if library == "torch":
+        return like.new_empty(tuple(shape), dtype=getattr(sys.modules["torch"], dtype))
+    if library is None:
+        return np.empty(shape, dtype)
+    with EXCHANGES[library](like, "") as exchange:
+        exchange.allocate(tuple(shape), (), np.dtype(dtype))
+    return exchange.allocated[0]
 
 
 def host_views(

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from precast._arrays.libraries import library_of
+from precast._operators.kernels import contiguous
 from precast._operators.moe.arguments import check_arrays, type_name
 from precast._operators.moe.layer import Settings
 from precast._operators.named.call import Operator
@@ -42,7 +43,7 @@ def gpu_moe(
             "array on that GPU, or prepare them with device='cpu'"
         )
     check_arrays(site.settings, x, ids, weights, out, expert_map)
-    ids, weights = _contiguous(ids), _contiguous(weights)
+    ids, weights = contiguous(ids), contiguous(weights)
     scalars = (*site.settings.function.scalars, int(site.settings.weights_on_input))
     run = site.operator._call_with
 
@@ -110,10 +111,3 @@ def _addresses(matrix: Any) -> range:
         for part in (matrix, matrix[-1:, -1:])
     )
     return range(first, last + matrix.itemsize)
-
-
-def _contiguous(array: Any) -> Any:
-    library = library_of(array)
-    if library == "cupy":
-        return array if array.flags.c_contiguous else array.copy(order="C")
-    return array.contiguous() if library == "torch" else array

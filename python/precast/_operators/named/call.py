@@ -22,7 +22,7 @@ from precast._arrays.libraries import about_to_write, as_stored, library_of
 from precast._operators.named import binding
 from precast._operators.named.finding import find_candidates, settings_text
 from precast._packs.installed import known_packs, named_pack
-from precast._packs.operators import Binding, parameters_of
+from precast._packs.operators import Binding, PackedOperator, parameters_of
 from precast._packs.pack import Pack
 from precast._spec.errors import InputError
 from precast._spec.signature import INPUT, OUTPUT, UPDATED
@@ -69,7 +69,8 @@ def operator_in(pack: Pack, name: str, settings: dict[str, Any]) -> Operator:
 
 @functools.lru_cache(maxsize=1024)
 def _operator(name: str, source: str | None, packs: tuple[Pack, ...], settings: str) -> Operator:
-    return Operator(name, source, packs, json.loads(settings))
+    values = json.loads(settings)
+    return Operator(name, source, find_candidates(name, packs, values), values)
 
 
 class Operator:
@@ -80,10 +81,14 @@ class Operator:
     """
 
     def __init__(
-        self, name: str, source: str | None, packs: tuple[Pack, ...], settings: dict[str, Any]
+        self,
+        name: str,
+        source: str | None,
+        candidates: list[PackedOperator],
+        settings: dict[str, Any],
     ) -> None:
         self.name, self._source = name, source
-        self._candidates, self._settings = find_candidates(name, packs, settings), settings
+        self._candidates, self._settings = candidates, settings
         signatures = [item.signature for item in self._candidates]
         operands, scalars = signatures[0].operands, signatures[0].scalars
         self._names = [item.name for item in operands] + [item.name for item in scalars]
