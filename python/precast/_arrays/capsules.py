@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any
 
@@ -14,6 +15,9 @@ CUDA = 2  # as DLPack numbers devices
 
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p, c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
+)
+_pointer_of = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
@@ -47,16 +51,29 @@ class Described(tuple[Any, int]):
     ) -> Described:
         """Without `strides`, which count elements, it is contiguous."""
         axes = c_int64 * len(shape)
-        dense = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         tensor = _ManagedTensor(
             data=address,
             device_type=CUDA,
             device_id=ordinal,
             ndim=len(shape),
             shape=axes(*shape),
-            strides=axes(*(strides or dense)),
+            strides=axes(*(strides or _dense_strides(shape))),
         )
         capsule = _new_capsule(ctypes.addressof(tensor), _NAME, None)
         described = super().__new__(cls, (capsule, OPERAND_TYPE_CODES[dtype]))
         described._tensor = tensor
         return described
+
+
+def placement_of(operand: Any) -> tuple[int, list[int]]:
+    """The address and the strides, in elements, of a capsule, which may be paired with a dtype."""
+    capsule = operand[0] if isinstance(operand, tuple) else operand
+    tensor = _ManagedTensor.from_address(_pointer_of(capsule, _NAME))
+    address = (tensor.data or 0) + tensor.byte_offset
+    if not tensor.strides:
+        return address, _dense_strides(tensor.shape[: tensor.ndim])
+    return address, tensor.strides[: tensor.ndim]
+
+
+def _dense_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

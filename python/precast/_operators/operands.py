@@ -11,7 +11,7 @@ import math
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +24,21 @@ from precast._spec.errors import InputError, UnsupportedError
 
 Arrays = Mapping[str, Any]
 Views = Mapping[str, NDArray[Any]]
+Forms = tuple[tuple[str, Any, tuple[int, ...]], ...]  # each array's name, dtype and shape
 
 INDEX_TYPES = ("int32", "int64")
+
+
+class Form(NamedTuple):
+    """As much of an array as the checks read."""
+
+    dtype: Any
+    shape: tuple[int, ...]
+
+
+def forms_of(arrays: Arrays) -> Forms:
+    """A key under which to keep the outcome of the checks, which take longer than a launch."""
+    return tuple([(name, array.dtype, array.shape) for name, array in arrays.items()])
 
 
 def given_arrays(required: Arrays, optional: Arrays) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from typing import NamedTuple
 
 from precast._arrays.host import as_int
 from precast._operators.operands import (
@@ -18,37 +19,64 @@ from precast._operators.rope.rotary import Rotary, check_rotary
 from precast._spec.dtypes import HALF_TYPES
 from precast._spec.errors import InputError
 
+_FLOAT32_EXPONENT = 100  # Kernels multiply a scale and a cap by small constants, and invert them.
 
-@dataclass(frozen=True)
-class Settings:
-    causal: bool
-    scale: float
-    window: int | None
-    soft_cap: float | None
-    rotary: Rotary | None
+
+class Settings(NamedTuple):
+    """A call's arguments that are not arrays. The last three change only how a GPU runs it."""
+
+    causal: bool = True
+    scale: float | None = None
+    window: int | None = None
+    soft_cap: float | None = None
+    rotary: Rotary | None = None
+    batch_invariant: bool = False
+    max_queries: int | None = None
+    dependent_launch: bool = True
+
+    def scale_for(self, head_size: int) -> float:
+        return self.scale or head_size**-0.5
 
 
 def read_settings(
-    head_size: int,
     causal: object,
     scale: object,
     window: object,
     soft_cap: object,
     rotary: Rotary | None,
+    batch_invariant: object,
+    max_queries: object,
+    dependent_launch: object,
 ) -> Settings:
-    reach = None if window is None else as_int(window, "window")
-    if reach is not None and reach < 1:
-        raise InputError(f"window is {reach}: pass 1 or more, or None for no window")
     return Settings(
         causal=bool(causal),
-        scale=head_size**-0.5 if scale is None else as_positive(scale, "scale"),
-        window=reach,
-        soft_cap=None if soft_cap is None else as_positive(soft_cap, "soft_cap"),
+        scale=None if scale is None else _as_factor(scale, "scale"),
+        window=None if window is None else _as_count(window, "window", least=1),
+        soft_cap=None if soft_cap is None else _as_factor(soft_cap, "soft_cap"),
         rotary=rotary,
+        batch_invariant=bool(batch_invariant),
+        max_queries=None if max_queries is None else _as_count(max_queries, "max_queries", least=0),
+        dependent_launch=bool(dependent_launch),
     )
 
 
-def check_arrays(arrays: Arrays, rotary: Rotary | None) -> None:
+def _as_count(value: object, name: str, least: int) -> int:
+    if (count := as_int(value, name)) < least:
+        raise InputError(f"{name} is {count}: pass {least} or more, or leave it out")
+    return count
+
+
+def _as_factor(value: object, name: str) -> float:
+    factor = as_positive(value, name)
+    if abs(math.log2(factor)) > _FLOAT32_EXPONENT:
+        raise InputError(
+            f"{name} is {value!r}: pass a number from 2**-{_FLOAT32_EXPONENT} to "
+            f"2**{_FLOAT32_EXPONENT}, or leave it out"
+        )
+    return factor
+
+
+def check_arrays(arrays: Arrays) -> None:
     sequences = _check_queries(arrays)
     dtype, shape = type_of(arrays["q"]), tuple(arrays["q"].shape)
     *tokens, heads, size = shape
@@ -67,16 +95,18 @@ def check_arrays(arrays: Arrays, rotary: Rotary | None) -> None:
             f"q has {sequences} sequences, but k has {pages}: pass as many, or a page_table"
         )
     check_array(arrays, "page_table", INDEX_TYPES, (sequences, "width"))
+    if "page_table" in arrays and sequences and arrays["page_table"].shape[1] == 0:
+        raise InputError("page_table has no columns: pass at least one page for each sequence")
     check_array(arrays, "lengths", INDEX_TYPES, (sequences,))
     check_array(arrays, "key_starts", INDEX_TYPES, (sequences,))
     check_array(arrays, "sinks", (dtype, "float32"), (heads,))
     check_together(arrays, "new_k", "new_v")
     for name in ("new_k", "new_v"):
         check_array(arrays, name, (dtype,), (*tokens, kv_heads, size))
-    if rotary is not None:
+    if "table" in arrays:
         if "new_k" not in arrays:
             raise InputError("rotary is given without new_k and new_v: pass them, or call rope")
-        check_rotary(arrays, rotary, kv_heads)
+        check_rotary(arrays, kv_heads)
 
 
 def _check_queries(arrays: Arrays) -> int:

@@ -1,12 +1,13 @@
-"""`attention`: from a call's arguments to the CPU's reference."""
+"""`attention`: from a call's arguments to a GPU's kernels or the CPU's reference."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from precast._operators.attention.arguments import check_arrays, read_settings
+from precast._operators.attention.gpu import gpu_attention
 from precast._operators.attention.reference import reference_attention
-from precast._operators.operands import host_arrays, host_views, new_array, type_of
+from precast._operators.operands import given_arrays, gpu_of, host_views, new_array, type_of
 from precast._operators.rope.rotary import Rotary, rotary_arrays
 
 
@@ -30,6 +31,9 @@ def attention(
     new_k: Any = None,
     new_v: Any = None,
     rotary: Rotary | None = None,
+    batch_invariant: bool = False,
+    max_queries: int | None = None,
+    dependent_launch: bool = True,
 ) -> Any:
     """`softmax(q @ k.T * scale) @ v` for each of B sequences, with q's shape and type.
 
@@ -41,7 +45,9 @@ def attention(
     With `new_k` and `new_v`, the call first stores the queries' own keys and values in k and v.
     With `rotary` too, it rotates q and `new_k` on the way, and leaves those arrays as they are.
 
-    In this release it runs only on the CPU.
+    On a GPU, `batch_invariant` gives a token the same bits in any batch. `max_queries` is the
+    most that any sequence has, and is only a hint for speed. With `dependent_launch`, the kernels
+    may start while the one before them finishes.
     """
     required = {"q": q, "k": k, "v": v} | ({} if rotary is None else rotary_arrays(rotary))
     optional = {
@@ -56,9 +62,13 @@ def attention(
         "new_k": new_k,
         "new_v": new_v,
     }
-    arrays = host_arrays("attention", required, optional)
-    check_arrays(arrays, rotary)
-    settings = read_settings(q.shape[-1], causal, scale, window, soft_cap, rotary)
+    arrays = given_arrays(required, optional)
+    settings = read_settings(
+        causal, scale, window, soft_cap, rotary, batch_invariant, max_queries, dependent_launch
+    )
+    if (gpu := gpu_of(arrays)) is not None:
+        return gpu_attention(arrays, gpu, settings)
+    check_arrays(arrays)
     if out is None:
         arrays["out"] = new_array(q, q.shape, type_of(q))
     written = ("out",) if new_k is None else ("out", "k", "v")

@@ -89,7 +89,7 @@ def _weights(
     """The softmax, as [KV heads, group, queries, keys]."""
     kv_heads, _, size = keys.shape
     grouped = q.astype(np.float64).reshape(len(q), kv_heads, -1, size).transpose(1, 2, 0, 3)
-    scores = grouped @ keys[:, None].swapaxes(2, 3) * settings.scale
+    scores = grouped @ keys[:, None].swapaxes(2, 3) * settings.scale_for(size)
     if settings.soft_cap is not None:
         scores = np.tanh(scores / settings.soft_cap) * settings.soft_cap
     scores = np.where(is_seen, scores, -np.inf)

@@ -1,11 +1,12 @@
-"""`rope`: from a call's arguments to the CPU's reference."""
+"""`rope`: from a call's arguments to a GPU's kernels or the CPU's reference."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from precast._operators.operands import host_arrays, host_views
-from precast._operators.rope.arguments import check_arguments
+from precast._operators.operands import given_arrays, gpu_of, host_views
+from precast._operators.rope.arguments import check_arrays
+from precast._operators.rope.gpu import gpu_rope
 from precast._operators.rope.reference import reference_rope
 from precast._operators.rope.rotary import Rotary, rotary_arrays
 
@@ -22,6 +23,7 @@ def rope(
     slots: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    dependent_launch: bool = True,
 ) -> None:
     """Rotates q [T, heads, D] and k [T, KV heads, D] in place, by each token's position.
 
@@ -29,11 +31,14 @@ def rope(
     rotated k and v. A slot is `page * page size + offset`, and -1 stores nothing. An FP8 cache
     holds its values divided by `k_scale` or `v_scale`.
 
-    In this release it runs only on the CPU.
+    With `dependent_launch`, a GPU may start the kernel while the one before it finishes.
     """
     required = {"q": q, "k": k, "positions": positions} | rotary_arrays(rotary)
     optional = {"v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
     optional |= {"k_scale": k_scale, "v_scale": v_scale}
-    arrays = host_arrays("rope", required, optional)
-    check_arguments(arrays, rotary)
+    arrays = given_arrays(required, optional)
+    if (gpu := gpu_of(arrays)) is not None:
+        gpu_rope(arrays, gpu, rotary, dependent_launch)
+        return
+    check_arrays(arrays)
     reference_rope(host_views(arrays, written=("q", "k", "k_cache", "v_cache")), rotary)

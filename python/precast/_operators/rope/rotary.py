@@ -30,11 +30,12 @@ class Rotary:
 def rotary_arrays(rotary: object) -> dict[str, Any]:
     if not isinstance(rotary, Rotary):
         raise InputError(f"rotary is a {type(rotary).__name__}: pass a precast.Rotary")
+    as_number(rotary.eps, "eps", least=0)
     norms = {"q_norm": rotary.q_norm, "k_norm": rotary.k_norm}
     return {"table": rotary.table} | {name: w for name, w in norms.items() if w is not None}
 
 
-def check_rotary(arrays: Arrays, rotary: Rotary, kv_heads: int) -> None:
+def check_rotary(arrays: Arrays, kv_heads: int) -> None:
     *_, heads, size = arrays["q"].shape
     check_array(arrays, "table", ("float32",), ("positions", "R"))
     positions, width = arrays["table"].shape
@@ -45,4 +46,3 @@ def check_rotary(arrays: Arrays, rotary: Rotary, kv_heads: int) -> None:
         )
     for name, count in (("q_norm", heads), ("k_norm", kv_heads)):
         check_array(arrays, name, (type_of(arrays["q"]), "float32"), (size,), (count * size,))
-    as_number(rotary.eps, "eps", least=0)
