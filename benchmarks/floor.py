@@ -28,3 +28,9 @@ def experts_floor_microseconds(
     moving = (touched * expert_bytes + x_bytes + y_bytes) / floor.MEMORY_BYTES_PER_MICROSECOND
     flops = 2 * tokens * top_k * 3 * hidden * inner
     return max(moving, flops / floor.FLOPS_PER_MICROSECOND[format.activation_bytes])
+
+
+def attention_floor_microseconds(moved_bytes: int, flops: int) -> float:
+    """The longer of the moving and of the arithmetic, which is in 16 bits."""
+    moving = moved_bytes / floor.MEMORY_BYTES_PER_MICROSECOND
+    return max(moving, flops / floor.FLOPS_PER_MICROSECOND[2])

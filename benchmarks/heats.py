@@ -12,7 +12,7 @@ import timing
 import vllm_contenders
 from floor import floor_microseconds
 from operands import Layer
-from records import Case, ExpertsCase, Outcome
+from records import AnyCase, Case, Outcome
 from rotation import Contender
 
 CONTENDERS: dict[str, Callable[[Layer], Contender]] = {
@@ -58,7 +58,7 @@ def fastest_way(name: str, contender: Contender, layer: Layer, m: int) -> list[t
     return ways[0]
 
 
-def failed(cases: Sequence[Case | ExpertsCase], error: Exception) -> Iterator[Outcome]:
+def failed(cases: Sequence[AnyCase], error: Exception) -> Iterator[Outcome]:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     message = " ".join(str(error).split())[:300]
     reason = f"{type(error).__name__} in {frame.name}: {message}"

@@ -34,11 +34,26 @@ class ExpertsCase(NamedTuple):
         return f"{self.layer} at {self.tokens} tokens, {self.routing}"
 
 
-_CASE_COLUMNS = {Case: ("peer", "format", "M", "N", "K"), ExpertsCase: ExpertsCase._fields}
+class AttentionCase(NamedTuple):
+    peer: str
+    format: str  # of the cache
+    workload: str
+
+    @property
+    def place(self) -> str:
+        return self.workload
+
+
+AnyCase = Case | ExpertsCase | AttentionCase
+_CASE_COLUMNS = {
+    Case: ("peer", "format", "M", "N", "K"),
+    ExpertsCase: ExpertsCase._fields,
+    AttentionCase: AttentionCase._fields,
+}
 
 
 class Outcome(NamedTuple):
-    case: Case | ExpertsCase
+    case: AnyCase
     microseconds: float | None
     failure: str = ""
 

@@ -27,6 +27,8 @@ import report
 import supervisor
 import timing
 import untuned
+from attention import cases as attention_cases
+from attention import races as attention_races
 from engines import supervisor as engine_runs
 from experts import cases as expert_cases
 from experts import latency as expert_latency
@@ -51,6 +53,7 @@ EXPERT_STUDIES = {
 LATENCIES = {"latency": latency.measure, "experts-latency": expert_latency.measure}
 USUAL_PARTS = ["compile", *RACES, *STUDIES, "latency", "model"]
 PARTS = [*USUAL_PARTS, "compiled", "engines", "experts", *EXPERT_STUDIES, "experts-latency"]
+PARTS += ["attention"]
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -66,8 +69,8 @@ def _arguments() -> argparse.Namespace:
         choices=PARTS,
         default=USUAL_PARTS,
         help="`compile` fills the peers' caches on every core; without them `peers` is very slow. "
-        "`compiled`, `engines` and the experts' parts run only when named: the first needs a wheel "
-        "of compiled.toml, and the second a whole vLLM 0.35",
+        "`compiled`, `engines`, `attention` and the experts' parts run only when named: the first "
+        "needs a wheel of compiled.toml, and the second a whole vLLM 0.35",
     )
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument(
@@ -87,6 +90,7 @@ def _arguments() -> argparse.Namespace:
     races.add_argument("--shapes", nargs="+", type=_shape, default=SHAPES, metavar="NxK")
     races.add_argument("--m", nargs="+", type=int, default=BATCHES)
     _add_expert_arguments(parser)
+    _add_attention_arguments(parser)
     return parser.parse_args()
 
 
@@ -109,8 +113,22 @@ def _add_expert_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=1800,
         metavar="SECONDS",
-        help="a case whose kernels are not compiled by then fails; likely winners compile first",
+        help="a case whose kernels are not compiled by then fails; likely winners compile first. "
+        "For `attention` too",
     )
+
+
+def _add_attention_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("for the part attention")
+    contenders, workloads = attention_cases.CONTENDERS, list(attention_cases.WORKLOADS)
+    group.add_argument("--attention-peers", nargs="+", choices=contenders, default=contenders)
+    group.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
+
+
+def _race_attention(arguments: argparse.Namespace, path: Path, card: str) -> int:
+    heats = attention_cases.heats(arguments.attention_peers, arguments.workloads)
+    outcomes = attention_races.measure(heats, arguments.compiling_seconds)
+    return records.merge(path, outcomes, card, records.AttentionCase)
 
 
 def _race_experts(arguments: argparse.Namespace, path: Path, card: str) -> int:
@@ -146,6 +164,8 @@ def _run_part(part: str, arguments: argparse.Namespace, stem: Path, card: str) -
         return engine_runs.measure(arguments.engines, path.with_suffix(".json"), card)
     if part == "experts":
         return _race_experts(arguments, path, card)
+    if part == "attention":
+        return _race_attention(arguments, path, card)
     timing.start()
     if part in STUDIES:
         return records.merge(path, STUDIES[part](), card)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 
 import timing
 from experts import humming_layers, precast_layer, triton_kernels_layer, vllm_layers
 from experts.cases import FLOOR, LAYERS, LOADS, load_of
-from experts.problems import Call, Contender, Problem
+from experts.problems import Contender, Problem
 from heats import failed
+from pool import Running
+from racing import fastest, race, release_memory
 from records import ExpertsCase, Outcome
 
 CONTENDERS: dict[str, Callable[[Problem], Contender]] = {
@@ -27,25 +27,13 @@ CONTENDERS: dict[str, Callable[[Problem], Contender]] = {
     "deepgemm": vllm_layers.deepgemm,
     "marlin": vllm_layers.marlin,
 }
-ROUNDS = 3
 LAUNCHES_MICROSECONDS, USUAL_OVER_FLOOR = 10, 1.3
 
 Heat = Sequence[ExpertsCase]
 
 
-class Running(NamedTuple):
-    """Says whose code runs next, since a crash or a hang leaves no other trace."""
-
-    cases: Heat
-
-
 def _problem(heat: Heat) -> Problem:
     return Problem(heat[0].format, LAYERS[heat[0].layer], LOADS)
-
-
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def _call_once(deadline: float, cases: Heat) -> Iterator[Outcome]:
@@ -74,27 +62,6 @@ def fill_caches(deadline: float, cases: Heat) -> Iterator[Outcome]:
         release_memory()
 
 
-def _race(calls: dict[ExpertsCase, list[Call]], rough_microseconds: float) -> Iterator[Outcome]:
-    try:
-        times = timing.race(calls, rough_microseconds, ROUNDS)
-    except Exception as error:
-        if len(calls) == 1:
-            yield from failed(list(calls), error)
-            return
-        for case, way in calls.items():  # Alone, only the one at fault loses its time.
-            yield from _race({case: way}, rough_microseconds)
-    else:
-        yield from (Outcome(case, microseconds) for case, microseconds in times.items())
-
-
-def _fastest(ways: list[list[Call]], rough_microseconds: float) -> list[Call]:
-    """Chosen in a race of its own, so that noise cannot flatter its final time."""
-    if len(ways) == 1:
-        return ways[0]
-    times = timing.race(dict(enumerate(ways)), rough_microseconds, rounds=1)
-    return ways[min(times, key=times.__getitem__)]
-
-
 def _run(heat: Heat) -> Iterator[Outcome | Running]:
     problem, entrants = _problem(heat), {}
     for peer in dict.fromkeys(case.peer for case in heat):
@@ -113,12 +80,12 @@ def _run(heat: Heat) -> Iterator[Outcome | Running]:
         for case in (c for c in heat if load_of(c) == load and c.peer in entrants):
             yield Running([case])
             try:
-                calls[case] = _fastest(problem.checked_ways(entrants[case.peer], load), rough)
+                calls[case] = fastest(problem.checked_ways(entrants[case.peer], load), rough)
             except Exception as error:
                 yield from failed([case], error)
         if calls:
             yield Running(list(calls))
-            yield from _race(calls, rough)
+            yield from race(calls, rough)
 
 
 def run(heat: Heat) -> Iterator[Outcome | Running]:

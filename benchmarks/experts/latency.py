@@ -7,10 +7,10 @@ import time
 
 import precast
 from experts.cases import LAYERS, PEERS, Load
-from experts.heats import release_memory
 from experts.precast_layer import contender_of, ours, portable, settings
 from experts.problems import Problem
 from latency import copy_of, eager_microseconds
+from racing import release_memory
 
 QWEN3_LAYERS = 48
 EAGER_LOADS = (Load(1), Load(64))

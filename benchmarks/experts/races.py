@@ -14,8 +14,8 @@ from contextlib import closing
 
 from experts import heats
 from experts.cases import percent_behind
-from experts.heats import Heat, Running
-from experts.pool import Ended, Pool
+from experts.heats import Heat
+from pool import Ended, Pool
 from precompile import MOST_WORKERS
 from records import ExpertsCase, Outcome
 
@@ -54,22 +54,6 @@ def _compile(pool: Pool, cases: Sequence[ExpertsCase], seconds: float) -> dict[E
     return missing
 
 
-def _time(pool: Pool, heat: Heat) -> Iterator[Outcome]:
-    """After a crash or a hang, another process takes the cases that were not running."""
-    pending = list(heat)
-    while pending:
-        running: Heat = pending
-        for message in pool.run(heats.run, deque([pending]), 1, LONGEST_HEAT_SECONDS):
-            if isinstance(message, Running):
-                running = message.cases
-            elif isinstance(message, Outcome):
-                pending = [case for case in pending if case != message.case]
-                yield message
-            elif message.trouble:
-                yield from (Outcome(c, None, message.trouble) for c in running if c in pending)
-                pending = [case for case in pending if case not in running]
-
-
 def measure(pending: Sequence[Heat], compiling_seconds: float) -> Iterator[Outcome]:
     """An outcome for every case, and for the floor of every cell."""
     with closing(Pool()) as pool:
@@ -81,6 +65,7 @@ def measure(pending: Sequence[Heat], compiling_seconds: float) -> Iterator[Outco
         yield from (Outcome(case, None, reason) for case, reason in missing.items())
         for heat in pending:
             start = time.perf_counter()
-            yield from _time(pool, [case for case in heat if case not in missing])
+            ready_cases = [case for case in heat if case not in missing]
+            yield from pool.outcomes(heats.run, ready_cases, LONGEST_HEAT_SECONDS)
             seconds = time.perf_counter() - start
             print(f"{heat[0].format} {heat[0].layer}: {seconds:.1f} s", flush=True)

@@ -33,7 +33,7 @@ def test_the_check_passes_the_reference_and_refuses_other_experts(load, format, 
 
 
 def test_a_job_that_ends_its_process_loses_no_other(load):
-    pools = load("experts.pool")
+    pools = load("pool")
     with closing(pools.Pool()) as pool:
         messages = list(pool.run(functools.partial(map, os._exit), deque([[3], []]), 1, 600))
     assert messages == [pools.Ended([3], "its process crashed"), pools.Ended([])]

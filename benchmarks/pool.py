@@ -5,9 +5,11 @@ from __future__ import annotations
 import multiprocessing
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
+
+from records import Outcome
 
 Task = Callable[[Any], Iterable[object]]  # from a job to messages, none of which is None
 
@@ -17,6 +19,12 @@ class Ended(NamedTuple):
 
     job: Any
     trouble: str = ""  # what stopped its process, if anything did
+
+
+class Running(NamedTuple):
+    """Says whose code runs next, since a crash or a hang leaves no other trace."""
+
+    cases: Sequence[Any]
 
 
 def _serve(parent: Connection) -> None:
@@ -75,3 +83,18 @@ class Pool:
         for child, job in busy.items():
             self._end(child)
             yield Ended(job, f"its process was still running after {seconds:.0f} s")
+
+    def outcomes(self, task: Task, cases: Sequence[Any], seconds: float) -> Iterator[Outcome]:
+        """After a crash or a hang, another process takes the cases that were not running."""
+        pending = list(cases)
+        while pending:
+            running: Sequence[Any] = pending
+            for message in self.run(task, deque([pending]), 1, seconds):
+                if isinstance(message, Running):
+                    running = message.cases
+                elif isinstance(message, Outcome):
+                    pending = [case for case in pending if case != message.case]
+                    yield message
+                elif message.trouble:
+                    yield from (Outcome(c, None, message.trouble) for c in running if c in pending)
+                    pending = [case for case in pending if case not in running]
