@@ -35,9 +35,10 @@ from precast_build.targets.cuda.architectures import ARCHITECTURES
 
 module, table = sys.argv[1], json.loads(sys.argv[2])
 operator = import_module(module).OPERATORS[0]
-(request,) = operator.read_table(table, "operator").requests()
+request = operator.read_table(table, "operator").requests()[-1]
+case = next(iter(request.cases), None)
 search = request.search(ARCHITECTURES["sm_90a"], {})
-programs = [item for variant in search.offered(request.cases[0]) for item in variant.programs]
+programs = [item for variant in search.offered(case) for item in variant.programs]
 by_class = {type(item): item for item in [*search.helpers(True), *reversed(programs)]}
 for program in by_class.values():
     program.emit()
@@ -57,6 +58,7 @@ TABLES = {
         "layers": {"hidden": 256, "inner": 128, "experts": 4, "top_k": 2},
         "search": "minimal",
     },
+    "attention": {"dtypes": "float16", "head_sizes": 64, "caches": "fp8_e4m3"},
     "products": {"dtype": "float32", "cases": {"m": 8, "n": 64, "k": 512}},
     "chain": {"dtype": "fp16", "inputs": ["float16[a]"], "steps": ["neg v0"], "cases": {"a": 8}},
     "custom": own_kernels.EXAMPLE_TABLES["greedy_token"],
@@ -130,8 +132,8 @@ def test_a_key_covers_every_file_that_emitting_reads(name):
         ("operators/products/cutlass/add.cuh", {"products"}),
         ("operators/routines/stages.py", {"products", "chain"}),
         ("operators/matmul/templates/decoder.py", {"matmul", "moe", "products"}),
-        ("targets/cuda/functions.cuh", {"matmul", "moe", "products", "chain", "custom"}),
-        ("spec/expression.py", {"matmul", "moe", "products", "chain", "custom"}),
+        ("targets/cuda/functions.cuh", set(TABLES)),
+        ("spec/expression.py", set(TABLES)),
         ("packing/planner.py", set()),
     ],
 )

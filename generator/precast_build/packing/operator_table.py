@@ -1,5 +1,6 @@
 """The table of operators, which has a line for each folder of `operators`."""
 
+from precast_build.operators.attention import operator as attention
 from precast_build.operators.chain import operator as chain
 from precast_build.operators.custom import operator as custom
 from precast_build.operators.interface import Operator
@@ -10,6 +11,7 @@ from precast_build.operators.products import operator as products
 _IN_ORDER: list[Operator] = [
     *matmul.OPERATORS,  # The first also reads a table that lacks its `kind`, to say what is wrong.
     *moe.OPERATORS,
+    *attention.OPERATORS,
     *products.OPERATORS,
     *chain.OPERATORS,
     *custom.OPERATORS,

@@ -7,7 +7,7 @@ from typing import Any
 
 from precast_build.operators.fixed.conditions import choose, is_positive
 from precast_build.spec.dtypes import ACTIVATION_TYPES
-from precast_build.spec.expression import Expression
+from precast_build.spec.expression import Expression, combine
 from precast_build.spec.signature import (
     INPUT,
     OUTPUT,
@@ -28,10 +28,11 @@ BATCH, TOKENS, HEADS, KV_HEADS, PAGE_SIZE = map(
 EDGES = Expression("edges") + Expression("wide_edges")
 IS_PACKED = is_positive(EDGES)  # If so, q's batch is 1, and query_starts divides its tokens.
 SEQUENCES = choose(IS_PACKED, EDGES - 1, BATCH)
-GROUP = HEADS // KV_HEADS
+GROUP = combine("max", HEADS // KV_HEADS, 1)
+# The keys that a sequence has room for. Without a page table, it has one page.
+CAPACITY = Expression("width") * Expression("wide_width") * PAGE_SIZE
 
 _ANY_SIZE = 2**48  # elements, since these kernels' addresses have 64 bits
-_INDEX_SIZES = ("edges", "wide_edges", "width", "wide_width")
 _SCALE_SIZES = (Size("k_scales", default=1), Size("v_scales", default=1))
 _ROTARY_SIZES = tuple(
     Size(name, least=0, default=0) for name in ("table_rows", "turned", "q_normed", "k_normed")
@@ -88,7 +89,8 @@ def attention_signature(format: Format, appends: bool) -> Signature:
         Size("batch", varies=True),
         Size("tokens", varies=True),
         *(Size(name, varies=True, least=0) for name in ("pages", "page_size")),
-        *(Size(name, varies=True, least=0, default=0) for name in _INDEX_SIZES),
+        *(Size(name, varies=True, least=0, default=0) for name in ("edges", "wide_edges")),
+        *(Size(name, varies=True, least=0, default=1) for name in ("width", "wide_width")),
         Size("heads"),
         Size("kv_heads"),
         *_SCALE_SIZES,
@@ -109,7 +111,7 @@ def attention_signature(format: Format, appends: bool) -> Signature:
             *_rotary(dtype, is_optional=True),
         ]
         sizes += _ROTARY_SIZES
-        scalars += _ROTARY_SCALARS
+        scalars += [*_ROTARY_SCALARS, Scalar("read_ahead", "int32", "0")]
     operands.append(_strided("y", dtype, BATCH, TOKENS, HEADS, size, role=OUTPUT))
     attributes = (
         Attribute("appends", "true" if appends else "false"),

@@ -1,0 +1,1 @@
+"""The kernels of attention, and their parts. Only `Program.emit` imports these."""

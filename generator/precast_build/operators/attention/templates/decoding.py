@@ -1,0 +1,155 @@
+"""The kernel for sequences of few queries, which is bound by reading their keys and values.
+
+An *item* is 16 rows of one sequence and KV head, and a *step* is 64 of its keys. The steps of all
+items lie end to end, and each block takes an equal *share* of them, wherever that cuts an item. In
+a step each warp copies and multiplies its own 16 keys, so it waits for no other warp.
+"""
+
+from __future__ import annotations
+
+from precast_build.operators.attention.signature import Format
+from precast_build.operators.attention.templates import instructions as do
+from precast_build.operators.attention.templates.arguments import Arguments
+from precast_build.operators.attention.templates.merging import Merger, Piece
+from precast_build.operators.attention.templates.operands import Divisor, integer
+from precast_build.operators.attention.templates.ring import Keys, Ring, ring_bytes
+from precast_build.operators.attention.templates.sequences import Scan, Sequence, zero_spare_tokens
+from precast_build.operators.attention.templates.softmax import Softmax
+from precast_build.operators.attention.templates.staging import Staging
+from precast_build.operators.attention.templates.warp_products import WarpProducts, query_pitch
+from precast_build.operators.attention.tiling import (
+    WARP,
+    WARP_KEYS,
+    WARP_ROWS,
+    decoding_warps,
+    part_row_bytes,
+    step_keys,
+)
+from precast_build.spec.expression import Expression
+from precast_build.targets.cuda import ir
+from precast_build.targets.cuda.ir import Value
+
+_RESIDENT_BLOCKS = 2
+_PARTS_WORTH_A_STEP = 80  # rows of parts that are merged in the time of one step
+
+
+class _Decoding:
+    def __init__(self, kernel: ir.Function, format: Format) -> None:
+        self._format, self._step_keys = format, step_keys(format)
+        self._warps, self._threads = decoding_warps(format), decoding_warps(format) * WARP
+        self._arguments = Arguments(kernel, format.cache_bytes)
+        self._staging = Staging(kernel, format)
+        self._blocks = integer(kernel, "blocks")
+        self._by_blocks = Divisor(kernel, "blocks", Expression("blocks"))
+        self._least_share = integer(kernel, "least_share")
+        self._uncut_steps = integer(kernel, "uncut_steps")  # An item of no more is never cut.
+        self._reads_ahead = integer(kernel, "read_ahead")
+        scratch = kernel.parameter("scratch")
+
+        assert WARP_ROWS * part_row_bytes(format) <= ring_bytes(format)  # It is the board too.
+        rings_bytes = self._warps * ring_bytes(format)
+        shared_bytes = rings_bytes + WARP_ROWS * query_pitch(format)
+        thread = kernel.enter([self._blocks], self._threads, shared_bytes, _RESIDENT_BLOCKS)
+        self._thread, self._queries = thread, thread.shared + rings_bytes
+        self._staging.enter(thread, self._queries)
+        self._merger = Merger(format, thread, scratch, thread.shared, ring_bytes(format))
+
+    def run(self) -> None:
+        """A block that reads ahead waits only where it stages its heads, or stores anything."""
+        arguments, thread = self._arguments, self._thread
+        (block,) = thread.block
+        with ir.when(self._reads_ahead <= 0):
+            do.await_previous_kernel()
+        scan = Scan(arguments, thread.lane, self._weigh)
+        share = self._share(scan)
+        span = [ir.variable("span", token) for token in scan.span]
+        # Later shares go to earlier blocks, for the sake of the merging.
+        part = ir.variable("part", do.ceil_divide(scan.total, share) - 1 - block)
+        with ir.when(part >= 0):
+            position = ir.variable("position", part * share)
+            end = ir.variable("end", ir.minimum(position + share, scan.total))
+            scan.go_back_to(position)
+            with ir.count_while("piece", position < end):
+                self._take_piece(scan, position, end, part, share)
+                with ir.when(position < end):
+                    ir.sync_threads(0, self._threads)
+        with ir.when(ir.equal(block, 0)):  # so that the kernel never ends before the previous one
+            do.await_previous_kernel()
+        warp, warps = block * self._warps + thread.warp, self._blocks * self._warps
+        zero_spare_tokens(arguments, span, self._format.head_size, warp, warps, thread.lane)
+
+    def _steps(self, sequence: Sequence) -> tuple[Value, Value]:
+        """The first place of an item's first step, and how many it has."""
+        first, stop = sequence.reach()
+        origin = ir.variable("origin", first & -WARP_KEYS)
+        return origin, do.ceil_divide(ir.maximum(stop - origin, 1), self._step_keys)
+
+    def _weigh(self, sequence: Sequence) -> Value:
+        items = do.ceil_divide(sequence.rows, WARP_ROWS) * self._arguments.kv_heads
+        is_ours = sequence.rows <= self._arguments.few_rows
+        return ir.select(is_ours, items * self._steps(sequence)[1], 0)
+
+    def _share(self, scan: Scan) -> Value:
+        """One block merges all the parts of an item, so the longest must not have too many."""
+        longest = ir.variable("longest", 0)
+
+        def visit(sequence: Sequence) -> None:
+            rows = ir.select(sequence.rows <= self._arguments.few_rows, sequence.rows, 0)
+            size = self._steps(sequence)[1] * ir.minimum(rows, WARP_ROWS)
+            ir.assign(longest, ir.maximum(longest, size))
+
+        scan.finish(visit)
+        longest = ir.compute("redux_sync.max.s32", "int32", longest, ir.u32(ir.ALL_LANES))
+        worth = do.multiply(ir.cast("float32", longest), 1 / _PARTS_WORTH_A_STEP)
+        least = ir.maximum(ir.i32(do.square_root(worth)), self._least_share)
+        even = self._by_blocks.divide(scan.total + self._blocks - 1)[0]
+        return ir.variable("share", ir.maximum(even, least))
+
+    def _take_piece(
+        self, scan: Scan, position: Value, end: Value, part: Value, share: Value
+    ) -> None:
+        """Does the block's steps of the item at `position`, and moves that past them."""
+        sequence, within = scan.find(position)
+        origin, steps = self._steps(sequence)
+        item, first_step = do.divide(within, steps)
+        is_cut = steps > self._uncut_steps
+        in_share = ir.minimum(steps, first_step + end - position)
+        stop_step = ir.variable("stop_step", ir.select(is_cut, in_share, steps))
+        ir.assign(position, position + stop_step - first_step)
+        with ir.when(ir.any_of(is_cut, ir.equal(first_step, 0))):
+            tile, kv_head = self._arguments.by_kv_heads.divide(item)
+            first_row = ir.variable("first_row", tile * WARP_ROWS)
+            later_parts = ir.variable("later_parts", 0)
+            with ir.when(ir.all_of(first_step <= 0, stop_step < steps)):
+                ir.assign(later_parts, do.ceil_divide(steps - stop_step, share))
+            rows = ir.variable("rows", ir.minimum(sequence.rows - first_row, WARP_ROWS))
+            piece = Piece(sequence, kv_head, first_row, rows, part, first_step > 0, later_parts)
+            seen_first, seen_stop = sequence.reach()
+            begin = ir.variable("begin", origin + first_step * self._step_keys)
+            first = ir.variable("first", ir.maximum(begin, seen_first))
+            stop = ir.variable("stop", ir.minimum(origin + stop_step * self._step_keys, seen_stop))
+            self._attend(piece, Keys(begin, first, stop))
+
+    def _attend(self, piece: Piece, keys: Keys) -> None:
+        format, lane = self._format, self._thread.lane
+        ring = Ring(format, piece, keys, self._thread)
+        ring.start(self._staging.first_new(piece, keys))
+        softmax = Softmax(format, piece.sequence, piece.kv_head, piece.first_row, lane)
+        products = WarpProducts(format, self._queries, lane)
+        self._staging.run(piece, keys, ring)
+        ir.sync_threads(0, self._threads)
+        with ring.steps():
+            scores = products.scores(ring.await_keys(), tiles=1)
+            ring.replace_keys()
+            factor = softmax.scale(scores)
+            softmax.hide(scores, ring.first_key, [ring.present])
+            softmax.exponentiate(scores, factor)
+            softmax.shrink(products.sums)
+            products.add_values(ring.await_values(), scores)
+            ring.replace_values()
+        self._merger.show(piece, softmax, products)
+        self._merger.merge(piece)
+
+
+def decoding_kernel(kernel: ir.Function, format: Format) -> None:
+    _Decoding(kernel, format).run()

@@ -1,0 +1,223 @@
+"""What happens to a head before it is used or stored: RMSNorm, RoPE and rounding to the cache.
+
+A *team* of neighbouring lanes holds one head, with eight elements in each lane. The teams of a
+warp may hold different kinds of head, so they all run the same instructions. Every kernel uses
+this code, and so they agree in every bit.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from precast_build.operators.attention.templates import fp8
+from precast_build.operators.attention.templates import instructions as do
+from precast_build.operators.attention.templates.operands import (
+    Floats,
+    integer,
+    narrow_pairs,
+    widen_chunk,
+)
+from precast_build.operators.attention.tiling import CHUNK_BYTES, CHUNK_ELEMENTS
+from precast_build.operators.fixed.conditions import is_positive
+from precast_build.spec.expression import Expression
+from precast_build.targets.cuda import ir, numbers
+from precast_build.targets.cuda.ir import Value
+
+QUERY, KEY, VALUE, NOTHING = range(4)  # the kinds of head
+_DISTANCES = (16, 8, 4, 2, 1)
+
+
+def team_lanes(head_size: Any) -> Any:
+    """8, 16 or 32, for a number or an expression."""
+    return 8 + 8 * is_positive(head_size - 64) + 16 * is_positive(head_size - 128)
+
+
+class Rotary:
+    """A kernel's parameters for norms and RoPE."""
+
+    def __init__(self, kernel: ir.Function) -> None:
+        self.table = kernel.parameter("table")
+        self.table_rows, self.turned = integer(kernel, "table_rows"), integer(kernel, "turned")
+        self.interleaved = integer(kernel, "interleaved")
+        self.eps = kernel.parameter("eps", "float32")
+        self.norms = [Floats(kernel, f"{name}_norm") for name in "qk"]
+        self.widths = [integer(kernel, f"{name}_normed") for name in "qk"]
+        self.has_norms = integer(
+            kernel, "has_norms", is_positive(Expression("q_normed") + Expression("k_normed"))
+        )
+
+
+@dataclass
+class Angles:
+    """Those of a lane's elements, or of its four pairs."""
+
+    cosines: list[Value]
+    sines: list[Value]
+    one: Value  # It is NaN for a position outside the table.
+
+
+@dataclass
+class Head:
+    """A lane's part of one head, while it is being loaded."""
+
+    kind: Value
+    words: list[Value]
+
+
+class Team:
+    def __init__(
+        self, rotary: Rotary, dtype: str, head_size: Value, lanes: Value, thread: ir.Thread
+    ) -> None:
+        """`head_size` and `lanes` are numbers or parameters."""
+        self._rotary, self._dtype, self._head_size, self._lanes = rotary, dtype, head_size, lanes
+        self._lane = thread.lane
+        self.number, self.chunk = do.divide(thread.index, lanes)
+        self._first = self.chunk * CHUNK_ELEMENTS
+        self.is_inside = self._first < head_size
+
+    def own_kind(self, kind: Value) -> Value:
+        """A lane beyond the head's end has nothing."""
+        return ir.variable("kind", ir.select(self.is_inside, kind, NOTHING))
+
+    def load(self, kind: Value, address: Value) -> Head:
+        """`kind` is the lane's own, and `address` is that of the whole head."""
+        return Head(kind, self._load_chunk(address, kind < NOTHING))
+
+    def load_weights(self, kind: Value, number: Value) -> list[Value]:
+        """Of its norm: eight float32, or four words of pairs. `number` is among its token's."""
+        weights = ir.registers("weights", CHUNK_ELEMENTS)
+        ir.assign_all(weights, [ir.u32(0)] * CHUNK_ELEMENTS)
+        with ir.when(self._norm_width(kind) > 0):
+            norms = self._rotary.norms
+            start = ir.choose(kind, [norm.address for norm in norms])
+            is_narrow = self._has_narrow_norm(kind)
+            is_whole = self._norm_width(kind) > self._head_size
+            first = ir.select(is_whole, number * self._head_size, 0) + self._first
+            source = start + ir.i64(first * ir.select(is_narrow, 2, 4))
+            ir.ptx("ld.global.v4.b32", *weights[:4], ir.pointer(source))
+            with ir.when(ir.select(is_narrow, 0, 1) > 0):
+                ir.ptx("ld.global.v4.b32", *weights[4:], ir.pointer(source + CHUNK_BYTES))
+        return weights
+
+    def _load_chunk(self, address: Value, is_wanted: Value) -> list[Value]:
+        words = ir.registers("chunk", 4)
+        ir.assign_all(words, [ir.u32(0)] * 4)
+        with ir.when(is_wanted):
+            source = address + ir.i64(self.chunk * CHUNK_BYTES)
+            ir.ptx("ld.global.v4.b32", *words, ir.pointer(source))
+        return words
+
+    def _norm_width(self, kind: Value) -> Value:
+        return ir.choose(kind, [*self._rotary.widths, 0])
+
+    def _has_narrow_norm(self, kind: Value) -> Value:
+        return ir.choose(kind, [norm.is_narrow for norm in self._rotary.norms]) > 0
+
+    def angles(self, position: Value) -> Angles:
+        """It only starts the loads."""
+        rotary = self._rotary
+        cosines, sines = (do.floats(name, CHUNK_ELEMENTS, 0) for name in ("cosines", "sines"))
+        half = rotary.turned >> 1
+        in_halves = self._first - ir.select(self._first >= half, half, 0)
+        first = ir.select(rotary.interleaved > 0, self._first >> 1, in_halves)
+        is_inside = ir.all_of(position >= 0, position < rotary.table_rows)
+        row = ir.i64(position) * ir.i64(rotary.turned)
+        address = ir.variable("angles", rotary.table + (row + ir.i64(first)) * 4, "int64")
+        is_read = ir.all_of(is_inside, self._first < rotary.turned)
+        for start, is_wanted in ((0, is_read), (4, ir.all_of(is_read, rotary.interleaved <= 0))):
+            with ir.when(is_wanted):
+                for registers, column in ((cosines, start), (sines, half + start)):
+                    source = ir.pointer(address + ir.i64(column * 4))
+                    ir.ptx("ld.global.v4.f32", *registers[start : start + 4], source)
+        one = ir.variable("one", ir.select(is_inside, ir.f32(1), do.not_a_number()), "float32")
+        return Angles(cosines, sines, one)
+
+    def token_squares(self, kind: Value, first_head: Value, head_stride: Value) -> Value:
+        """The lane's sum of squares over a token's heads, where one norm takes them together."""
+        (squares,) = do.floats("token_squares", 1, 0)
+        width = ir.variable("width", self._norm_width(kind))
+        with ir.when(ir.all_of(width > self._head_size, self.is_inside)):
+            address = ir.variable("address", first_head, "int64")
+            with ir.loop("element", 0, width, self._head_size):
+                values = widen_chunk(self._dtype, self._load_chunk(address, self.is_inside))
+                ir.assign(squares, do.add(squares, _squares(values)))
+                ir.assign(address, address + head_stride)
+        return squares
+
+    def turn(self, head: Head, weights: list[Value], angles: Angles, token_squares: Value) -> None:
+        """Replaces the words of a query or a key. The whole warp must call it."""
+        values = ir.registers("values", CHUNK_ELEMENTS, "float32")
+        ir.assign_all(values, widen_chunk(self._dtype, head.words))
+        with ir.when(self._rotary.has_norms > 0):
+            self._normalize(head, weights, values, token_squares)
+        ir.either(
+            self._rotary.interleaved > 0,
+            lambda: self._turn_pairs(values, angles),
+            lambda: self._turn_halves(values, angles),
+        )
+        with ir.when(head.kind < VALUE):
+            ir.assign_all(head.words, narrow_pairs(self._dtype, values))
+
+    def _normalize(
+        self, head: Head, weights: list[Value], values: list[Value], token_squares: Value
+    ) -> None:
+        width = ir.variable("width", self._norm_width(head.kind))
+        own = _squares(values)
+        total = ir.variable(
+            "squares", ir.select(width > self._head_size, token_squares, own), "float32"
+        )
+        for distance in _DISTANCES:
+            if isinstance(self._lanes, int) and distance >= self._lanes:
+                continue
+            more = do.add(total, do.from_opposite(total, distance))
+            ir.assign(total, ir.select(ir.i32(distance) < self._lanes, more, total))
+        with ir.when(width > 0):
+            share = do.reciprocal(ir.cast("float32", width))
+            factor = do.reciprocal_root(do.multiply_add(total, share, self._rotary.eps))
+            narrow = widen_chunk(self._dtype, weights)
+            for value, bits, widened in zip(values, weights, narrow, strict=True):
+                wide = numbers.as_float(bits)
+                weight = ir.select(self._has_narrow_norm(head.kind), widened, wide)
+                ir.assign(value, do.multiply(do.multiply(value, factor), weight))
+
+    def _turn_pairs(self, values: list[Value], angles: Angles) -> None:
+        signs = do.negate(angles.one), angles.one
+        partners = [do.multiply(values[at ^ 1], signs[at % 2]) for at in range(CHUNK_ELEMENTS)]
+        self._rotate(values, partners, angles, repeats=2)
+
+    def _turn_halves(self, values: list[Value], angles: Angles) -> None:
+        distance = self._rotary.turned >> 4
+        is_first = self.chunk < distance
+        lane = ir.variable("partner", self._lane + ir.select(is_first, distance, 0 - distance))
+        sign = ir.variable(
+            "sign", ir.select(is_first, do.negate(angles.one), angles.one), "float32"
+        )
+        partners = [do.multiply(ir.shuffle(value, lane, "float32"), sign) for value in values]
+        self._rotate(values, partners, angles, repeats=1)
+
+    def _rotate(
+        self, values: list[Value], partners: list[Value], angles: Angles, repeats: int
+    ) -> None:
+        with ir.when(self._first < self._rotary.turned):
+            for index, (value, partner) in enumerate(zip(values, partners, strict=True)):
+                own = do.multiply(value, angles.cosines[index // repeats])
+                ir.assign(value, do.multiply_add(partner, angles.sines[index // repeats], own))
+
+    def stored_words(self, words: list[Value], cache: str, scale: Value) -> list[Value]:
+        """The lane's part as a cache of this type holds it."""
+        if cache == self._dtype:
+            return words
+        factor = do.exact_reciprocal(scale)
+        values = [do.multiply(value, factor) for value in widen_chunk(self._dtype, words)]
+        return [fp8.narrow(cache, values[:4]), fp8.narrow(cache, values[4:])]
+
+    def store(self, space: str, head_address: Value, words: list[Value]) -> None:
+        ir.store(space, head_address + self.chunk * (4 * len(words)), words)
+
+
+def _squares(values: list[Value]) -> Value:
+    total = do.multiply(values[0], values[0])
+    for value in values[1:]:
+        total = do.multiply_add(value, value, total)
+    return total

@@ -1,0 +1,109 @@
+"""A warp's two products by `mma.sync`, from padded rows in shared memory, 16 keys at a time.
+
+An FP8 cache is widened in registers. A lane's word then has four neighbouring elements, where the
+instruction expects two and two. The order of a sum is free, so q is read to match.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from precast_build.operators.attention.signature import Format
+from precast_build.operators.attention.templates import fp8
+from precast_build.operators.attention.templates import instructions as do
+from precast_build.operators.attention.templates.operands import narrow_pairs
+from precast_build.operators.attention.tiling import CHUNK_BYTES, WARP_KEYS
+from precast_build.targets.cuda import ir, numbers
+from precast_build.targets.cuda.ir import Value
+
+_SPAN_BYTES = 2 * CHUNK_BYTES  # of each row, in one load of four matrices
+_EVEN_THEN_ODD = 0x3120
+
+
+def cache_pitch(format: Format) -> int:
+    return format.head_size * format.cache_bytes + CHUNK_BYTES
+
+
+def query_pitch(format: Format) -> int:
+    return format.head_size * 2 + (_SPAN_BYTES if format.has_fp8_cache else CHUNK_BYTES)
+
+
+def _multiply(dtype: str, sums: list[Value], left: list[Value], right: list[Value]) -> None:
+    types = ".".join([numbers.PTX_TYPE[dtype]] * 2)
+    instruction = f"mma.sync.aligned.m16n8k16.row.col.f32.{types}.f32"
+    ir.ptx(instruction, *sums, *left, *right, *sums)
+
+
+class WarpProducts:
+    def __init__(self, format: Format, queries: Value, lane: Value) -> None:
+        """`queries` is the shared address of the warp's rows."""
+        self._format, self._lane = format, lane
+        self._spans = format.head_size * format.cache_bytes // _SPAN_BYTES
+        self._tile_bytes = WARP_KEYS * cache_pitch(format)
+        row, column = lane & 15, (lane >> 4) * CHUNK_BYTES
+        self._in_tile = ir.variable("in_tile", row * cache_pitch(format) + column)
+        if format.has_fp8_cache:
+            row, column = lane >> 2, (lane & 3) * 8
+        self._queries = ir.variable("queries", queries + row * query_pitch(format) + column)
+        self.sums = do.floats("sums", format.head_size // 2, 0)
+
+    def scores(self, keys: Value, tiles: int) -> list[Value]:
+        format, scores = self._format, do.floats("scores", 8 * tiles, 0)
+        keys = ir.variable("keys", keys + self._in_tile)
+        depth = 2 // format.cache_bytes  # the instructions that a span takes
+        for span in range(self._spans):
+            queries = [self._query_fragment(span * depth + part) for part in range(depth)]
+            for tile in range(tiles):
+                words = do.load_matrices(keys + (tile * self._tile_bytes + span * _SPAN_BYTES))
+                for part, fragment in enumerate(queries):
+                    for block in range(2):  # of eight keys
+                        right = words[block::2]
+                        if format.has_fp8_cache:
+                            right = fp8.widen(format.cache, format.dtype, right[part])
+                        sums = scores[8 * tile + 4 * block :][:4]
+                        _multiply(format.dtype, sums, fragment, right)
+        return scores
+
+    def _query_fragment(self, number: int) -> list[Value]:
+        address = self._queries + number * _SPAN_BYTES
+        if not self._format.has_fp8_cache:
+            return do.load_matrices(address)
+        upper = ir.load("shared", "query", 2, address)
+        lower = ir.load("shared", "query", 2, address + 8 * query_pitch(self._format))
+        return [upper[0], lower[0], upper[1], lower[1]]
+
+    def add_values(self, values: Value, weights: list[Value]) -> None:
+        """With an FP8 cache this product is in float16, to which codes widen fastest."""
+        format = self._format
+        dtype = "float16" if format.has_fp8_cache else format.dtype
+        values = ir.variable("values", values + self._in_tile)
+        for tile in range(len(weights) // 8):
+            left = narrow_pairs(dtype, weights[8 * tile :][:8])
+            for span in range(self._spans):
+                address = values + (tile * self._tile_bytes + span * _SPAN_BYTES)
+                rights = self._value_fragments(do.load_matrices(address, transposed=True))
+                for number, right in enumerate(rights, span * len(rights)):
+                    _multiply(dtype, self.sums[4 * number :][:4], left, right)
+
+    def _value_fragments(self, words: list[Value]) -> list[list[Value]]:
+        """Each is for 8 columns. Codes give the even ones of 16, and then the odd ones."""
+        pairs = [words[:2], words[2:]]
+        if not self._format.has_fp8_cache:
+            return pairs
+        fragments = []
+        for pair in pairs:
+            regrouped = [ir.permute(word, word, _EVEN_THEN_ODD) for word in pair]
+            early, late = (fp8.widen(self._format.cache, "float16", word) for word in regrouped)
+            fragments += [[early[parity], late[parity]] for parity in range(2)]
+        return fragments
+
+    def runs(self, half: int) -> Iterator[tuple[Value, list[Value]]]:
+        """The lane's sums of one of its two rows: neighbours, with the column of the first."""
+        pair = self._lane & 3
+        blocks = [self.sums[first + 2 * half :][:2] for first in range(0, len(self.sums), 4)]
+        if not self._format.has_fp8_cache:
+            for number, block in enumerate(blocks):
+                yield pair * 2 + 8 * number, block
+            return
+        for number, (even, odd) in enumerate(zip(blocks[::2], blocks[1::2], strict=True)):
+            yield pair * 4 + 16 * number, [even[0], odd[0], even[1], odd[1]]
