@@ -6,6 +6,8 @@ from precast import (
 )
 from precast._native import version as __version__
 from precast._operators.attention.call import attention
+from precast._operators.gated.activation import gated_activation
+from precast._operators.gated.matmul import gated_matmul
 from precast._operators.matmul.call import matmul
 from precast._operators.matmul.preparation import PreparedWeight, prepare
 from precast._operators.moe.call import moe
@@ -18,6 +20,7 @@ from precast._operators.sampling.call import sample
 from precast._ops import Choice, explain
 from precast._spec.errors import DriverError, InputError, PackError, PrecastError, UnsupportedError
 from precast._weights import QuantizedWeight
+from precast._weights.joining import interleave
 from precast._weights.quantize import quantize
 from precast.checkpoints import load_checkpoint
 
@@ -37,6 +40,9 @@ __all__ = [
     "__version__",
     "attention",
     "explain",
+    "gated_activation",
+    "gated_matmul",
+    "interleave",
     "llm",
     "load_checkpoint",
     "matmul",

@@ -117,7 +117,7 @@ SIZE = "expected an integer from 1 to 2147483392, not"
         (OPERATOR, "", "operator: missing; add an [[operator]] table"),
         (OPERATOR, "operator = [1]", "operator[0]: expected an [[operator]] table, not 1"),
         ('kind = "matmul"', "", 'operator[0].kind: missing; add `kind = "matmul"`'),
-        ('"matmul"', '"gemm"', 'operator[0].kind: unknown kind "gemm"; did you mean "matmul"?'),
+        ('"matmul"', '"matml"', 'operator[0].kind: unknown kind "matml"; did you mean "matmul"?'),
         ("shapes", "shape", 'operator[0].shape: unknown key "shape"; did you mean "shapes"?'),
         (
             OPERATOR,

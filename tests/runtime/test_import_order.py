@@ -24,7 +24,7 @@ LAYERS = """
     torch._graph
     torch
     _ops checkpoints _hub
-    _operators.attention
+    _operators.attention _operators.gated
     _operators.rope
     _operators.moe _operators.norm _operators.sampling
     _operators.kernels

@@ -2,6 +2,7 @@
 
 from precast.torch._conversion import quantize_model
 from precast.torch._experts import Experts
+from precast.torch._gated import gated_activation, gated_matmul
 from precast.torch._graph.report import coverage
 from precast.torch._linear import Linear
 from precast.torch._moe_operator import moe
@@ -14,6 +15,8 @@ __all__ = [
     "Experts",
     "Linear",
     "coverage",
+    "gated_activation",
+    "gated_matmul",
     "matmul",
     "moe",
     "operator",

@@ -18,7 +18,9 @@ NO_GRADIENT = (
 Call = Callable[..., Tensor]
 
 
-def register(schema: str, run: Call, describe: Call, shortcut: Call) -> tuple[Any, Call]:
+def register(
+    schema: str, run: Call, describe: Call, shortcut: Call | None = None
+) -> tuple[Any, Call]:
     """Gives the operator, and the function that enters torch's dispatcher for it.
 
     A compiled graph calls the operator itself. That runs `shortcut`, which may skip the dispatcher.
@@ -31,7 +33,7 @@ def register(schema: str, run: Call, describe: Call, shortcut: Call) -> tuple[An
         f"precast::{name}", _backward, setup_context=_keep_inputs, lib=_library
     )
     operator = getattr(torch.ops.precast, name).default
-    dispatch, operator._op = operator._op, shortcut
+    dispatch, operator._op = operator._op, shortcut or operator._op
     return operator, dispatch
 
 

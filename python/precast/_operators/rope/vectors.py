@@ -31,7 +31,7 @@ def run_with_vectors(
     try:
         return kernels.run(arrays, scalars)
     except InputError:
-        faults = {n: _fault(arrays[n], n) for n in (*kept, *copied) if n in arrays}
+        faults = {n: vector_fault(arrays[n], n) for n in (*kept, *copied) if n in arrays}
         if not any(faults.values()):
             raise
     unfit = [name for name, fault in faults.items() if fault]
@@ -45,7 +45,8 @@ def run_with_vectors(
     return kernels.run({**arrays, **{name: _copy(arrays[name]) for name in unfit}}, scalars)
 
 
-def _fault(array: Any, name: str) -> str | None:
+def vector_fault(array: Any, name: str) -> str | None:
+    """What keeps a kernel from moving the array 16 bytes at a time."""
     exchange = EXCHANGES[library_of(array) or ""](array, name)
     if 0 in array.shape or exchange.gpu_of(array, name) is None:
         return None

@@ -1,0 +1,1 @@
+"""`function(gate) * up`, as a kernel of its own and as the end of a matmul."""

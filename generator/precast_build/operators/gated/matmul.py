@@ -1,0 +1,139 @@
+"""The matmul's templates, with an output that makes one result of each two rows of the weight.
+
+A lane holds the sums of rows 2r and 2r + 1, which are a gate and its up projection. Both are first
+rounded as the plain matmul would store them, so the results have the bits of the two launches.
+"""
+
+from __future__ import annotations
+
+from precast_build.operators.gated.activation import FUNCTIONS
+from precast_build.operators.matmul.layout import CHUNK_BYTES, SPAN_BYTES, Layout
+from precast_build.operators.matmul.problem import Format
+from precast_build.operators.matmul.schedule import Schedule
+from precast_build.operators.matmul.templates import overlap
+from precast_build.operators.matmul.templates.context import Arguments, Work
+from precast_build.operators.matmul.templates.epilogue import Output, RowTerms
+from precast_build.operators.matmul.templates.matmul import _Grid, _multiply
+from precast_build.operators.matmul.templates.multipliers import Mma, Sums
+from precast_build.operators.matmul.templates.pipelines import (
+    AsyncCopyPipeline,
+    Cursor,
+    TmaPipeline,
+)
+from precast_build.operators.matmul.templates.position import Position, at_token
+from precast_build.operators.matmul.templates.reduction import ReducedOutput
+from precast_build.operators.matmul.templates.wgmma import give_first_turn
+from precast_build.targets.cuda import ir, numbers
+from precast_build.targets.cuda.ir import Value
+
+# The functions that share this formula need no branch, and so no copy of the code for each.
+_GATED = """
+__device__ __forceinline__ void apply_gate(int code, float& gate, float up) {
+  gate = precast_functions::logistic(gate, code) * up;
+}
+"""
+
+
+class _Pairing(Output):
+    """Every call's output is plain."""
+
+    def _is_plain(self) -> Value:
+        return ir.boolean(True)
+
+    def _prefetch_operand(self) -> None:
+        return
+
+    def _element_bytes(self, plain: bool) -> Value:
+        return 1  # for each row, since two of them make a result
+
+    def _write_plain(self, at: Position, terms: list[RowTerms], sums: list[Value]) -> None:
+        dtype, source = self._context.format.activation, FUNCTIONS.read_text() + _GATED
+        for index, pair in enumerate(self._finished_pairs(at, terms, sums, plain=True)):
+            rounded = numbers.narrow_pair(dtype, *pair)
+            gate, up = (numbers.widen(dtype, rounded, half) for half in (0, 1))
+            ir.call("apply_gate", source, self._arguments.epilogue, gate, up)
+            bits = numbers.narrow_pair(dtype, gate, gate)
+            with at_token(at, self._arguments.y_stride, index):
+                ir.ptx("st.global.b16", ir.pointer(at.address), bits)
+
+
+class _Paired(_Pairing):
+    def write(self, sums: Sums) -> None:
+        corner = self._corner()
+        for tile, tile_sums in enumerate(sums):
+            self._write_plain(self._moved(corner, tile, 0, True), self._terms_of(tile), tile_sums)
+
+
+class _ReducedPaired(_Pairing, ReducedOutput):
+    def _collect(self, corner: Position, count: Value, plain: bool) -> None:
+        if plain:
+            super()._collect(corner, count, plain)
+
+
+class _PairingGrid(_Grid):
+    def output(self, work: Work) -> Output:
+        if self._schedule.reduces:
+            return _ReducedPaired(self.context, work, self.split)
+        return _Paired(self.context, work)
+
+
+def gated_matmul(format: Format, schedule: Schedule) -> ir.Function:
+    with ir.function() as kernel:
+        arguments = Arguments(kernel, format, schedule)
+        template = _with_producer_warps if schedule.uses_tma else _with_async_copies
+        template(kernel, format, schedule, arguments)
+    return kernel
+
+
+def _with_async_copies(
+    kernel: ir.Function, format: Format, schedule: Schedule, arguments: Arguments
+) -> None:
+    x = kernel.parameter("x")
+    grid = _PairingGrid(kernel, format, schedule, arguments)
+    context = grid.context
+    with grid.work() as work:
+        overlap.prefetch_first_steps(context, work)
+        overlap.await_previous_kernel()
+        pipeline = AsyncCopyPipeline(context, x, work)
+        output, mma = grid.output(work), Mma(context)
+        cursor = Cursor(context, context.slice, schedule.k_slices)
+        with pipeline.steps(cursor):
+            mma.step(cursor.slot)
+        output.write(mma.sums)
+
+
+def _with_producer_warps(
+    kernel: ir.Function, format: Format, schedule: Schedule, arguments: Arguments
+) -> None:
+    row_bytes = arguments.k // Layout(format).column_multiple * CHUNK_BYTES
+    box = [SPAN_BYTES, arguments.tile_tokens]
+    x_map = kernel.tensor_map("x", [row_bytes, arguments.m], [arguments.x_stride], box)
+    grid = _PairingGrid(kernel, format, schedule, arguments)
+    context, registers = grid.context, grid.context.registers
+    pipeline = TmaPipeline(context, x_map)
+
+    def produce() -> None:
+        producer = context.thread.warp - schedule.consumer_warps
+        pipeline.open(producer)
+        if registers.borrows:
+            ir.ptx("setmaxnreg.dec.sync.aligned.u32", registers.producer)
+        overlap.await_previous_kernel()
+        pipeline.produce(producer, grid.work)
+
+    def consume() -> None:
+        if registers.borrows:
+            ir.ptx("setmaxnreg.inc.sync.aligned.u32", registers.consumer)
+        if not schedule.persistent:
+            with grid.work() as work:
+                overlap.prefetch_first_steps(context, work)
+        pipeline.await_opening()
+        overlap.await_previous_kernel()
+        cursor = Cursor(context, context.slice, schedule.k_slices)
+        if schedule.template == "wgmma":
+            give_first_turn(context)
+        with grid.work() as work:
+            early = None if registers.are_scarce else grid.output(work)
+            sums = _multiply(context, pipeline, work, cursor)
+            (early or grid.output(work)).write(sums)
+
+    ir.either(context.thread.warp >= schedule.consumer_warps, produce, consume)

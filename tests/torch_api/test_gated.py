@@ -1,0 +1,1 @@
+from support.torch_gated_cases import *  # noqa: F403
