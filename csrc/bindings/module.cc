@@ -33,7 +33,7 @@ void define_pack(py::module_& module) {
 
 py::tuple open_driver() {
   int version, device_count;
-  check(precast_private_driver(&version, &device_count));
+  check_unlocked([&] { return precast_private_driver(&version, &device_count); });
   return py::make_tuple(version, device_count);
 }
 
@@ -72,6 +72,22 @@ class Device {
     check_unlocked([&] { return precast_private_free(handle, address); });
   }
 
+  size_t free_bytes() const {
+    size_t bytes;
+    check_unlocked([&] { return precast_private_free_bytes(handle, &bytes); });
+    return bytes;
+  }
+
+  int64_t allocate_pinned(size_t bytes) const {
+    int64_t address;
+    check_unlocked([&] { return precast_private_allocate_pinned(handle, bytes, &address); });
+    return address;
+  }
+
+  void free_pinned(int64_t address) const {
+    check_unlocked([&] { return precast_private_free_pinned(handle, address); });
+  }
+
   template <precast_private_direction direction>
   void copy(int64_t to, int64_t from, size_t bytes, uintptr_t stream) const {
     check_unlocked(
@@ -93,6 +109,26 @@ class Device {
   }
 
   const precast_private_device* handle;
+};
+
+class Event {
+ public:
+  explicit Event(const Device& device) {
+    precast_private_event* event;
+    check(precast_private_create_event(device.handle, &event));
+    handle_.reset(event);
+  }
+
+  void record(uintptr_t stream) const {
+    check_unlocked([&] { return precast_private_record(handle_.get(), pointer(stream)); });
+  }
+
+  void wait() const {
+    check_unlocked([&] { return precast_private_wait(handle_.get()); });
+  }
+
+ private:
+  Owned<precast_private_event> handle_{nullptr, precast_private_destroy_event};
 };
 
 class Graph {
@@ -119,6 +155,10 @@ class Graph {
     handle_.reset(graph);
   }
 
+  void replay() const {
+    check_unlocked([&] { return precast_private_replay(handle_.get()); });
+  }
+
   double microseconds() const {
     double time;
     check_unlocked([&] { return precast_private_time(handle_.get(), &time); });
@@ -138,14 +178,22 @@ void define_devices(py::module_& module) {
       .def(py::init<int>())
       .def("allocate", &Device::allocate)
       .def("free", &Device::free)
+      .def("free_bytes", &Device::free_bytes)
+      .def("allocate_pinned", &Device::allocate_pinned)
+      .def("free_pinned", &Device::free_pinned)
       .def("upload", &Device::copy<PRECAST_UPLOAD>)
       .def("download", &Device::copy<PRECAST_DOWNLOAD>)
       .def("copy", &Device::copy<PRECAST_WITHIN>)
       .def("fill", &Device::fill)
       .def("create_stream", &Device::create_stream)
       .def("synchronize", &Device::synchronize);
+  py::class_<Event>(module, "Event")
+      .def(py::init<const Device&>())
+      .def("record", &Event::record)
+      .def("wait", &Event::wait);
   py::class_<Graph>(module, "Graph")
       .def(py::init<const Device&, uintptr_t, const py::function&>())
+      .def("replay", &Graph::replay)
       .def("microseconds", &Graph::microseconds);
 }
 

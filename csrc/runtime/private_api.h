@@ -50,6 +50,12 @@ PRECAST_API precast_status precast_private_allocate(const precast_private_device
                                                     size_t bytes, int64_t* address);
 PRECAST_API precast_status precast_private_free(const precast_private_device* device,
                                                 int64_t address);
+PRECAST_API precast_status precast_private_free_bytes(const precast_private_device* device,
+                                                      size_t* bytes);
+PRECAST_API precast_status precast_private_allocate_pinned(const precast_private_device* device,
+                                                           size_t bytes, int64_t* address);
+PRECAST_API precast_status precast_private_free_pinned(const precast_private_device* device,
+                                                       int64_t address);
 
 enum precast_private_direction { PRECAST_UPLOAD, PRECAST_DOWNLOAD, PRECAST_WITHIN };
 
@@ -63,12 +69,21 @@ PRECAST_API precast_status precast_private_create_stream(const precast_private_d
 PRECAST_API precast_status precast_private_synchronize(const precast_private_device* device,
                                                        void* stream);
 
+struct precast_private_event;
+
+PRECAST_API precast_status precast_private_create_event(const precast_private_device* device,
+                                                        precast_private_event** event);
+PRECAST_API precast_status precast_private_record(const precast_private_event* event, void* stream);
+PRECAST_API precast_status precast_private_wait(const precast_private_event* event);
+PRECAST_API void precast_private_destroy_event(precast_private_event* event);
+
 struct precast_private_graph;
 
 // Captures what `launch(context)` puts on the stream. That returns false if it has failed.
 PRECAST_API precast_status precast_private_capture(const precast_private_device* device,
                                                    void* stream, bool (*launch)(void*),
                                                    void* context, precast_private_graph** graph);
+PRECAST_API precast_status precast_private_replay(const precast_private_graph* graph);
 PRECAST_API precast_status precast_private_time(const precast_private_graph* graph,
                                                 double* microseconds);
 PRECAST_API void precast_private_destroy_graph(precast_private_graph* graph);

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import weakref
@@ -74,6 +75,20 @@ def _free(owner: Device, address: int, allocating_process: int) -> None:
             owner.native.free(address)
 
 
+def pinned_bytes(owner: Device, size: int) -> NDArray[np.uint8]:
+    """Host memory that the GPU copies from and to by itself. It is freed with its last view."""
+    address = owner.native.allocate_pinned(size)
+    memory = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(memory, _free_pinned, owner, address, os.getpid()).atexit = False
+    return np.frombuffer(memoryview(memory), np.uint8)
+
+
+def _free_pinned(owner: Device, address: int, allocating_process: int) -> None:
+    if os.getpid() == allocating_process:
+        with suppress(DriverError):
+            owner.native.free_pinned(address)
+
+
 class Stream:
     """A stream of our own, which waits for nobody else's work."""
 
@@ -85,13 +100,16 @@ class Stream:
         self._device.synchronize(self.handle)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
-        """The array may be reused at once: the driver stages pageable memory before it returns."""
+        """Unless it is pinned, the array may be reused at once, since the driver stages it."""
         array = np.ascontiguousarray(array)
         self._device.upload(address, array.ctypes.data, array.nbytes, self.handle)
 
     def download(self, address: int, array: NDArray[Any]) -> None:
-        self._device.download(array.ctypes.data, address, array.nbytes, self.handle)
+        self.start_download(address, array)
         self.synchronize()
+
+    def start_download(self, address: int, array: NDArray[Any]) -> None:
+        self._device.download(array.ctypes.data, address, array.nbytes, self.handle)
 
     def copy(self, address: int, source: int, size: int) -> None:
         self._device.copy(address, source, size, self.handle)
@@ -107,7 +125,7 @@ class Stream:
         self._device.fill(address, byte, size, self.handle)
 
     def capture(self, launch: Callable[[], None]) -> _native.Graph:
-        """The graph of what `launch` puts on this stream, which can be timed."""
+        """The graph of what `launch` puts on this stream, which can be replayed and timed."""
         return _native.Graph(self._device, self.handle, launch)
 
 

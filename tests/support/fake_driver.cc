@@ -6,6 +6,7 @@
 //   FAKE_CUDA_GPUS      name:capability:SMs:shared bytes, joined by ';' (default: one H100)
 //   FAKE_CUDA_HOST      up to 14 characters that set its GPUs' UUIDs apart
 //   FAKE_CUDA_STATIC    the bytes of static shared memory in every kernel
+//   FAKE_CUDA_FREE      the bytes of memory that a GPU says it has left
 //   FAKE_CUDA_FAIL      function:status
 //   FAKE_CUDA_CRASH, _FAULT, _HANG, _WRONG, _UNSTABLE, _FAST
 //                       part of a kernel's name; that kernel behaves so
@@ -235,6 +236,10 @@ FAKE(cuMemcpyDtoHAsync_v2, (void* to, CUdeviceptr from, size_t size, CUstream), 
      std::memcpy(to, reinterpret_cast<void*>(from), size))
 FAKE(cuMemFree_v2, (CUdeviceptr address), true, const std::lock_guard lock(mutex);
      munmap(reinterpret_cast<void*>(address), allocations.at(address)), allocations.erase(address))
+FAKE(cuMemGetInfo_v2, (size_t* free, size_t* total), true,
+     *free = *total = std::stoull(setting("FREE", "85000000000")))
+FAKE(cuMemHostAlloc, (void** address, size_t size, unsigned), true, *address = std::malloc(size))
+FAKE(cuMemFreeHost, (void* address), true, std::free(address))
 FAKE(cuStreamBeginCapture_v2, (CUstream, CUstreamCaptureMode), true, capture = new CUgraph_st)
 FAKE(cuStreamEndCapture, (CUstream, CUgraph* graph), true, *graph = capture, capture = nullptr)
 FAKE(cuGraphInstantiateWithFlags, (CUgraphExec * executable, CUgraph graph, unsigned long long),
@@ -245,6 +250,7 @@ FAKE(cuGraphDestroy, (CUgraph graph), false, delete graph)
 FAKE(cuGraphExecDestroy, (CUgraphExec executable), false, delete reinterpret_cast<CUgraph>(executable))
 FAKE(cuEventCreate, (CUevent * event, unsigned), true, *event = new CUevent_st)
 FAKE(cuEventRecord, (CUevent event, CUstream), true, event->at = clock_microseconds)
+FAKE(cuEventSynchronize, (CUevent), true, )
 FAKE(cuEventElapsedTime, (float* milliseconds, CUevent start, CUevent stop), true,
      *milliseconds = static_cast<float>((stop->at - start->at) / 1e3))
 FAKE(cuEventDestroy_v2, (CUevent event), false, delete event)

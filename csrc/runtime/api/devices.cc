@@ -12,6 +12,11 @@ struct precast_private_graph {
   std::unique_ptr<Graph> graph;
 };
 
+struct precast_private_event {
+  const Device& device;
+  std::unique_ptr<Event> event;
+};
+
 namespace {
 
 template <typename Body>
@@ -65,6 +70,19 @@ precast_status precast_private_free(const precast_private_device* handle, int64_
   return on_device(handle, [&](const Device& device) { device.free(address); });
 }
 
+precast_status precast_private_free_bytes(const precast_private_device* handle, size_t* bytes) {
+  return on_device(handle, [&](const Device& device) { *bytes = device.free_bytes(); });
+}
+
+precast_status precast_private_allocate_pinned(const precast_private_device* handle, size_t bytes,
+                                               int64_t* address) {
+  return on_device(handle, [&](const Device& device) { *address = device.allocate_pinned(bytes); });
+}
+
+precast_status precast_private_free_pinned(const precast_private_device* handle, int64_t address) {
+  return on_device(handle, [&](const Device& device) { device.free_pinned(address); });
+}
+
 precast_status precast_private_copy(const precast_private_device* handle, int64_t to, int64_t from,
                                     size_t bytes, precast_private_direction direction,
                                     void* stream) {
@@ -88,6 +106,29 @@ precast_status precast_private_synchronize(const precast_private_device* handle,
   return on_device(handle, [&](const Device& device) { device.synchronize(stream); });
 }
 
+precast_status precast_private_create_event(const precast_private_device* handle,
+                                            precast_private_event** event) {
+  return on_device(handle, [&](const Device& device) {
+    *event = new precast_private_event{device, device.create_event()};
+  });
+}
+
+precast_status precast_private_record(const precast_private_event* event, void* stream) {
+  return guarded([&] {
+    const Device::Guard guard(event->device);
+    event->event->record(stream);
+  });
+}
+
+precast_status precast_private_wait(const precast_private_event* event) {
+  return guarded([&] {
+    const Device::Guard guard(event->device);
+    event->event->wait();
+  });
+}
+
+void precast_private_destroy_event(precast_private_event* event) { delete event; }
+
 precast_status precast_private_capture(const precast_private_device* handle, void* stream,
                                        bool (*launch)(void*), void* context,
                                        precast_private_graph** graph) {
@@ -96,6 +137,13 @@ precast_status precast_private_capture(const precast_private_device* handle, voi
   };
   return on_device(handle, [&](const Device& device) {
     *graph = new precast_private_graph{device, device.capture(stream, launch_or_throw)};
+  });
+}
+
+precast_status precast_private_replay(const precast_private_graph* graph) {
+  return guarded([&] {
+    const Device::Guard guard(graph->device);
+    graph->graph->replay();
   });
 }
 

@@ -48,8 +48,19 @@ class Graph {
  public:
   virtual ~Graph() = default;
 
+  virtual void replay() const = 0;
+
   // Times one replay.
   virtual double microseconds() const = 0;
+};
+
+// A point in a stream's work, for which the host can wait.
+class Event {
+ public:
+  virtual ~Event() = default;
+
+  virtual void record(void* stream) const = 0;
+  virtual void wait() const = 0;
 };
 
 // A device is never freed, since what it has loaded may be in a captured graph.
@@ -83,7 +94,11 @@ class Device : public DeviceFacts {
 
   virtual int64_t allocate(size_t bytes) const = 0;
   virtual void free(int64_t address) const = 0;
-  // The source of an upload may be reused at once.
+  virtual size_t free_bytes() const = 0;
+  // Host memory that the device copies from and to by itself, while the host goes on.
+  virtual int64_t allocate_pinned(size_t bytes) const = 0;
+  virtual void free_pinned(int64_t address) const = 0;
+  // The source of an upload may be reused at once, unless it is pinned.
   virtual void copy(int64_t to, int64_t from, size_t bytes, Direction direction,
                     void* stream) const = 0;
   virtual void fill(int64_t to, uint8_t byte, size_t bytes, void* stream) const = 0;
@@ -91,6 +106,7 @@ class Device : public DeviceFacts {
   // A stream that waits for no other's work, and lasts as long as the device.
   virtual void* create_stream() const = 0;
   virtual void synchronize(void* stream) const = 0;
+  virtual std::unique_ptr<Event> create_event() const = 0;
   virtual std::unique_ptr<Graph> capture(void* stream,
                                          const std::function<void()>& launch) const = 0;
 

@@ -74,6 +74,24 @@ class CudaDevice final : public Device {
     driver().check(PRECAST_LOOK_UP(cuMemFree_v2)(address), "freeing GPU memory");
   }
 
+  size_t free_bytes() const override {
+    size_t free, total;
+    driver().check(PRECAST_LOOK_UP(cuMemGetInfo_v2)(&free, &total), "reading the GPU's memory");
+    return free;
+  }
+
+  int64_t allocate_pinned(size_t bytes) const override {
+    void* address;
+    driver().check(PRECAST_LOOK_UP(cuMemHostAlloc)(&address, bytes, 0), "pinning host memory");
+    return address_of(address);
+  }
+
+  void free_pinned(int64_t address) const override {
+    const RelaxedCapture relaxed;
+    driver().check(PRECAST_LOOK_UP(cuMemFreeHost)(reinterpret_cast<void*>(address)),
+                   "freeing pinned memory");
+  }
+
   void copy(int64_t to, int64_t from, size_t bytes, Direction direction,
             void* stream) const override {
     const Driver& api = driver();
@@ -105,6 +123,8 @@ class CudaDevice final : public Device {
   void synchronize(void* stream) const override {
     driver().check(PRECAST_LOOK_UP(cuStreamSynchronize)(as_stream(stream)), "waiting for the GPU");
   }
+
+  std::unique_ptr<Event> create_event() const override { return cuda::create_event(); }
 
   std::unique_ptr<Graph> capture(void* stream, const std::function<void()>& launch) const override {
     return capture_graph(stream, launch);

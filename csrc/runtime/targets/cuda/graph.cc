@@ -33,22 +33,41 @@ Owned<CUgraphExec> instantiated(CUgraph graph) {
   return {executable, PRECAST_LOOK_UP(cuGraphExecDestroy)};
 }
 
-Owned<CUevent> new_event() {
+Owned<CUevent> new_event(CUevent_flags flags = CU_EVENT_DEFAULT) {
   CUevent event;
-  driver().check(PRECAST_LOOK_UP(cuEventCreate)(&event, CU_EVENT_DEFAULT), "making an event");
+  driver().check(PRECAST_LOOK_UP(cuEventCreate)(&event, flags), "making an event");
   return {event, PRECAST_LOOK_UP(cuEventDestroy_v2)};
 }
+
+class CudaEvent final : public Event {
+ public:
+  void record(void* stream) const override {
+    driver().check(PRECAST_LOOK_UP(cuEventRecord)(event_.get(), static_cast<CUstream>(stream)),
+                   "recording an event");
+  }
+
+  void wait() const override {
+    driver().check(PRECAST_LOOK_UP(cuEventSynchronize)(event_.get()), "waiting for the GPU");
+  }
+
+ private:
+  Owned<CUevent> event_ = new_event(CU_EVENT_DISABLE_TIMING);
+};
 
 class CudaGraph final : public Graph {
  public:
   CudaGraph(CUstream stream, const std::function<void()>& launch)
       : stream_(stream), executable_(instantiated(captured(stream, launch).get())) {}
 
+  void replay() const override {
+    driver().check(PRECAST_LOOK_UP(cuGraphLaunch)(executable_.get(), stream_), "replaying a graph");
+  }
+
   // The timed replay is queued behind another, so that the host's latency stays out of it.
   double microseconds() const override {
     const Driver& api = driver();
     for (CUevent event : {start_.get(), end_.get()}) {
-      api.check(PRECAST_LOOK_UP(cuGraphLaunch)(executable_.get(), stream_), "replaying a graph");
+      replay();
       api.check(PRECAST_LOOK_UP(cuEventRecord)(event, stream_), "recording an event");
     }
     api.check(PRECAST_LOOK_UP(cuStreamSynchronize)(stream_), "waiting for a graph");
@@ -65,6 +84,8 @@ class CudaGraph final : public Graph {
 };
 
 }  // namespace
+
+std::unique_ptr<Event> create_event() { return std::make_unique<CudaEvent>(); }
 
 std::unique_ptr<Graph> capture_graph(void* stream, const std::function<void()>& launch) {
   return std::make_unique<CudaGraph>(static_cast<CUstream>(stream), launch);
