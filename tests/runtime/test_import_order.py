@@ -26,7 +26,7 @@ LAYERS = """
     _ops checkpoints _hub
     _operators.attention _operators.gated
     _operators.rope
-    _operators.moe _operators.norm _operators.sampling
+    _operators.decoder _operators.moe _operators.norm _operators.sampling
     _operators.kernels
     _operators.routines _operators.named _operators.operands
     _operators.matmul

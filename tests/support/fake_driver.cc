@@ -160,6 +160,7 @@ void imitate_twice(const std::string& name, const std::vector<int64_t>& argument
 // A test's own imitation of kernels. It returns whether the kernel has faulted.
 using Imitation = bool (*)(const char* kernel, const int64_t* arguments, int count, int threads);
 Imitation imitation = nullptr;
+const CUlaunchConfig* imitated_launch = nullptr;
 
 }  // namespace
 
@@ -178,6 +179,13 @@ Imitation imitation = nullptr;
 extern "C" {
 
 void fake_imitate(Imitation function) { imitation = function; }
+
+const CUlaunchConfig* fake_imitated_launch() { return imitated_launch; }
+
+bool fake_is_allocated(CUdeviceptr address, size_t size) {
+  auto next = allocations.upper_bound(address);
+  return next != allocations.begin() && (--next, address + size <= next->first + next->second);
+}
 
 int fake_allocated_bytes() {
   size_t total = 0;
@@ -358,6 +366,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   if (name.rfind("matmul", 0) == 0) last_matmul = name;
   if (name.rfind("compare", 0) == 0) imitate_compare(arguments);
   if (name.rfind("twice", 0) == 0) imitate_twice(name, arguments);
+  imitated_launch = config;
   if (imitation && imitation(name.c_str(), arguments.data(), arguments.size(), block[0])) faulted = true;
   (capture ? capture->microseconds : clock_microseconds) += (named_by("FAKE_CUDA_FAST", name) ? 5 : 10) + cluster[1];
   return CUDA_SUCCESS;

@@ -264,11 +264,23 @@ bool Call::overlap(size_t written, size_t other) const {
     const bool is_same = begins_[written] == begins_[other] && ends_[written] == ends_[other];
     return !(is_same && second.may_be == first.name);
   }
+  if (second.may_be == first.name && is_same_view(written, other)) return false;
   // Parts of one wider array may interleave without touching.
   const precast_tensor &one = *args_.operands[written], &two = *args_.operands[other];
   if (one.ndim < 1 || two.ndim < 1) return true;
   const Rows rows(one, first.name.c_str(), one.shape[one.ndim - 1]);
   return rows.overlaps(Rows(two, second.name.c_str(), two.shape[two.ndim - 1]));
+}
+
+// Whether two strided operands have each of their elements at the same address.
+bool Call::is_same_view(size_t one, size_t other) const {
+  const Operand &first = interface_.operands[one], &second = interface_.operands[other];
+  const size_t rank = first.shape.size();
+  if (!first.is_strided || !second.is_strided || second.shape.size() != rank) return false;
+  const auto strides = [&](const Operand& operand) { return &values[operand.slot + 1]; };
+  return begins_[one] == begins_[other] && ends_[one] == ends_[other] &&
+         std::equal(shapes[one], shapes[one] + rank, shapes[other]) &&
+         std::equal(strides(first), strides(first) + rank, strides(second));
 }
 
 void Call::use_workspace(int64_t needed) {

@@ -31,6 +31,7 @@ class Call {
   int64_t read_strides(size_t index, const precast_tensor& tensor);
   void check_overlaps() const;
   bool overlap(size_t written, size_t other) const;
+  bool is_same_view(size_t one, size_t other) const;
 
   const Interface& interface_;
   const precast_operator_args& args_;

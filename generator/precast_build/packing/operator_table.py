@@ -3,6 +3,7 @@
 from precast_build.operators.attention import operator as attention
 from precast_build.operators.chain import operator as chain
 from precast_build.operators.custom import operator as custom
+from precast_build.operators.decoder import operator as decoder
 from precast_build.operators.gated import operator as gated
 from precast_build.operators.interface import Operator
 from precast_build.operators.matmul import operator as matmul
@@ -13,6 +14,7 @@ _IN_ORDER: list[Operator] = [
     *matmul.OPERATORS,  # The first also reads a table that lacks its `kind`, to say what is wrong.
     *moe.OPERATORS,
     *attention.OPERATORS,
+    *decoder.OPERATORS,
     *gated.OPERATORS,
     *products.OPERATORS,
     *chain.OPERATORS,

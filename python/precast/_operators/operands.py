@@ -20,7 +20,7 @@ from precast._arrays.exchange import EXCHANGES
 from precast._arrays.host import to_numpy
 from precast._arrays.libraries import about_to_write, library_of
 from precast._operators.matmul.cpu import is_on_host, overlaps_itself
-from precast._spec.errors import InputError, UnsupportedError
+from precast._spec.errors import InputError
 
 Arrays = Mapping[str, Any]
 Views = Mapping[str, NDArray[Any]]
@@ -44,17 +44,6 @@ def forms_of(arrays: Arrays) -> Forms:
 def given_arrays(required: Arrays, optional: Arrays) -> dict[str, Any]:
     """The arrays that a call was given, without the optional ones that are None."""
     return {**required, **{name: array for name, array in optional.items() if array is not None}}
-
-
-def host_arrays(operator: str, required: Arrays, optional: Arrays) -> dict[str, Any]:
-    """The arrays that a call was given, which must be of one library and on the CPU."""
-    arrays = given_arrays(required, optional)
-    if gpu_of(arrays) is not None:
-        raise UnsupportedError(
-            f"precast.{operator} runs only on the CPU in this release, as a NumPy reference: "
-            "pass NumPy arrays or torch tensors on the CPU"
-        )
-    return arrays
 
 
 def gpu_of(arrays: Arrays) -> int | None:

@@ -14,6 +14,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from precast._operators.attention.call import attention
+from precast._operators.decoder import gather, route, soft_cap
 from precast._operators.matmul.call import matmul
 from precast._operators.moe.call import moe
 from precast._operators.norm.call import rms_norm
@@ -23,7 +24,6 @@ from precast.llm._buffers import Buffers
 from precast.llm._description import Decoder
 from precast.llm._layers import Attention, Dense, Linear, Sparse, Vector, Weights
 from precast.llm._sampling import Sampling
-from precast.llm._small_operators import gather, route, soft_cap
 
 Call = Callable[[], object]
 

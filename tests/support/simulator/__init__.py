@@ -19,6 +19,10 @@ _HEADERS = [
 
 
 def compile_for_cpu(source, folder, *flags):
+    return ctypes.CDLL(str(build_library(source, folder, *flags)))
+
+
+def build_library(source, folder, *flags):
     (folder / "kernels.cc").write_text(source)
     cuda = Path(*importlib.util.find_spec("nvidia.cu13").submodule_search_locations, "include")
     includes = (_HERE, toolchain.tvm_file("3rdparty/cutlass/include"), cuda, cuda / "cccl")
@@ -32,7 +36,7 @@ def compile_for_cpu(source, folder, *flags):
     ]
     command += [f"-I{path}" for path in includes]
     subprocess.run([*command, *flags, "kernels.cc", "-o", "kernels.so"], cwd=folder, check=True)
-    return ctypes.CDLL(str(folder / "kernels.so"))
+    return folder / "kernels.so"
 
 
 class Simulator:

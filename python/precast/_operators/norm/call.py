@@ -1,12 +1,13 @@
-"""`rms_norm`: from a call's arguments to the CPU's reference."""
+"""`rms_norm`: from a call's arguments to a GPU's kernel or the CPU's reference."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from precast._operators.norm.arguments import read_arguments
+from precast._operators.norm.gpu import gpu_norm
 from precast._operators.norm.reference import reference_norm
-from precast._operators.operands import host_arrays, host_views, new_array
+from precast._operators.operands import given_arrays, gpu_of, host_views, new_array
 
 
 def rms_norm(
@@ -20,6 +21,7 @@ def rms_norm(
     group_size: int | None = None,
     out_scale: Any = None,
     static_scale: Any = None,
+    dependent_launch: bool = True,
 ) -> Any:
     """`x / sqrt(mean(x ** 2) + eps) * weight` along the last axis. `out` may be x itself.
 
@@ -30,11 +32,13 @@ def rms_norm(
     columns with that `group_size`. They are written to `out_scale` if that is given. A
     `static_scale` is used in their place.
 
-    In this release it runs only on the CPU.
+    With `dependent_launch`, a GPU may start the kernel while the one before it finishes.
     """
     optional = {"out": out, "residual": residual}
     optional |= {"out_scale": out_scale, "static_scale": static_scale}
-    arrays = host_arrays("rms_norm", {"x": x, "weight": weight}, optional)
+    arrays = given_arrays({"x": x, "weight": weight}, optional)
+    if (gpu := gpu_of(arrays)) is not None:
+        return gpu_norm(arrays, gpu, eps, out_dtype, group_size, dependent_launch)
     settings = read_arguments(arrays, eps, out_dtype, group_size)
     if out is None:
         arrays["out"] = new_array(x, x.shape, settings.storage)

@@ -1,0 +1,1 @@
+"""The small operators of a decoder's step: the norm, sampling, and those of `precast.llm`."""

@@ -1,0 +1,204 @@
+"""RMSNorm. A team of threads shares a row, and member m has the runs m, m + size, and so on.
+
+The team's size depends only on the row's width, and both kernels add in the same order. So a row's
+bits depend neither on the other rows nor on the strides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from precast_build.operators.decoder.sizes import HALF_WARP, HELD_RUNS, MOST_THREADS, RUN, WARP
+from precast_build.operators.decoder.templates import floats
+from precast_build.operators.decoder.templates.quantizer import Quantizer, largest_magnitude
+from precast_build.operators.decoder.templates.rows import Row
+from precast_build.operators.decoder.templates.teams import Team, half_warp_lanes, warp_largest
+from precast_build.operators.matmul.templates.overlap import await_previous_kernel
+from precast_build.spec.dtypes import DTYPE_CODES
+from precast_build.spec.expression import ceil_div
+from precast_build.targets.cuda import ir, numbers
+from precast_build.targets.cuda.ir import Value
+
+_SHARED_BYTES = 2 * WARP * 4
+_LINE_BYTES = 128
+_ARRAYS = ("x", "residual", "y", "scales")
+_PLACES = ("", "_outer_stride", "_row_stride", "_column_stride")
+
+# Each call passes over the thread's runs again, and gives each with the words of its 16-bit result.
+Sweep = Callable[[], Iterator[tuple[Value, list[Value]]]]
+
+
+def held_norm(dtype: str) -> ir.Function:
+    """For rows of whole aligned runs that fit the team's registers. It loads everything at once."""
+    with ir.function() as kernel:
+        norm = _Norm(kernel, dtype, has_vectors=True)
+        runs = [norm.member + turn * norm.team_size for turn in range(HELD_RUNS)]
+        loaded = [norm.load(run) for run in runs]
+        weights = norm.weights(runs)
+        squares = floats.variable("squares", 0)
+        sums = [norm.add(run, *words, squares) for run, words in zip(runs, loaded, strict=True)]
+        products = list(map(norm.weighted, sums, weights))
+        factor = norm.factor(squares)
+        results = [norm.result(values, factor) for values in products]
+        norm.write(lambda: zip(runs, results, strict=True))
+    return kernel
+
+
+def looped_norm(dtype: str) -> ir.Function:
+    """For any width and strides. It reads the row again for each pass."""
+    with ir.function() as kernel:
+        norm = _Norm(kernel, dtype, has_vectors=False)
+        squares = floats.variable("squares", 0)
+        for run in norm.runs():
+            norm.add(run, *norm.load(run), squares)
+        factor = norm.factor(squares)
+
+        def sweep() -> Iterator[tuple[Value, list[Value]]]:
+            for run in norm.runs():
+                words, (weights,) = norm.sums.load(run), norm.weights([run])
+                yield run, norm.result(norm.weighted(words, weights), factor)
+
+        norm.write(sweep)
+    return kernel
+
+
+class _Norm:
+    """The steps of both kernels. Making it enters the kernel, and waits for the previous one."""
+
+    def __init__(self, kernel: ir.Function, dtype: str, has_vectors: bool) -> None:
+        self._dtype, self._has_vectors = dtype, has_vectors
+        self._arrays = {n: [kernel.parameter(n + place) for place in _PLACES] for n in _ARRAYS}
+        self._weight, self._narrow_weight, self._static_scale = map(
+            kernel.parameter, ("weight", "narrow_weight", "static_scale")
+        )
+        self._width, self._result, self._is_by_group, self.team_size = (
+            kernel.parameter(name, "int32") for name in ("width", "result", "is_by_group", "team")
+        )
+        blocks, all_rows, inner_rows, block_rows, member_bits = (
+            kernel.parameter(name, "int32")
+            for name in ("blocks", "all_rows", "inner_rows", "block_rows", "member_bits")
+        )
+        self._eps = kernel.parameter("eps", "float32")
+        self._thread = thread = kernel.enter([blocks], MOST_THREADS, _SHARED_BYTES)
+        self._team = Team(thread, self.team_size, _SHARED_BYTES)
+        team_number = thread.index >> member_bits
+        self.member = ir.variable("member", thread.index - (team_number << member_bits))
+        row = ir.variable("row", thread.block[0] * block_rows + team_number)
+        self._outer, self._inner = (ir.variable("at", at) for at in ir.divide(row, inner_rows))
+        # A team without a row still takes part in its warp's shuffles.
+        self._own_width = ir.variable("own_width", ir.select(row < all_rows, self._width, 0))
+        self._has_residual = self._arrays["residual"][0] > 0
+        self._x, self._residual = self._row("x", 2), self._row("residual", 2)
+        self._inverse_width = floats.reciprocal(ir.cast("float32", self._width))
+        self._prefetch_weight()
+        await_previous_kernel()
+
+    def _start(self, name: str, element_bytes: int) -> Value:
+        address, outer_stride, row_stride, _ = self._arrays[name]
+        offset = ir.i64(self._outer) * outer_stride + ir.i64(self._inner) * row_stride
+        return address + offset * element_bytes
+
+    def _row(self, name: str, element_bytes: int) -> Row:
+        address, *_, stride = self._arrays[name]
+        width = ir.variable("columns", ir.select(address > 0, self._own_width, 0))
+        start = self._start(name, element_bytes)
+        return Row(start, width, element_bytes, stride, self._has_vectors)
+
+    @property
+    def sums(self) -> Row:
+        """What is normalised, once `add` has passed over it."""
+        start = ir.select(self._has_residual, self._start("residual", 2), self._start("x", 2))
+        stride = ir.select(self._has_residual, self._arrays["residual"][3], self._arrays["x"][3])
+        return Row(start, self._own_width, 2, stride)
+
+    def _prefetch_weight(self) -> None:
+        """This is safe before the wait, since L2 is where the previous kernel's writes land."""
+        offset = ir.i64(self._thread.index) * _LINE_BYTES
+        size = ir.i64(self._width) * ir.select(self._weight > 0, ir.i64(4), ir.i64(2))
+        with ir.when(ir.all_of(ir.equal(self._thread.block[0], 0), offset < size)):
+            ir.ptx("prefetch.global.L2", ir.pointer(self._weight + self._narrow_weight + offset))
+
+    def runs(self) -> Iterator[Value]:
+        """A loop on the GPU, in which all threads take as many turns."""
+        with ir.loop("first_run", 0, ceil_div(self._width, RUN), self.team_size) as first_run:
+            yield first_run + self.member
+
+    def load(self, run: Value) -> tuple[list[Value], list[Value]]:
+        return self._x.load(run), self._residual.load(run)
+
+    def weights(self, runs: list[Value]) -> list[list[Value]]:
+        weights = [ir.registers("weights", RUN, "float32") for _ in runs]
+
+        def load(address: Value, dtype: str, element_bytes: int) -> None:
+            row = Row(address, self._width, element_bytes, has_vectors=self._has_vectors)
+            for targets, words in zip(weights, list(map(row.load, runs)), strict=True):
+                ir.assign_all(targets, floats.unpacked(dtype, words))
+
+        ir.either(
+            self._weight > 0,
+            lambda: load(self._weight, "float32", 4),
+            lambda: load(self._narrow_weight, self._dtype, 2),
+        )
+        return weights
+
+    def add(self, run: Value, x: list[Value], residual: list[Value], squares: Value) -> list[Value]:
+        """Updates the residual and `squares`, and returns the words to normalise."""
+        with ir.when(self._has_residual):
+            pairs = zip(x, residual, strict=True)
+            ir.assign_all(x, [numbers.add_pairs(self._dtype, *pair) for pair in pairs])
+            self._residual.store(run, x)
+        for value in floats.unpacked(self._dtype, x):
+            ir.assign(squares, floats.fma(value, value, squares))
+        return x
+
+    def weighted(self, words: list[Value], weights: list[Value]) -> list[Value]:
+        return list(map(floats.multiply, floats.unpacked(self._dtype, words), weights))
+
+    def factor(self, squares: Value) -> Value:
+        total = self._team.sum(squares)
+        return floats.reciprocal_root(floats.fma(total, self._inverse_width, self._eps))
+
+    def result(self, products: list[Value], factor: Value) -> list[Value]:
+        values = [floats.multiply(product, factor) for product in products]
+        pairs = zip(values[::2], values[1::2], strict=True)
+        return [numbers.narrow_pair(self._dtype, low, high) for low, high in pairs]
+
+    def write(self, sweep: Sweep) -> None:
+        ir.either(
+            ir.equal(self._result, DTYPE_CODES[self._dtype]),
+            lambda: self._write_words(sweep),
+            lambda: self._write_codes(sweep),
+        )
+
+    def _write_words(self, sweep: Sweep) -> None:
+        y = self._row("y", 2)
+        for run, words in sweep():
+            y.store(run, words)
+
+    def _write_codes(self, sweep: Sweep) -> None:
+        y, quantizer = self._row("y", 1), Quantizer(self._dtype, self._result)
+        inverse = floats.variable("inverse", 0)
+
+        def fit(largest: Value, group: Value, is_writer: Value) -> None:
+            scale = quantizer.scale_for(largest)
+            ir.assign(inverse, floats.reciprocal(scale))
+            with ir.when(is_writer):
+                offset = ir.i64(group) * self._arrays["scales"][3] * 4
+                ir.store("global", self._start("scales", 4) + offset, [scale], "float32")
+
+        with ir.when(self._static_scale > 0):
+            (scale,) = ir.load("global", "scale", 1, self._static_scale, "float32")
+            ir.assign(inverse, floats.reciprocal(scale))
+        with ir.when(ir.all_of(ir.equal(self._static_scale, 0), ir.equal(self._is_by_group, 0))):
+            largest = ir.variable("largest", ir.u32(0), "uint32")
+            for _, words in sweep():
+                ir.assign(largest, largest_magnitude(words, largest))
+            is_writer = ir.all_of(ir.equal(self.member, 0), self._own_width > 0)
+            fit(self._team.largest([largest])[0], 0, is_writer)
+        for run, words in sweep():
+            with ir.when(self._is_by_group > 0):
+                own = largest_magnitude(words, ir.u32(0))
+                (largest,) = warp_largest([own], half_warp_lanes(self._thread))
+                is_writer = ir.all_of(ir.equal(run % HALF_WARP, 0), run * RUN < self._own_width)
+                fit(largest, run // HALF_WARP, is_writer)
+            y.store(run, quantizer.codes(words, inverse))

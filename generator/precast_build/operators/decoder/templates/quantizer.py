@@ -1,0 +1,65 @@
+"""Rounds a norm's 16-bit results to 8 bits, with the arithmetic of the matmul's quantiser."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from precast_build.operators.decoder.templates import floats
+from precast_build.operators.matmul.templates.staging import LARGEST_CODE, SMALLEST_SCALE_BITS
+from precast_build.spec.dtypes import DTYPE_CODES
+from precast_build.targets.cuda import ir, numbers
+from precast_build.targets.cuda.ir import Value
+
+_FP8_SOURCE = Path(__file__).with_name("fp8.cuh")
+_TYPES = ("int8", "fp8_e4m3", "fp8_e5m2")
+_LOW_BYTES, _LOW_HALVES = 0x0040, 0x5410  # of two words, as selectors of `permute`
+
+
+def largest_magnitude(words: list[Value], so_far: Value) -> Value:
+    """The magnitude is in the top 15 bits, where NaN is the largest."""
+    for word in words:
+        so_far = ir.maximum(so_far, ir.maximum(word << ir.u32(1), word << ir.u32(17)))
+    return so_far
+
+
+class Quantizer:
+    """`result` is the code of the 8-bit type."""
+
+    def __init__(self, dtype: str, result: Value) -> None:
+        self._dtype, self._result = dtype, result
+
+    def _is(self, name: str) -> Value:
+        return ir.equal(self._result, DTYPE_CODES[name])
+
+    def scale_for(self, largest: Value) -> Value:
+        limit = ir.f32(LARGEST_CODE[_TYPES[0]])
+        for name in _TYPES[1:]:
+            limit = ir.select(self._is(name), ir.f32(LARGEST_CODE[name]), limit)
+        magnitude = numbers.widen(self._dtype, largest >> ir.u32(17))
+        fitted = numbers.as_bits(floats.divide(magnitude, limit))
+        return numbers.as_float(ir.maximum(fitted, ir.u32(SMALLEST_SCALE_BITS)))
+
+    def codes(self, words: list[Value], inverse_scale: Value) -> list[Value]:
+        values = floats.unpacked(self._dtype, words)
+        scaled = [floats.multiply(value, inverse_scale) for value in values]
+        codes = ir.registers("codes", len(words) // 2)
+        for name in _TYPES:
+            with ir.when(self._is(name)):
+                pairs = [_pair(name, *scaled[at : at + 2]) for at in range(0, len(scaled), 2)]
+                for at, code in enumerate(codes):
+                    ir.assign(code, ir.permute(pairs[2 * at], pairs[2 * at + 1], _LOW_HALVES))
+        return codes
+
+
+def _pair(name: str, low: Value, high: Value) -> Value:
+    """Two codes, in the low half of a word."""
+    if name == "int8":
+        return ir.permute(_int8(low), _int8(high), _LOW_BYTES)
+    bits = map(numbers.as_bits, (low, high))
+    return ir.call_for_word("fp8_pair", _FP8_SOURCE.read_text(), int(name == "fp8_e5m2"), *bits)
+
+
+def _int8(value: Value) -> Value:
+    limit = LARGEST_CODE["int8"]
+    rounded = ir.compute("cvt.rni.s32.f32", "int32", value)
+    return ir.maximum(ir.minimum(rounded, limit), -limit - 1)
