@@ -44,11 +44,18 @@ class AttentionCase(NamedTuple):
         return self.workload
 
 
-AnyCase = Case | ExpertsCase | AttentionCase
+class StepCase(NamedTuple):
+    peer: str
+    work: str
+    tokens: int
+
+
+AnyCase = Case | ExpertsCase | AttentionCase | StepCase
 _CASE_COLUMNS = {
     Case: ("peer", "format", "M", "N", "K"),
     ExpertsCase: ExpertsCase._fields,
     AttentionCase: AttentionCase._fields,
+    StepCase: StepCase._fields,
 }
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import narrow
 import peers
 import records
+import small_kernels_report
 from attention import report as attention_report
 from experts import report as experts_report
 from floor import floor_microseconds
@@ -347,6 +348,7 @@ def report(stem: Path, detailed_formats: Sequence[str] = ("w4a16",)) -> None:
         engine_tables(json.loads(engines.read_text())["engines"])
     experts_report.report(stem)
     attention_report.report(stem)
+    small_kernels_report.report(stem)
     print_failures(records.read(peers_path) + records.read(narrow_path))
 
 

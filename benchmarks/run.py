@@ -24,6 +24,7 @@ import peers
 import precompile
 import records
 import report
+import small_kernels
 import supervisor
 import timing
 import untuned
@@ -53,7 +54,7 @@ EXPERT_STUDIES = {
 LATENCIES = {"latency": latency.measure, "experts-latency": expert_latency.measure}
 USUAL_PARTS = ["compile", *RACES, *STUDIES, "latency", "model"]
 PARTS = [*USUAL_PARTS, "compiled", "engines", "experts", *EXPERT_STUDIES, "experts-latency"]
-PARTS += ["attention"]
+PARTS += ["attention", "small-kernels"]
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -69,8 +70,8 @@ def _arguments() -> argparse.Namespace:
         choices=PARTS,
         default=USUAL_PARTS,
         help="`compile` fills the peers' caches on every core; without them `peers` is very slow. "
-        "`compiled`, `engines`, `attention` and the experts' parts run only when named: the first "
-        "needs a wheel of compiled.toml, and the second a whole vLLM 0.35",
+        "`compiled`, `engines`, `attention`, `small-kernels` and the experts' parts run only when "
+        "named: the first needs a wheel of compiled.toml, and the second a whole vLLM 0.35",
     )
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument(
@@ -169,6 +170,8 @@ def _run_part(part: str, arguments: argparse.Namespace, stem: Path, card: str) -
     timing.start()
     if part in STUDIES:
         return records.merge(path, STUDIES[part](), card)
+    if part == "small-kernels":
+        return records.merge(path, small_kernels.measure(), card, records.StepCase)
     if part in EXPERT_STUDIES:
         return records.merge(path, EXPERT_STUDIES[part](), card, records.ExpertsCase)
     figures = {name: round(value, 4) for name, value in LATENCIES[part]().items()}

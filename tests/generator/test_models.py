@@ -59,6 +59,15 @@ def operator_for(tables_for):
     return read
 
 
+def test_a_decoders_tables_have_its_head_size(tables_for):
+    gemma = decoder("gemma3_text", 1152, 6912, 4, 1)
+    _, attention, *others = (table.written() for table in tables_for(gemma, (), (1,), (), (), True))
+    assert (attention["kind"], attention["head_sizes"]) == ("attention", [256])
+    assert [item["kind"] for item in others][:4] == ["rope", "rms_norm", "sample", "llm"]
+    with pytest.raises(BuildError, match="80 is no head size; use one of 64, 96"):
+        tables_for(gemma | {"head_dim": 80}, (), (1,), (), (), True)
+
+
 def weight_names(operator):
     return list(dict.fromkeys(format.weight_name for format in operator.formats))
 

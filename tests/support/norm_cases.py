@@ -89,7 +89,12 @@ def test_a_norm_of_squares_beyond_float16():
 def test_a_normed_row_has_the_same_bits_in_any_batch_and_layout(width):
     x, weight = floats(257, width), put(floats(width))
     whole = precast.rms_norm(put(x), weight).get()
-    batches = put(x[:1]), put(x[:255]), put(x[:9].T).swapaxes(0, 1), put(np.pad(x[:9], 1))[1:-1, 1:-1]
+    batches = (
+        put(x[:1]),
+        put(x[:255]),
+        put(x[:9].T).swapaxes(0, 1),
+        put(np.pad(x[:9], 1))[1:-1, 1:-1],
+    )
     for batch in batches:
         assert bits(precast.rms_norm(batch, weight).get()) == bits(whole[: len(batch)])
     assert bits(precast.rms_norm(put(x[-1]), weight).get()) == bits(whole[-1])

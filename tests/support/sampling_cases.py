@@ -86,8 +86,12 @@ def test_any_value_in_an_array_of_settings(integers):
     )
 
 
-@pytest.mark.parametrize("settings", [{}, {"temperature": 1.0, "top_k": 9, "top_p": 0.8, "seed": 1}])
-@pytest.mark.parametrize("penalty", [1.3, np.array([2, 0.5, 1, 4, -1, np.nan], np.float32)], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"temperature": 1.0, "top_k": 9, "top_p": 0.8, "seed": 1}]
+)
+@pytest.mark.parametrize(
+    "penalty", [1.3, np.array([2, 0.5, 1, 4, -1, np.nan], np.float32)], ids=str
+)
 def test_penalties(penalty, settings):
     logits, seen = floats(6, 523, dtype=np.float32), floats(6, 523, seed=1) > 0
     logits[::2] -= 4

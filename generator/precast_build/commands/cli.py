@@ -80,6 +80,8 @@ def _catalog(arguments: argparse.Namespace) -> None:
     if arguments.model.lower().endswith(exported.SUFFIX):
         if arguments.format or arguments.activation or arguments.tp != [1]:
             raise BuildError("--format, --activation and --tp are for a config: leave them out")
+        if arguments.decoder:
+            raise BuildError("--decoder is for a config: leave it out")
         usual = [ARCHITECTURES[name] for name in DEFAULT_ARCHITECTURES]
         names = [architecture.name for architecture in architectures_on(cards, usual)]
         text, account = exported.catalog_for_program(Path(arguments.model), arguments.sizes, names)
@@ -92,7 +94,9 @@ def _catalog(arguments: argparse.Namespace) -> None:
         [name.strip() for names in option for name in names.split(",")]
         for option in (arguments.format, arguments.activation)
     )
-    catalog = catalog_for_model(arguments.model, formats, arguments.tp, activations, cards)
+    catalog = catalog_for_model(
+        arguments.model, formats, arguments.tp, activations, cards, arguments.decoder
+    )
     write_atomically(arguments.output, render_catalog(catalog).encode())
 
 
@@ -266,6 +270,9 @@ def _parser() -> argparse.ArgumentParser:
     catalog.add_argument("--format", action="append", default=[], help="such as int4_g128")
     catalog.add_argument("--activation", action="append", default=[], help="such as int8")
     catalog.add_argument("--tp", type=_positives, default=[1], help="such as 1,2,4,8")
+    catalog.add_argument(
+        "--decoder", action="store_true", help="add the kernels of attention, norms and sampling"
+    )
     new = command(_new, "write a small project for a kernel of your own")
     new.add_argument("folder", type=Path)
     command(_formats, "show what each architecture runs, and the bits that each format takes")

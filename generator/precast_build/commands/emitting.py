@@ -53,7 +53,8 @@ def _offered_as(name: str, catalog: Catalog) -> Iterator[Program]:
             search = request.search(architecture, failures={})
             yield from (item for item in search.helpers(is_shipped=True) if item.name == name)
             offered = [item for case in request.cases for item in search.offered(case)]
-            for variant in {item.name: item for item in (*offered, *search.yardsticks())}.values():
+            offered += [*search.yardsticks(), *search.untuned()]
+            for variant in {item.name: item for item in offered}.values():
                 names = _names_of(request, variant)
                 yield from (item for item in variant.programs if name in (*names, item.name))
 

@@ -31,7 +31,9 @@ def _for_the_cpu(source):
     source = source.partition("#define ushort unsigned short\n#endif")[2]  # after TVM's headers
     source = source.replace(AWAIT_PREVIOUS_KERNEL, "\n").replace('extern "C" ', "")
     source = re.sub(r"extern __shared__ .* (\w+)\[\];", r"char* \1 = shared_memory;", source)
-    return _INSTRUCTION.sub(_as_call, source.replace("alignas(64) ", "").replace("__forceinline__", ""))
+    return _INSTRUCTION.sub(
+        _as_call, source.replace("alignas(64) ", "").replace("__forceinline__", "")
+    )
 
 
 def _as_call(found):

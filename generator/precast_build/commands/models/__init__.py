@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from precast_build.commands.models.decoders import MODEL_TYPES, NeedsModel, read_decoder
+from precast_build.commands.models.decoders import MODEL_TYPES, Decoder, NeedsModel, read_decoder
 from precast_build.commands.models.files import find_files
 from precast_build.commands.models.formats import formats_of
 from precast_build.commands.models.outline import outline_of
@@ -24,6 +24,7 @@ from precast_build.operators.matmul.problem import FORMATS, Format
 from precast_build.operators.moe.catalog import ExpertsTable, Layer
 from precast_build.packing.cards import Card, for_cards
 from precast_build.packing.catalog import Catalog
+from precast_build.packing.operator_table import OPERATORS
 from precast_build.spec.dtypes import HALF_TYPES
 from precast_build.spec.errors import PrecastError
 from precast_build.spec.quantization import CONFIG
@@ -33,6 +34,7 @@ from precast_build.targets.cuda.architectures import ARCHITECTURES
 __all__ = ["DEFAULT_ARCHITECTURES", "MODEL_TYPES", "catalog_for_model"]
 
 DEFAULT_ARCHITECTURES = ("sm_80", "sm_89", "sm_90a", "sm_100", "sm_120")
+_STEP_KINDS = ("attention", "rope", "rms_norm", "sample", "llm", "gated_activation")
 
 
 def catalog_for_model(
@@ -41,11 +43,12 @@ def catalog_for_model(
     tensor_parallel: Sequence[int],
     activations: Sequence[str] = (),
     cards: Sequence[Card] = (),
+    with_decoder: bool = False,
 ) -> Catalog:
     """The catalog for a model's folder, config.json or hub id, on each number of GPUs.
 
     With no `formats`, the model's own are used, or else the default one. With no `cards`, it is
-    for every card.
+    for every card. `with_decoder` adds the rest of a decoder's step.
     """
     if activations and not formats:
         raise BuildError("--activation: it needs weights to go with; add --format")
@@ -58,6 +61,7 @@ def catalog_for_model(
         groups = [requested] if requested else formats_of(files)
         layers = _layers_of(files[CONFIG])
         shares = [share_on(layers, world) for world in tensor_parallel or (1,)]
+        step_tables = _step_tables(layers) if with_decoder else ()
     except PrecastError as error:
         raise BuildError(f"{path}: {error}") from None
     shapes = unique(shape for share in shares for shape in share.shapes)
@@ -67,7 +71,17 @@ def catalog_for_model(
     catalog = Catalog(tuple(ARCHITECTURES[name] for name in DEFAULT_ARCHITECTURES), unique(tables))
     catalog = for_cards(catalog, cards)
     with_kernels = filter(catalog.has_kernels_for, catalog.architectures)
-    return Catalog(tuple(with_kernels), catalog.tables)
+    return Catalog(tuple(with_kernels), (*catalog.tables, *step_tables))
+
+
+def _step_tables(layers: Layers) -> list[Table]:
+    if not isinstance(layers, Decoder):
+        raise BuildError(
+            "--decoder: the attention of this type of model is not known; leave the option out, "
+            "and add the tables by hand"
+        )
+    keys: dict[str, dict[str, object]] = {"attention": {"head_sizes": layers.head_dim}}
+    return [OPERATORS[kind].read_table(keys.get(kind, {}), "--decoder") for kind in _STEP_KINDS]
 
 
 def _experts_table(formats: Sequence[Format], layers: tuple[Layer, ...]) -> ExpertsTable:

@@ -10,6 +10,7 @@ from precast_build.commands.report.entries import Entry, operator_name
 from precast_build.commands.report.markup import Markup, counted, section, table, tag
 from precast_build.spec import experts
 from precast_build.spec.operator_table import Operator
+from precast_build.spec.pack_index import Image
 from precast_build.targets.cuda.architectures import ARCHITECTURES
 
 _ORIGINS = ("measured", "inherited", "modelled")
@@ -21,8 +22,15 @@ def of_build(contents: Contents, entries: Sequence[Entry]) -> Markup:
     built: Counter[Cell] = Counter()
     for family in contents.families:
         built[family.format, family.architecture] += len(family.matmuls)
+    images: dict[Cell, set[Image]] = defaultdict(set)
     for row in contents.public_operators:
-        built[operator_name(row), row.architecture] += _kernel_count(contents, row)
+        cell = operator_name(row), row.architecture
+        if _shares_kernels(row):
+            steps = (step for variant in row.variants for step in variant.steps)
+            images[cell] |= {contents.images[s.kernel] for s in steps if s.kernel is not None}
+        else:
+            built[cell] += len(row.variants)
+    built.update({cell: len(found) for cell, found in images.items()})
     guests: dict[str, set[str]] = defaultdict(set)
     for described in contents.description["families"]:
         guests[described["format"]] |= set(described["serves"]) - {described["format"]}
@@ -42,12 +50,9 @@ def of_build(contents: Contents, entries: Sequence[Entry]) -> Markup:
     )
 
 
-def _kernel_count(contents: Contents, row: Operator) -> int:
-    """The variants of experts are pairs of a few kernels, so their images are counted instead."""
-    if row.signature.kind != experts.KIND:
-        return len(row.variants)
-    steps = (step for variant in row.variants for step in variant.steps)
-    return len({contents.images[step.kernel] for step in steps if step.kernel is not None})
+def _shares_kernels(row: Operator) -> bool:
+    """Whether its variants combine a few kernels, so that their images are counted instead."""
+    return row.signature.kind == experts.KIND or not row.cases
 
 
 def of_database(entries: Sequence[Entry]) -> Markup:

@@ -120,7 +120,7 @@ def attention_signature(format: Format, appends: bool) -> Signature:
         Attribute("head_size", str(size)),
     )
     return Signature(
-        "attention", "attention", attributes, tuple(sizes), tuple(scalars), tuple(operands)
+        "precast.attention", "attention", attributes, tuple(sizes), tuple(scalars), tuple(operands)
     )
 
 
@@ -148,7 +148,7 @@ def rope_signature(dtype: str, cache: str) -> Signature:
     )
     attributes = (Attribute("cache", cache), Attribute("dtype", dtype))
     scalars = (_DEPENDENT_LAUNCH, *_ROTARY_SCALARS)
-    return Signature("rope", "rope", attributes, sizes, scalars, operands)
+    return Signature("precast.rope", "rope", attributes, sizes, scalars, operands)
 
 
 def _operand(name: str, dtype: str, *shape: Any, **facts: Any) -> Operand:

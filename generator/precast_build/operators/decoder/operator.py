@@ -6,24 +6,19 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from precast_build.core.program import Program
 from precast_build.operators.decoder import llm, norm, sampling
-from precast_build.operators.decoder.programs import LlmKernels, NormKernels, SamplingKernels
 from precast_build.operators.fixed.kinds import FixedOperator, FixedRequest
 from precast_build.spec.dtypes import FLOAT_RESULTS, HALF_TYPES
 
 
-class _OneProgram(FixedOperator):
+class _WithoutKeys(FixedOperator):
     axes = ()
 
-    def __init__(self, name: str, program: Program, requests: Sequence[FixedRequest]) -> None:
-        self.name, self._program, self._requests = name, program, requests
+    def __init__(self, name: str, requests: Sequence[FixedRequest]) -> None:
+        self.name, self._requests = name, requests
 
     def requests_of(self, *values: Any) -> Sequence[FixedRequest]:
         return self._requests
-
-    def program_named(self, name: str) -> Program | None:
-        return self._program if name == self._program.name else None
 
 
 _NORMS = [
@@ -40,7 +35,7 @@ _SAMPLERS = [
 _PARTS = [*map(llm.GatherRequest, llm.TABLE_TYPES), llm.RouteRequest(), llm.SoftCapRequest()]
 
 OPERATORS = [
-    _OneProgram(norm.KIND, NormKernels(), _NORMS),
-    _OneProgram(sampling.KIND, SamplingKernels(), _SAMPLERS),
-    _OneProgram(llm.KIND, LlmKernels(), _PARTS),
+    _WithoutKeys(norm.KIND, _NORMS),
+    _WithoutKeys(sampling.KIND, _SAMPLERS),
+    _WithoutKeys(llm.KIND, _PARTS),
 ]

@@ -11,7 +11,7 @@ from typing import Any
 
 from precast_build.operators.attention import signature
 from precast_build.operators.attention.signature import Format
-from precast_build.operators.attention.templates import copies, fp8
+from precast_build.operators.attention.templates import copies
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.arguments import Arguments, Place
 from precast_build.operators.attention.templates.hopper_memory import (
@@ -23,6 +23,7 @@ from precast_build.operators.attention.templates.hopper_memory import (
 from precast_build.operators.attention.templates.items import Item, Items
 from precast_build.operators.attention.templates.operands import byte_strides, integer
 from precast_build.operators.attention.tiling import CHUNK_BYTES, HOPPER_ROWS, WARP
+from precast_build.operators.fixed import fp8
 from precast_build.operators.fixed.conditions import choose, is_given, is_positive
 from precast_build.spec.expression import Expression, combine
 from precast_build.targets.cuda import ir

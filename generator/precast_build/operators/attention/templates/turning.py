@@ -10,7 +10,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from precast_build.operators.attention.templates import fp8
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.operands import (
     Floats,
@@ -19,6 +18,7 @@ from precast_build.operators.attention.templates.operands import (
     widen_chunk,
 )
 from precast_build.operators.attention.tiling import CHUNK_BYTES, CHUNK_ELEMENTS
+from precast_build.operators.fixed import fp8
 from precast_build.operators.fixed.conditions import is_positive
 from precast_build.spec.expression import Expression
 from precast_build.targets.cuda import ir, numbers

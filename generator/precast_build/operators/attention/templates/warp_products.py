@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from precast_build.operators.attention.signature import Format
-from precast_build.operators.attention.templates import fp8
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.operands import narrow_pairs
 from precast_build.operators.attention.tiling import CHUNK_BYTES, WARP_KEYS
+from precast_build.operators.fixed import fp8
 from precast_build.targets.cuda import ir, numbers
 from precast_build.targets.cuda.ir import Value
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from precast_build.operators.decoder.templates import floats
+from precast_build.operators.fixed import fp8
 from precast_build.operators.matmul.templates.staging import LARGEST_CODE, SMALLEST_SCALE_BITS
 from precast_build.spec.dtypes import DTYPE_CODES
 from precast_build.targets.cuda import ir, numbers
 from precast_build.targets.cuda.ir import Value
 
-_FP8_SOURCE = Path(__file__).with_name("fp8.cuh")
 _TYPES = ("int8", "fp8_e4m3", "fp8_e5m2")
 _LOW_BYTES, _LOW_HALVES = 0x0040, 0x5410  # of two words, as selectors of `permute`
 
@@ -45,18 +43,16 @@ class Quantizer:
         codes = ir.registers("codes", len(words) // 2)
         for name in _TYPES:
             with ir.when(self._is(name)):
-                pairs = [_pair(name, *scaled[at : at + 2]) for at in range(0, len(scaled), 2)]
-                for at, code in enumerate(codes):
-                    ir.assign(code, ir.permute(pairs[2 * at], pairs[2 * at + 1], _LOW_HALVES))
+                fours = (scaled[at : at + 4] for at in range(0, len(scaled), 4))
+                ir.assign_all(codes, [_word(name, four) for four in fours])
         return codes
 
 
-def _pair(name: str, low: Value, high: Value) -> Value:
-    """Two codes, in the low half of a word."""
-    if name == "int8":
-        return ir.permute(_int8(low), _int8(high), _LOW_BYTES)
-    bits = map(numbers.as_bits, (low, high))
-    return ir.call_for_word("fp8_pair", _FP8_SOURCE.read_text(), int(name == "fp8_e5m2"), *bits)
+def _word(name: str, values: list[Value]) -> Value:
+    if name != "int8":
+        return fp8.narrow(name, values)
+    a, b, c, d = map(_int8, values)
+    return ir.permute(ir.permute(a, b, _LOW_BYTES), ir.permute(c, d, _LOW_BYTES), _LOW_HALVES)
 
 
 def _int8(value: Value) -> Value:

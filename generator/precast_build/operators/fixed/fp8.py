@@ -1,4 +1,4 @@
-"""Conversions of an FP8 cache, four codes at a time."""
+"""Conversions between FP8 and wider types, four codes at a time."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-// Conversions between a cache's 8-bit floats and wider ones. From sm_89 on they are instructions.
+// Conversions between 8-bit floats and wider ones. From sm_89 on they are instructions.
 
 // The two codes in the low half of `codes`, as two float16, which hold every code exactly.
 __device__ __forceinline__ uint32_t widen_e5m2(uint32_t codes) {
