@@ -19,7 +19,8 @@ from precast_build.targets.cuda.architectures import ARCHITECTURES
 from support import SMALL_CATALOG
 from support.planning import lineups_of
 
-SMALL_KERNELS = {program for program, _ in units_of(lineups_of(load_catalog(SMALL_CATALOG)))}
+SMALL_PROGRAMS = {program for program, _ in units_of(lineups_of(load_catalog(SMALL_CATALOG)))}
+SMALL_KERNELS = {program for program in SMALL_PROGRAMS if isinstance(program, programs.Instance)}
 TEMPLATES = [(a.name, template) for a in ARCHITECTURES.values() for template in a.templates]
 ONE_OF_EACH = {
     (kernel.role, kernel.role == "matmul" and kernel.parameters[1].template): kernel
@@ -55,6 +56,11 @@ def test_emission_repeats_and_needs_no_tvm_header(kernel):
     if kernel.role == "matmul":
         assert emitted.launches[0].threads == Registers(*kernel.parameters).threads
         assert emitted.launches[0].shared_bytes == SharedMemory(*kernel.parameters).total
+
+
+@pytest.mark.parametrize("program", sorted(SMALL_PROGRAMS - SMALL_KERNELS, key=repr), ids=repr)
+def test_emission_of_a_decoders_kernels_repeats(program):
+    assert program.emit() == compiler.emit(program)
 
 
 def test_a_block_acquires_at_cluster_scope_what_other_blocks_send_it():

@@ -10,6 +10,7 @@ import pytest
 
 from precast import InputError, QuantizedWeight, quantize
 from precast._arrays.safetensors import write_safetensors
+from precast_build.core import compiler
 from precast_build.packing.catalog import load_catalog
 from precast_build.packing.planner import units_of
 from support import SMALL_CATALOG
@@ -39,13 +40,17 @@ def cubins(library):
 
 
 def test_every_kernel_is_machine_code_for_every_advertised_chip(library, cubins):
-    def chip_and_kernel(cubin):
+    def chip_and_kernels(cubin):
         (flags,) = struct.unpack_from("<I", cubin, 48)
-        return flags >> 8 & 0xFF, re.search(rb"\.text\.(\w+)_kernel\0", cubin)[1].decode()
+        names = re.findall(rb"\.text\.(\w+_kernel)\0", cubin)
+        return flags >> 8 & 0xFF, frozenset(name.decode() for name in names)
+
+    def symbols(program):
+        return frozenset(launch.symbol for launch in compiler.emit(program).launches)
 
     units = units_of(lineups_of(load_catalog(SMALL_CATALOG)))
-    needed = {(architecture.capability, program.name) for program, architecture in units}
-    assert needed <= set(map(chip_and_kernel, cubins))
+    needed = {(architecture.capability, symbols(program)) for program, architecture in units}
+    assert needed <= set(map(chip_and_kernels, cubins))
     assert b".target sm_" not in library, "no PTX is shipped"
 
 
