@@ -188,3 +188,11 @@ def test_wrong_usage(command, capsys):
 def test_a_build_without_its_database_says_so(capsys):
     assert main(["build", "--database=typo", "--output=modelled.pack"]) == 0
     assert "no database at typo, so every choice is modelled" in capsys.readouterr().err
+
+
+def test_a_catalog_of_only_a_decoders_step_has_nothing_to_tune(tmp_path, capsys):
+    catalog = tmp_path / "step.toml"
+    catalog.write_text('version = 1\narchitectures = ["sm_90a"]\n[[operator]]\nkind = "sample"\n')
+    for command in (["candidates", "-o", str(tmp_path / "out.pack")], ["tune"]):
+        assert main([*command, str(catalog)]) == 1
+        assert "has nothing to tune" in capsys.readouterr().err

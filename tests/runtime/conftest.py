@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import subprocess
 import sys
+import textwrap
 import venv
 from pathlib import Path
 from urllib.parse import unquote, urlparse
@@ -27,6 +28,17 @@ WIDE_FORMATS = {
     """,
     "sm_80": "int4_channel_int4",  # which reads x's nibbles as they are
 }
+LANE_PREAMBLE = """
+import numpy as np
+import pytest
+
+import precast
+from precast import _driver
+from precast._arrays.device import Lane
+
+device = _driver.device(0)
+lane = Lane(device, _driver.Stream(device))
+"""
 
 
 @pytest.fixture(scope="session")
@@ -75,3 +87,16 @@ def wide(process, wide_packs):
     """A process whose pack has many kinds of format."""
     process.use_pack(wide_packs["sm_90a"])
     return process
+
+
+@pytest.fixture
+def run(fake_driver, tmp_path):
+    """Runs a program that has a `lane`. It gives the words printed, and the launches."""
+
+    def run(program):
+        with Machine(sys.executable, fake_driver, tmp_path) as machine:
+            result = machine.run(sys.executable, "-c", LANE_PREAMBLE + textwrap.dedent(program))
+            assert result.returncode == 0, result.stderr
+            return result.stdout.split(), machine.launches()
+
+    return run

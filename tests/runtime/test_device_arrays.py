@@ -1,35 +1,5 @@
 """Precast's own GPU arrays. The fake driver's memory is the process's, so values can be read."""
 
-import sys
-import textwrap
-
-import pytest
-
-from support.machine import Machine
-
-START = """
-import numpy as np
-import pytest
-
-import precast
-from precast import _driver
-from precast._arrays.device import Lane
-
-device = _driver.device(0)
-lane = Lane(device, _driver.Stream(device))
-"""
-
-
-@pytest.fixture
-def run(fake_driver, tmp_path):
-    def run(program):
-        with Machine(sys.executable, fake_driver, tmp_path) as machine:
-            result = machine.run(sys.executable, "-c", START + textwrap.dedent(program))
-            assert result.returncode == 0, result.stderr
-            return result.stdout.split(), machine.launches()
-
-    return run
-
 
 def test_views_are_numpys(run):
     run("""

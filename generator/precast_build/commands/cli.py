@@ -23,6 +23,7 @@ from precast_build.core.database import DEFAULT_DATABASE, all_files, database_fi
 from precast_build.core.errors import BuildError
 from precast_build.core.outputs import check_output_file, check_output_folder
 from precast_build.core.toml_values import unique
+from precast_build.operators.fixed.kinds import FixedOperator
 from precast_build.packing import pack_wheel
 from precast_build.packing.build import build_candidates, build_pack, build_winners
 from precast_build.packing.cards import architectures_on, for_cards, read_cards, what_is_kept
@@ -42,6 +43,10 @@ from precast_build.spec.files import write_atomically
 from precast_build.targets.cuda.architectures import ARCHITECTURES
 
 _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".pt", ".pth")
+
+_TUNED_GROUPS = unique(
+    item.group for item in OPERATORS.values() if not isinstance(item, FixedOperator)
+)
 
 
 def _model_files(model: str) -> list[Path]:
@@ -160,9 +165,11 @@ def _emit(arguments: argparse.Namespace) -> None:
 
 def _catalog_to_tune(arguments: argparse.Namespace) -> Catalog:
     catalog = load_catalog(arguments.catalog)
-    if arguments.only is None:
-        return catalog
-    tables = [item for item in catalog.tables if OPERATORS[item.operator].group == arguments.only]
+    tables = [item for item in catalog.tables if OPERATORS[item.operator].group in _TUNED_GROUPS]
+    if not tables:
+        raise BuildError(f"{arguments.catalog} has nothing to tune: build it as it is")
+    if arguments.only is not None:
+        tables = [item for item in tables if OPERATORS[item.operator].group == arguments.only]
     if not tables:
         raise BuildError(f"{arguments.catalog} has no {arguments.only}: leave out --only")
     return replace(catalog, tables=tuple(tables))
@@ -322,7 +329,6 @@ def _parser() -> argparse.ArgumentParser:
             metavar="NAME",
             help="keep only the kernels that such cards run, as in sm_90a; may be repeated",
         )
-    groups = unique(operator.group for operator in OPERATORS.values())
     for item in (candidates, tune):
         item.add_argument(
             "--top",
@@ -330,7 +336,7 @@ def _parser() -> argparse.ArgumentParser:
             help="candidates per problem and source; by default 6, more for experts, "
             "and all of your own kernel's",
         )
-        item.add_argument("--only", choices=groups, help="of the catalog")
+        item.add_argument("--only", choices=_TUNED_GROUPS, help="of the catalog")
     for item in (build, pack, candidates, emit, merge, tune, report):
         item.add_argument("--database", type=Path, default=default_database, help="a folder")
     parser.set_defaults(scheduler=None, jobs=None)
