@@ -132,7 +132,7 @@ def test_a_first_call_in_a_graph_replays_with_other_lengths(batch_of, appends):
 
 
 def test_the_contents_of_scratch_do_not_matter(batch_of):
-    batch = batch_of(sizes=((1, 9000), (1, 0), (2, 700), (40, 900)))
+    batch = batch_of(sizes=((1, 9000), (1, 0), (2, 700), (100, 900)))
     expected, out = batch.check(), torch.empty_like(batch.call["q"])
     torch.cuda.reset_peak_memory_stats()
     batch.run(out=out)
@@ -144,14 +144,14 @@ def test_the_contents_of_scratch_do_not_matter(batch_of):
 
 
 def test_a_hundred_runs_give_the_same_bits(batch_of):
-    batch = batch_of(sizes=((1, 9000), (3, 2000), (40, 900), (1, 5)), turn=Turn())
+    batch = batch_of(sizes=((1, 9000), (3, 2000), (100, 900), (1, 5)), turn=Turn())
     expected = batch.check()
     runs = torch.stack([batch.run(out=None, dependent_launch=run % 4 > 0) for run in range(100)])
     assert_same_bits(runs, expected.expand_as(runs))
 
 
 def test_a_chain_in_which_each_call_reads_the_result_before(batch_of):
-    batch = batch_of(sizes=((1, 5000), (2, 300), (40, 900)), turn=Turn(), scale=1.0)
+    batch = batch_of(sizes=((1, 5000), (2, 300), (100, 900)), turn=Turn(), scale=1.0)
 
     def chain(wait):
         results = [batch.call["q"]]
@@ -170,7 +170,7 @@ def test_a_chain_in_which_each_call_reads_the_result_before(batch_of):
 
 
 def test_calls_on_two_streams_at_once(batch_of):
-    batches = [batch_of(sizes=((1, 30_000), (40, 4000)), seed=seed) for seed in (0, 1)]
+    batches = [batch_of(sizes=((1, 30_000), (100, 4000)), seed=seed) for seed in (0, 1)]
     expected, streams = [batch.check() for batch in batches], [torch.cuda.Stream() for _ in "ab"]
     torch.cuda.synchronize()
     results = []
@@ -195,6 +195,35 @@ def test_nothing_is_touched_before_the_previous_kernel_ends(batch_of):
             if isinstance(tensor, torch.Tensor) or name == "out":
                 write_late(out if name == "out" else tensor)
                 assert_same_bits(batch.run(out=out), expected, f"{batch}: {name} came late")
+
+
+def test_reading_ahead_waits_for_the_new_tokens_and_before_it_writes(batch_of):
+    for sizes in (batch_of.keywords["sizes"], ((1, 5000),), ((1, 130),) * 64):
+        batch = batch_of(sizes=sizes, turn=Turn(q_norm="head"), sinks="float32")
+        for late in ("q", "out"):  # new_k and new_v lie beside q.
+            batch.call["q"].neg_()
+            new_v = batch.call["new_v"].neg_()
+            out = nan_tensor(batch.call["q"].shape, new_v.dtype, "cuda")
+            write_late(out if late == "out" else batch.call["q"])
+            batch.run(out=out, read_ahead=True)
+            assert_same_bits(out, batch.check(), f"{batch}: {late} came late")
+
+
+def test_layers_that_read_ahead_one_after_another(batch_of):
+    sizes = (1, 5000), (2, 300), (1, 17)
+    layers = [batch_of(sizes=sizes, turn=Turn(), scale=1.0, seed=seed) for seed in (0, 1)]
+
+    def chain(**options):
+        q = layers[0].call["q"]
+        for layer in layers * 5:
+            q = layer.run(q=q, out=None, **options)
+        return q
+
+    expected = chain(dependent_launch=False)
+    graph, y = captured(lambda: chain(read_ahead=True))
+    for _ in range(3):
+        graph.replay()
+        assert_same_bits(y, expected)
 
 
 @with_one_format

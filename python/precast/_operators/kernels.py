@@ -15,8 +15,9 @@ from precast._operators.operands import type_of
 from precast._packs.operators import PackedOperator, operators_for
 from precast._spec.catalog_text import as_toml
 from precast._spec.errors import InputError, UnsupportedError
-from precast._spec.signature import INPUT, OUTPUT
+from precast._spec.signature import INPUT, OUTPUT, Signature
 
+KINDS = ("attention", "rope", "rms_norm", "sample", "llm", "gated_activation", "gated_matmul")
 # A signature has a second operand for an array's other type, such as `wide_lengths` for int64.
 _PREFIXES = ("wide_", "narrow_")
 
@@ -48,12 +49,22 @@ def _table_text(kind: str, attributes: Mapping[str, Any]) -> str:
     return ", ".join(f"`{key} = {as_toml(value)}`" for key, value in table.items())
 
 
+def title_of(signature: Signature) -> str:
+    """Its kind, and its format if a catalog chooses one. The operators of a title share kernels."""
+    attributes = signature.attribute_values()
+    if signature.kind == "attention":
+        cache = "" if attributes["cache"] == attributes["dtype"] else f"_{attributes['cache']}"
+        return f"attention d{attributes['head_size']}_{attributes['dtype']}{cache}"
+    return f"{signature.kind} {attributes.get('format', '')}".strip()
+
+
 class Kernels:
     """One operator of a pack, which takes its operands and scalars by name."""
 
-    def __init__(self, row: PackedOperator) -> None:
+    def __init__(self, row: PackedOperator, sizes: Mapping[str, int] | None = None) -> None:
+        """`sizes` are those that no operand's shape shows."""
         self.signature = signature = row.signature
-        self.operator = Operator(signature.name, row.pack.name, [row], {})
+        self.operator = Operator(signature.name, row.pack.name, [row], dict(sizes or {}))
         parameters = self.operator._names
         self._places = {name: place for place, name in enumerate(parameters)}
         outputs = [item.name for item in signature.operands if item.role == OUTPUT]
@@ -96,3 +107,11 @@ def contiguous(array: Any) -> Any:
     if library == "cupy":
         return array if array.flags.c_contiguous else array.copy(order="C")
     return array.contiguous() if library == "torch" else array
+
+
+def would_be_copied(array: Any) -> bool:
+    """Whether `contiguous` gives another array."""
+    library = library_of(array)
+    if library == "cupy":
+        return not array.flags.c_contiguous
+    return library == "torch" and not array.is_contiguous()

@@ -1,6 +1,7 @@
 """Precast in PyTorch: operators that torch can trace, and modules that are built on them."""
 
 from precast.torch._conversion import quantize_model
+from precast.torch._decoder.functions import attention, rms_norm, rope, sample
 from precast.torch._experts import Experts
 from precast.torch._gated import gated_activation, gated_matmul
 from precast.torch._graph.report import coverage
@@ -14,6 +15,7 @@ from precast.torch._preparing import prepare, reload
 __all__ = [
     "Experts",
     "Linear",
+    "attention",
     "coverage",
     "gated_activation",
     "gated_matmul",
@@ -24,4 +26,7 @@ __all__ = [
     "prepare_experts",
     "quantize_model",
     "reload",
+    "rms_norm",
+    "rope",
+    "sample",
 ]

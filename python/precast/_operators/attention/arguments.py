@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from precast._arrays.host import as_int
 from precast._operators.operands import (
@@ -23,7 +23,7 @@ _FLOAT32_EXPONENT = 100  # Kernels multiply a scale and a cap by small constants
 
 
 class Settings(NamedTuple):
-    """A call's arguments that are not arrays. The last three change only how a GPU runs it."""
+    """A call's arguments that are not arrays. The last four change only how a GPU runs it."""
 
     causal: bool = True
     scale: float | None = None
@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     batch_invariant: bool = False
     max_queries: int | None = None
     dependent_launch: bool = True
+    read_ahead: bool = False
 
     def scale_for(self, head_size: int) -> float:
         return self.scale or head_size**-0.5
@@ -47,6 +48,7 @@ def read_settings(
     batch_invariant: object,
     max_queries: object,
     dependent_launch: object,
+    read_ahead: object,
 ) -> Settings:
     return Settings(
         causal=bool(causal),
@@ -57,6 +59,7 @@ def read_settings(
         batch_invariant=bool(batch_invariant),
         max_queries=None if max_queries is None else _as_count(max_queries, "max_queries", least=0),
         dependent_launch=bool(dependent_launch),
+        read_ahead=bool(read_ahead),
     )
 
 
@@ -109,17 +112,17 @@ def check_arrays(arrays: Arrays) -> None:
         check_rotary(arrays, kv_heads)
 
 
-def _check_queries(arrays: Arrays) -> int:
-    """Gives the number of sequences."""
+def _check_queries(arrays: Arrays) -> Any:
+    """Gives the number of sequences, which is symbolic while torch traces."""
     if "query_starts" not in arrays:
         if len(arrays["q"].shape) == 3:
             raise InputError(
                 "q has three axes: pass query_starts with it, or a q of shape [B, Q, heads, D]"
             )
         check_array(arrays, "q", HALF_TYPES, ("B", "Q", "heads", "D"))
-        return int(arrays["q"].shape[0])
+        return arrays["q"].shape[0]
     check_array(arrays, "q", HALF_TYPES, ("T", "heads", "D"))
     check_array(arrays, "query_starts", INDEX_TYPES, ("B + 1",))
     if arrays["query_starts"].shape[0] == 0:
         raise InputError("query_starts is empty: pass each sequence's first row, and then the end")
-    return int(arrays["query_starts"].shape[0]) - 1
+    return arrays["query_starts"].shape[0] - 1

@@ -34,6 +34,7 @@ def attention(
     batch_invariant: bool = False,
     max_queries: int | None = None,
     dependent_launch: bool = True,
+    read_ahead: bool = False,
 ) -> Any:
     """`softmax(q @ k.T * scale) @ v` for each of B sequences, with q's shape and type.
 
@@ -47,7 +48,8 @@ def attention(
 
     On a GPU, `batch_invariant` gives a token the same bits in any batch. `max_queries` is the
     most that any sequence has, and is only a hint for speed. With `dependent_launch`, the kernels
-    may start while the one before them finishes.
+    may start while the one before them finishes. With `read_ahead` too, a call that appends may
+    read all but q, `new_k` and `new_v` in that time, so that kernel must write none of the rest.
     """
     required = {"q": q, "k": k, "v": v} | ({} if rotary is None else rotary_arrays(rotary))
     optional = {
@@ -64,7 +66,15 @@ def attention(
     }
     arrays = given_arrays(required, optional)
     settings = read_settings(
-        causal, scale, window, soft_cap, rotary, batch_invariant, max_queries, dependent_launch
+        causal,
+        scale,
+        window,
+        soft_cap,
+        rotary,
+        batch_invariant,
+        max_queries,
+        dependent_launch,
+        read_ahead,
     )
     if (gpu := gpu_of(arrays)) is not None:
         return gpu_attention(arrays, gpu, settings)

@@ -6,16 +6,17 @@ import functools
 from typing import Any
 
 from precast._operators.attention.arguments import Settings, check_arrays
-from precast._operators.kernels import Kernels, find_kernels
+from precast._operators.kernels import Kernels, find_kernels, would_be_copied
 from precast._operators.matmul.activations import activation_name
-from precast._operators.operands import Form, Forms, forms_of, new_array, type_of
+from precast._operators.operands import Arrays, Form, Forms, forms_of, new_array, type_of
 from precast._operators.rope.gpu import check_table_width, rotary_scalars, scales_without_axes
 from precast._operators.rope.vectors import run_with_vectors
 from precast._spec.errors import UnsupportedError
 from precast._spec.signature import LARGEST_INT32
 
 HEAD_SIZES = (64, 96, 128, 256)  # those that a catalog may list
-_BY_TOKEN = ("q", "new_k", "new_v", "out")
+BY_TOKEN = ("q", "new_k", "new_v", "out")
+_STRIDED = {*BY_TOKEN, "k", "v", "page_table"}
 _COPIED = ("q", "new_k", "new_v", "q_norm", "k_norm")
 _KEPT = ("k", "v", "out", "table")
 
@@ -28,10 +29,17 @@ def gpu_attention(arrays: dict[str, Any], gpu: int, settings: Settings) -> Any:
         return new_array(q, q.shape, type_of(q)) if out is None else out
     for name in lifted:
         arrays[name] = arrays[name][None]
+    if settings.read_ahead and "new_k" in arrays and not _needs_copies(arrays):
+        scalars["read_ahead"] = 1
     y = run_with_vectors(kernels, arrays, scalars, _COPIED, _KEPT)
     if out is not None:
         return out
     return y[0] if "query_starts" in arrays else y
+
+
+def _needs_copies(arrays: Arrays) -> bool:
+    """The kernel that copies an array would come just before, and write what is read ahead."""
+    return any(would_be_copied(arrays[name]) for name in arrays.keys() - _STRIDED)
 
 
 def scalars_of(settings: Settings, head_size: int) -> dict[str, Any]:
@@ -72,5 +80,5 @@ def _plan(gpu: int, forms: Forms) -> tuple[Kernels, tuple[str, ...]]:
         dtype=type_of(arrays["q"]),
         head_size=size,
     )
-    packed = [name for name in _BY_TOKEN if name in arrays and "query_starts" in arrays]
+    packed = [name for name in BY_TOKEN if name in arrays and "query_starts" in arrays]
     return kernels, (*packed, *scales_without_axes(arrays))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from precast._operators.kernels import Kernels, contiguous, find_kernels
+from precast._operators.kernels import Kernels, find_kernels, would_be_copied
 from precast._operators.matmul.activations import activation_name
 from precast._operators.operands import Arrays, Form, Forms, forms_of, type_of
 from precast._operators.rope.arguments import check_arrays
@@ -60,6 +60,6 @@ def scales_without_axes(arrays: Arrays) -> tuple[str, ...]:
 
 def rotary_scalars(rotary: Rotary) -> dict[str, Any]:
     """A table may hold many megabytes, so no call copies it."""
-    if contiguous(rotary.table) is not rotary.table:
+    if would_be_copied(rotary.table):
         raise InputError("table is not contiguous: make a contiguous copy once, and pass that")
     return {"interleaved": int(bool(rotary.interleaved)), "eps": float(rotary.eps)}

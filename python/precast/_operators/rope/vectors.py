@@ -42,6 +42,8 @@ def run_with_vectors(
                 f"contiguous and whose address and other strides are multiples of {VECTOR_BYTES} "
                 "bytes"
             )
+    if "read_ahead" in scalars:  # The copying kernels now come just before.
+        scalars = {**scalars, "read_ahead": 0}
     return kernels.run({**arrays, **{name: _copy(arrays[name]) for name in unfit}}, scalars)
 
 

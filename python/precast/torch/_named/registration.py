@@ -1,4 +1,4 @@
-"""Registers an operator with torch's dispatcher, and gives plain calls a way around it."""
+"""Registers one of a pack's operators with torch's dispatcher, when it is first asked for."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from operator import index
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._ops import OpOverload
 
 from precast._operators.named import call
@@ -18,16 +17,10 @@ from precast._operators.named.finding import settings_text
 from precast._spec.errors import InputError, UnsupportedError
 from precast._spec.signature import OUTPUT, UPDATED
 from precast.torch._named.copies import plain_copies
-from precast.torch._named.gradients import mark_written, refuse_gradient
+from precast.torch._named.dispatching import Dispatched
 from precast.torch._named.results import describe_results, traced_facts
 from precast.torch._named.schema import schema_of, unwritten_defaults
-from precast.torch._watchers import has_other_derivatives, is_watched
 
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, int, float, bool, type(None)})
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
-
-_is_grad_enabled = torch.is_grad_enabled
-_library = torch.library.Library("precast", "FRAGMENT")
 _registered: dict[str, _Registered] = {}
 _registering = threading.Lock()
 
@@ -74,9 +67,7 @@ def _register(name: str, pack: str | os.PathLike[str] | None, /, **settings: Any
 _register._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-class _Registered:
-    """The kernels that torch has for one operator."""
-
+class _Registered(Dispatched):
     def __init__(self, found: call.Operator, torch_name: str) -> None:
         signature = found._candidates[0].signature
         given = [operand for operand in signature.operands if operand.role != OUTPUT]
@@ -87,35 +78,9 @@ class _Registered:
             )
         self._found = found
         self._names = [item.name for item in given] + [item.name for item in signature.scalars]
-        self._updated = [operand.name for operand in given if operand.role == UPDATED]
         self._unwritten_defaults = unwritten_defaults(signature)
-
-        _library.define(torch_name + schema_of(signature), tags=_TAGS)
-        _library.impl(torch_name, self._run, "CompositeExplicitAutograd")
-        _library.impl(torch_name, self._run_for_autograd, "Autograd", with_keyset=True)
-        torch.library.register_fake(f"precast::{torch_name}", self._describe, lib=_library)
-        self._overload = getattr(torch.ops.precast, torch_name).default
-        # A compiled graph calls the overload itself, so that skips the dispatcher too.
-        self._dispatch, self._overload._op = self._overload._op, self._call
-
-    def _call(self, /, *arguments: Any, **keywords: Any) -> Any:
-        """Goes through torch's dispatcher only if something there has a part in the call."""
-        values = arguments
-        if keywords:
-            if "out" in keywords:
-                raise InputError("a torch operator has no `out`: use precast.operator for that")
-            values = (*arguments, *keywords.values())
-        if (
-            not values
-            or not _PLAIN_TYPES.issuperset(map(type, values))
-            or getattr(values[0], "is_meta", True)
-            or is_watched(values)
-            or (_is_grad_enabled() and _requiring_gradients(values))
-        ):
-            if has_other_derivatives(*values):
-                refuse_gradient(self._found.name)
-            return self._dispatch(*arguments, **keywords)
-        return self._run(*arguments, **keywords)
+        updated = [operand.name for operand in given if operand.role == UPDATED]
+        super().__init__(found.name, torch_name, schema_of(signature), updated)
 
     def _run(self, /, *arguments: Any, **keywords: Any) -> Any:
         if self._unwritten_defaults:
@@ -135,30 +100,11 @@ class _Registered:
                 given[name].copy_(copies[name])
         return results
 
-    def _run_for_autograd(self, keys: Any, /, *arguments: Any) -> Any:
-        if has_other_derivatives(*arguments):
-            refuse_gradient(self._found.name)
-        sources = _requiring_gradients(arguments) if _is_grad_enabled() else []
-        if sources:  # First, so that a leaf is refused before it is changed.
-            updated = map(self._by_name(arguments, {}).get, self._updated)
-            mark_written(self._found.name, updated, sources)
-        with torch._C._AutoDispatchBelowAutograd():
-            results = self._overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
-        if sources:
-            outputs = results if isinstance(results, tuple | list) else [results]
-            mark_written(self._found.name, outputs, sources)
-        return results
-
     def _describe(self, /, *arguments: Any, **keywords: Any) -> Any:
         given = self._by_name(arguments, keywords)
         return describe_results(self._found._candidates, self._found._settings, given)
 
     def _by_name(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that are not None."""
         self._found._arrange(arguments, keywords, None)  # It refuses too many, and any given twice.
         given = dict(zip(self._names, arguments, strict=False)) | keywords
         return {name: value for name, value in given.items() if value is not None}
-
-
-def _requiring_gradients(values: tuple[Any, ...]) -> list[Tensor]:
-    return [value for value in values if getattr(value, "requires_grad", False)]

@@ -1,0 +1,1 @@
+"""`attention`, `rope`, `rms_norm` and `sample` as operators that torch can trace."""
