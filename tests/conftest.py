@@ -34,6 +34,18 @@ def experts_pack(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def attention_pack(tmp_path_factory):
+    """A pack file with attention of bfloat16 heads of 64, and its neighbours, for an H100."""
+    from precast_build.packing.build import build_pack
+    from precast_build.packing.catalog import load_catalog
+    from support import ATTENTION_CATALOG
+
+    path = tmp_path_factory.mktemp("attention") / "attention.pack"
+    path.write_bytes(build_pack(load_catalog(ATTENTION_CATALOG), []))
+    return path
+
+
 @pytest.fixture
 def no_driver(tmp_path):
     """A folder whose libcuda.so.1 cannot be loaded, and so hides a real one too."""

@@ -8,7 +8,7 @@ find_package(precast 0.1 CONFIG REQUIRED)
 find_path(CUDA_INCLUDE_DIR cuda.h REQUIRED HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
 find_library(CUDA_DRIVER NAMES libcuda.so.1 REQUIRED HINTS ENV LD_LIBRARY_PATH)
 
-foreach(program matmul experts)
+foreach(program matmul experts decoder)
   add_executable(${program} ${program}.c)
   target_include_directories(${program} SYSTEM PRIVATE "${CUDA_INCLUDE_DIR}")
   target_link_libraries(${program} PRIVATE precast::precast "${CUDA_DRIVER}" m)

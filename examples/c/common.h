@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
 static inline void check(precast_status status) {
   if (status == PRECAST_OK) return;
   fprintf(stderr, "Precast: %s\n", precast_last_error());
@@ -37,6 +39,13 @@ static inline uint16_t to_bfloat16(float value) {
   uint32_t bits;
   memcpy(&bits, &value, sizeof bits);
   return (uint16_t)(bits >> 16);
+}
+
+static inline float from_bfloat16(uint16_t half) {
+  const uint32_t bits = (uint32_t)half << 16;
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
 }
 
 /* Precast works in the primary context, which is also the CUDA runtime's. */

@@ -4,8 +4,6 @@
 
 #include "common.h"
 
-#define COUNT(array) (sizeof(array) / sizeof *(array))
-
 enum { EXPERTS = 4, HIDDEN = 48, INNER = 24, TOKENS = 3, TOP_K = 2, SILU = 1 };
 enum { FIRST_DOWN = 2 * EXPERTS }; /* Matrices are numbered: gate, up, gate, up, ..., then down. */
 
@@ -123,13 +121,6 @@ static void add_expert_on_host(int token, int expert, double weight, double y[HI
       y[n] += weight * SCALE * level_at(FIRST_DOWN + expert, n, i) * inner;
     }
   }
-}
-
-static float from_bfloat16(uint16_t half) {
-  const uint32_t bits = (uint32_t)half << 16;
-  float value;
-  memcpy(&value, &bits, sizeof value);
-  return value;
 }
 
 int main(int count, char** arguments) {

@@ -15,7 +15,7 @@ from precast._bench.check import check_operator
 from precast._bench.matmul.examiner import time_layer
 from precast._bench.measure import measure
 from precast._bench.named import time_operator
-from precast._bench.operators import examiners_of
+from precast._bench.operators import checkers_of
 from precast._inventory import contents_of, operator_facts, pack_facts, print_pack
 from precast._operators.routines.operands import case_text
 from precast._packs.installed import installed_packs, known_packs, loadable_packs, named_pack
@@ -132,8 +132,8 @@ def _has_faults(
         failed.extend(faults)
 
     pack.native.verify()
-    for examiner in examiners_of(pack, device):
-        for omission in check_operator(examiner, formats, timeout, report, may_run_python):
+    for checker in checkers_of(pack, device):
+        for omission in check_operator(checker, formats, timeout, report, may_run_python):
             _show(omission)
     return bool(failed)
 

@@ -6,6 +6,7 @@ import json
 from collections import Counter, defaultdict
 from typing import Any
 
+from precast._operators import kernels
 from precast._operators.routines.precision import inexact_options
 from precast._packs.pack import Pack
 from precast._spec import experts
@@ -56,11 +57,13 @@ def print_pack(title: str, pack: Pack, indent: str = "") -> None:
     lines = [f"formats: {', '.join(facts['formats']) or 'none'}"]
     if facts["experts"]:
         lines.append(f"experts: {', '.join(facts['experts'])}")
+    lines += _decoder_lines(pack)
     if routines := [f"{count} {kind}" for kind, count in facts["routines"].items()]:
         lines.append(f"routines: {', '.join(routines)}")
     if inexact := [f"{n} with {option}" for option, n in facts.get("inexact_routines", {}).items()]:
         lines.append(f"routines that run only where the caller allows it: {', '.join(inexact)}")
-    if named := [item for item in _signatures(pack) if item.name != item.kind]:
+    others = (item for item in _signatures(pack) if item.kind not in kernels.KINDS)
+    if named := [item for item in others if item.name != item.kind]:
         lines += ["operators:", *(f"  {_call_text(signature)}" for signature in named)]
     lines.append("architectures, and where the choices for the catalog's problems came from:")
     for name, counts in facts["choices"].items():
@@ -68,6 +71,16 @@ def print_pack(title: str, pack: Pack, indent: str = "") -> None:
     heading = f"{title}: {facts['kernels']} kernels, built with CUDA {facts['cuda']}"
     for line in (heading, *(indent + line for line in lines)):
         print("".join(filter(str.isprintable, line)))  # A pack's text must not steer a terminal.
+
+
+def _decoder_lines(pack: Pack) -> list[str]:
+    """A line for each kind that has formats, and one for all the other kinds."""
+    signatures = (row.signature for row in pack.operators if row.signature.kind in kernels.KINDS)
+    groups = defaultdict(list)
+    for title in sorted(set(map(kernels.title_of, signatures))):
+        kind, _, format = title.partition(" ")
+        groups[kind if format else "a decoder's other steps"].append(format or kind)
+    return [f"{heading}: {', '.join(names)}" for heading, names in groups.items()]
 
 
 def _signatures(pack: Pack) -> dict[Signature, list[str]]:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from support import c_example
+from support.decoder_kernels import formats_of
 from support.experts import USUAL, require_experts
 from support.gpu import pack_under_test, torch
 
@@ -32,3 +33,10 @@ def test_the_experts_give_what_it_works_out_on_the_host(example):
     found, expected = np.loadtxt(rows).T
     assert verdict == "right"
     np.testing.assert_allclose(found, expected, rtol=0, atol=0.02 * np.abs(expected).max())
+
+
+def test_the_decoders_steps_give_what_it_works_out_on_the_host(example):
+    if ("bfloat16", "bfloat16", 64) not in formats_of("attention"):
+        pytest.skip("the pack lacks their kernels")
+    command = [example.with_name("decoder"), *filter(None, [pack_under_test().path])]
+    assert subprocess.check_output(command, text=True).splitlines()[-1] == "right"

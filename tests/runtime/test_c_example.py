@@ -10,6 +10,7 @@ import precast
 from precast import QuantizedWeight
 from support import c_example
 from support.c_example import GROUP_SIZE, K, M, N
+from support.decoder_arrays import angle_table
 from support.expert_launches import experts_launches
 from support.launches import Launched
 
@@ -74,6 +75,26 @@ def test_the_experts_example_expects_what_its_launches_stand_for(machine, exampl
     # The example allows twice as much.
     assert np.abs(y.ravel().astype(float) - expected).max() < 0.01 * np.abs(expected).max()
     assert (first.function, first.gated) == (1, 1)
+
+
+def test_the_decoder_example_expects_what_its_launches_stand_for(machine, example, attention_pack):
+    result = machine.run(example.with_name("decoder"), attention_pack)
+    *rows, verdict = result.stdout.splitlines()
+    assert (result.returncode, result.stderr, verdict) == (1, "", "wrong")  # as no kernel ran
+    calls = machine.calls()
+    allocated = {call["address"] for call in calls if "data" in call}
+    norm, rope, attention, summary, _ = (set(c["arguments"]) for c in calls if "kernel" in c)
+    assert allocated <= norm | rope | attention
+    for writer, reader in ((norm, rope), (rope, attention), (attention, summary)):
+        assert [value for value in writer & reader if 2**32 < value < 2**48]  # an address
+
+    token, column = np.ogrid[:5, :256]
+    x = ((token * (column + 3) + column**2 // 5) % 9 - 4).astype(bfloat16)
+    fused = precast.rms_norm(x, np.ones(256, np.float32)).reshape(5, 4, 64)
+    precast.rope(fused[:, :2], fused[:, 2:3], np.arange(5), precast.Rotary(angle_table(5, 64)))
+    y = precast.attention(*np.split(fused[None], [2, 3], axis=2))
+    # The example allows twice as much.
+    assert np.abs(y.ravel().astype(float) - np.loadtxt(rows)[:, 1]).max() < 0.02
 
 
 def test_no_python_is_in_its_process(example, package):

@@ -7,7 +7,9 @@ import re
 import pytest
 
 from precast._bench.matmul.trial import REPEATS
+from precast_build.core import compiler
 from precast_build.core.database import DEFAULT_DATABASE, read_database
+from precast_build.operators.decoder.programs import LlmKernels, NormKernels, SamplingKernels
 from precast_build.packing.catalog import load_catalog
 from precast_build.packing.planner import units_of
 from precast_build.targets.cuda import toolchain
@@ -18,8 +20,15 @@ from support.tuning import FORMAT, SCHEDULES
 
 CATALOG = load_catalog(SMALL_CATALOG)
 LINEUPS = lineups_of(CATALOG, read_database(DEFAULT_DATABASE))
-FORMATS = sorted({f.name for item in CATALOG.requests for f in (item.format, *item.guests)})
-KERNELS = len(set(units_of(LINEUPS)))
+MATMULS = [request for request in CATALOG.requests if request.operator == "matmul"]
+FORMATS = sorted({f.name for item in MATMULS for f in (item.format, *item.guests)})
+SMALL_KERNELS = {
+    launch.symbol
+    for kernels in (NormKernels, SamplingKernels, LlmKernels)
+    for launch in compiler.emit(kernels()).launches
+}
+KERNELS = len(set(units_of([lineup for lineup in LINEUPS if lineup.request in MATMULS])))
+KERNELS += len(SMALL_KERNELS) * len(CATALOG.architectures)
 
 
 def test_info_as_json(machine):
@@ -67,18 +76,23 @@ def test_info_needs_no_driver(machine, no_driver):
 
 @pytest.mark.parametrize(("gpu", "architecture"), [(HOPPER, "sm_90a"), (UNKNOWN, "sm_120")])
 def test_check_runs_every_kernel_for_the_card(machine, gpu, architecture):
+    machine.imitate_decoders()
     result = machine.precast("check", "--device", 1, gpus=[ADA, gpu])
     lineups = [lineup for lineup in LINEUPS if lineup.architecture.name == architecture]
+    lineups = [lineup for lineup in lineups if lineup.request in MATMULS]
     hosts = {lineup.request.format: lineup for lineup in lineups}
     lines, guests = [], []
     for host in sorted(hosts):
         lines.append(f"{host.name}: {len(schedules_of(hosts[host]))} kernels ok")
         guests += sorted(set(hosts[host].request.guests) - {host})
     lines += [f"{guest.name}: ok" for guest in guests]
-    assert result.stdout.splitlines() == [*lines, f"Precast works on {gpu.name}."]
+    others = ["llm: 3 kernels ok", "rms_norm: 2 kernels ok", "sample: 1 kernels ok"]
+    assert result.stdout.splitlines() == [*lines, *others, f"Precast works on {gpu.name}."]
     assert result.returncode == 0
     shipped = {program.name for program, _ in units_of(lineups)}
     launches = machine.launches()
+    assert {launch.kernel for launch in launches} >= SMALL_KERNELS
+    launches = [launch for launch in launches if launch.kernel not in SMALL_KERNELS]
     assert {launch.name for launch in launches} == shipped
     assert {launch.device for launch in launches} == {1}
     products = [item for item in launches if item.role == "matmul"]
@@ -91,6 +105,7 @@ def test_check_runs_every_kernel_for_the_card(machine, gpu, architecture):
     [("wrong", r"1 of \d+ outputs are wrong"), ("unstable", "its results differ between repeats")],
 )
 def test_check_names_a_bad_kernel(machine, fault, message):
+    machine.imitate_decoders()
     bad = SCHEDULES[-1].name
     result = machine.precast("check", **{fault: f"{FORMAT.name}_{bad}_kernel"})
     assert result.returncode == 1

@@ -14,7 +14,7 @@ LAYERS = """
     __init__
     _cli
     _survey _bench _inventory
-    _bench.routines _bench.custom _bench.moe
+    _bench.routines _bench.custom _bench.moe _bench.decoder
     _bench.matmul _bench.rows
     _bench.examiner
     _bench.supervisor

@@ -332,7 +332,8 @@ def test_chains_are_told_apart_by_their_steps_or_their_names(machine, installing
 
 def test_info_lists_what_a_caller_must_know(machine, installing):
     installing(mixed(), mixed(architecture="sm_80", capability=80))
-    (listed,) = json.loads(machine.precast("info", "--json").stdout)["operators"]
+    operators = json.loads(machine.precast("info", "--json").stdout)["operators"]
+    (listed,) = (item for item in operators if item["pack"] != "built-in")
     assert (listed["name"], listed["pack"]) == ("mixed", "mine")
     assert listed["architectures"] == ["sm_90a", "sm_80"]
     assert listed["attributes"] == {"dtype": "bfloat16"}

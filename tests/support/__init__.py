@@ -5,6 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent.parent
 SMALL_CATALOG = ROOT / "tests" / "catalogs" / "small.toml"
+ATTENTION_CATALOG = ROOT / "tests" / "catalogs" / "tiny_attention.toml"
 EXPERTS_CATALOG = ROOT / "tests" / "catalogs" / "tiny_experts.toml"
 
 

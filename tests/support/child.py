@@ -145,6 +145,13 @@ def moe(x, experts, *arguments, stream=0, **options):
     return precast.moe(x, _weights[experts], *arguments, **options)
 
 
+def call(name, /, *arguments, stream=0, **keywords):
+    """One of the public functions. `allocated` then gives only this call's arrays."""
+    fake_cupy.stream.ptr = stream
+    fake_cupy.allocated.clear()
+    return getattr(precast, name)(*arguments, **keywords)
+
+
 def description(pack=None):
     return Pack(pack).description
 

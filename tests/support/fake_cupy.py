@@ -72,7 +72,13 @@ class ndarray:
         return _DTYPES[self.dtype][1] // 8
 
     def __getitem__(self, key):
-        """Only a slice of a matrix's rows, and perhaps of one row's columns."""
+        """A new first axis, the first item, or a slice of a matrix's rows and perhaps columns."""
+        if key is None:
+            return replace(
+                self, shape=(1, *self.shape), strides=self.strides and (0, *self.strides)
+            )
+        if key == 0:
+            return replace(self, shape=self.shape[1:], strides=self.strides and self.strides[1:])
         slices = key if isinstance(key, tuple) else (key, slice(None))
         rows, columns = (range(size)[part] for size, part in zip(self.shape, slices, strict=True))
         row_stride, column_stride = self.strides or (self.shape[1], 1)

@@ -53,6 +53,12 @@ class Machine(ExitStack):
             "OPENBLAS_NUM_THREADS": "1",
         }
 
+    def imitate_decoders(self):
+        """From now on, `precast check` gets right results from a decoder's kernels."""
+        (site := self.folder / "imitating").mkdir()
+        (site / "sitecustomize.py").write_text("import support.imitated_decoders\n")
+        self.imports.append(site)
+
     def run(self, *command, **settings):
         return subprocess.run(
             list(map(str, command)),

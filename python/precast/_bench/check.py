@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from precast._bench.examiner import Examiner
+from precast._bench.examiner import Checker
 from precast._bench.operators import arguments_of
 from precast._bench.supervisor import Work, supervise
 
@@ -57,7 +57,7 @@ class _Findings:
 
 
 def check_operator(
-    examiner: Examiner[Any],
+    checker: Checker[Any],
     formats: Sequence[str],
     timeout: float,
     report: Report,
@@ -67,22 +67,22 @@ def check_operator(
 
     Unless it `may_run_python`, that includes the subjects whose checks the pack itself carries.
     """
-    titles = [title for title, _ in examiner.subjects(formats)]
-    if titles and (reason := examiner.why_unchecked()):
-        return [f"{examiner.name} were not checked: {reason}"]
-    findings = _Findings(titles, examiner.merges_faults, report)
+    titles = [title for title, _ in checker.subjects(formats)]
+    if titles and (reason := checker.why_unchecked()):
+        return [f"{checker.name} were not checked: {reason}"]
+    findings = _Findings(titles, checker.merges_faults, report)
     while findings.finished < len(titles) and not findings.why_skipped:
         job = {"formats": list(formats), "first": findings.finished, "left_out": findings.left_out}
         job["may_run_python"] = may_run_python
-        arguments = [*arguments_of(examiner), json.dumps(job)]
+        arguments = [*arguments_of(checker), json.dumps(job)]
         if supervise("precast._bench.check_worker", arguments, timeout, findings.record):
             continue
-        if examiner.resumes_subjects:
+        if checker.resumes_subjects:
             findings.leave_out_last_kernel()
         else:
             findings.finish_subject()
     if findings.why_skipped:
-        return [f"{examiner.name} were not checked: {findings.why_skipped}"]
+        return [f"{checker.name} were not checked: {findings.why_skipped}"]
     return [f"{title} was not checked: {why}" for title, why in findings.passed_over.items()]
 
 

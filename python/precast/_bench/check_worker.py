@@ -5,26 +5,26 @@ from __future__ import annotations
 import json
 from contextlib import ExitStack
 
-from precast._bench.operators import examiner_from
+from precast._bench.operators import checker_from
 from precast._bench.supervisor import Channel, serve
 from precast._spec.errors import UnsupportedError
 
 
 def main(channel: Channel, operator: str, pack_path: str, ordinal: str, job_text: str) -> None:
     """Starts at the job's `first` subject, from which it leaves out the job's `left_out`."""
-    examiner, job = examiner_from(operator, pack_path, ordinal), json.loads(job_text)
+    checker, job = checker_from(operator, pack_path, ordinal), json.loads(job_text)
     with ExitStack() as stack:
         try:
-            stack.enter_context(examiner.on_gpu())
+            stack.enter_context(checker.on_gpu())
         except UnsupportedError as error:
             channel.report({"skipped": str(error)})
             return
         left_out = job["left_out"]
-        for _, subject in examiner.subjects(job["formats"])[job["first"] :]:
-            if reason := examiner.why_unverifiable(subject, job["may_run_python"]):
+        for _, subject in checker.subjects(job["formats"])[job["first"] :]:
+            if reason := checker.why_unverifiable(subject, job["may_run_python"]):
                 channel.report({"passed_over": reason})
             else:
-                examiner.check(subject, left_out, channel)
+                checker.check(subject, left_out, channel)
                 channel.report({"finished": True})
             left_out = []
 

@@ -24,24 +24,15 @@ def step(text: str, kernel: str | None = None) -> Work:
     return {"text": text, "kernel": kernel}
 
 
-class Examiner(ABC, Generic[Subject]):
-    """Checks and times one operator's kernels of one pack on one GPU.
+class Checker(ABC, Generic[Subject]):
+    """Checks one operator's kernels of one pack on one GPU.
 
     The supervisor and the worker each make one. Only the worker's runs anything.
     """
 
     name: ClassVar[str]
-
-    # For `precast check`.
     merges_faults: ClassVar[bool]  # whether all the faults of a kernel share one line
     resumes_subjects: ClassVar[bool]  # whether one is run again, without a kernel that stopped it
-
-    # For `precast measure`.
-    problems_key: ClassVar[str]  # in the description of a pack of candidates
-    kernel_keys: ClassVar[tuple[str, ...]]  # the fields of a candidate that name its kernel
-    # If it is set, a candidate is timed as soon as it has passed, and is timed again only if it
-    # took at most this many times as long as the best.
-    contender_ratio: ClassVar[float | None] = None
 
     def __init__(self, pack: Pack, device: Device) -> None:
         self.pack, self.device = pack, device
@@ -65,6 +56,16 @@ class Examiner(ABC, Generic[Subject]):
     @abstractmethod
     def check(self, subject: Subject, left_out: Sequence[str], channel: Channel) -> None:
         """Announces and reports a `step` for each run of a kernel that is not `left_out`."""
+
+
+class Examiner(Checker[Subject]):
+    """It also times the kernels, for `precast measure`."""
+
+    problems_key: ClassVar[str]  # in the description of a pack of candidates
+    kernel_keys: ClassVar[tuple[str, ...]]  # the fields of a candidate that name its kernel
+    # If it is set, a candidate is timed as soon as it has passed, and is timed again only if it
+    # took at most this many times as long as the best.
+    contender_ratio: ClassVar[float | None] = None
 
     @abstractmethod
     def problems(self) -> Iterator[Problem]:

@@ -10,6 +10,7 @@ from precast._bench.matmul.examiner import BENCH_ROUNDS
 from precast._bench.operators import examiners_of
 from precast._bench.rows import RowExaminer
 from precast._driver import Device
+from precast._operators import kernels
 from precast._operators.named.binding import runnable
 from precast._operators.named.finding import Settings, find_candidates, given_sizes
 from precast._operators.routines.operands import Case, case_text
@@ -34,6 +35,11 @@ def time_operator(
 ) -> Iterator[Subject]:
     """For each operator that has the name, and the attributes among `settings`."""
     for operator in runnable(find_candidates(name, packs, settings), device):
+        if operator.signature.kind in kernels.KINDS:
+            raise UnsupportedError(
+                f"{name} has nothing to tune, and so no cases to time: check it with `precast "
+                "check`, and time it with the scripts in the source's benchmarks/ folder"
+            )
         (examiner,) = (
             item
             for item in examiners_of(operator.pack, device)

@@ -7,29 +7,42 @@ from typing import Any
 
 from precast import _driver
 from precast._bench.custom.examiner import CustomExaminer
-from precast._bench.examiner import Examiner
+from precast._bench.decoder.checker import DecoderChecker
+from precast._bench.examiner import Checker, Examiner
 from precast._bench.matmul.examiner import MatmulExaminer
 from precast._bench.moe.examiner import ExpertsExaminer
 from precast._bench.routines.examiner import RoutineExaminer
 from precast._packs.pack import Pack
 
-EXAMINERS: tuple[type[Examiner[Any]], ...] = (
+CHECKERS: tuple[type[Checker[Any]], ...] = (
     MatmulExaminer,
     ExpertsExaminer,
+    DecoderChecker,
     RoutineExaminer,
     CustomExaminer,
 )
+EXAMINERS = tuple(kind for kind in CHECKERS if issubclass(kind, Examiner))
+
+
+def checkers_of(pack: Pack, device: _driver.Device) -> list[Checker[Any]]:
+    return [kind(pack, device) for kind in CHECKERS]
 
 
 def examiners_of(pack: Pack, device: _driver.Device) -> list[Examiner[Any]]:
     return [kind(pack, device) for kind in EXAMINERS]
 
 
-def arguments_of(examiner: Examiner[Any]) -> list[str]:
-    """The words of a worker's command from which `examiner_from` makes the same examiner."""
-    return [examiner.name, str(examiner.pack.path or ""), str(examiner.device.ordinal)]
+def arguments_of(checker: Checker[Any]) -> list[str]:
+    """The words of a worker's command from which `checker_from` makes the same one."""
+    return [checker.name, str(checker.pack.path or ""), str(checker.device.ordinal)]
+
+
+def checker_from(name: str, pack_path: str, ordinal: str) -> Checker[Any]:
+    (kind,) = (kind for kind in CHECKERS if kind.name == name)
+    return kind(Pack(Path(pack_path) if pack_path else None), _driver.device(int(ordinal)))
 
 
 def examiner_from(name: str, pack_path: str, ordinal: str) -> Examiner[Any]:
-    (kind,) = (kind for kind in EXAMINERS if kind.name == name)
-    return kind(Pack(Path(pack_path) if pack_path else None), _driver.device(int(ordinal)))
+    examiner = checker_from(name, pack_path, ordinal)
+    assert isinstance(examiner, Examiner)  # No other has candidates.
+    return examiner

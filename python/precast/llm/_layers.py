@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from precast._operators.matmul.preparation import PreparedWeight, prepare
 from precast._operators.moe.preparation import PreparedExperts
-from precast._spec.errors import InputError
+from precast._spec.errors import InputError, blaming_layer
+from precast._weights import QuantizedWeight
+from precast._weights.parts import check_finite
 from precast._weights.quantize import quantize
 from precast.llm._cache_type import FP8, SCALE_SUFFIXES, cache_scale
-from precast.llm._codes import HostCodes
 from precast.llm._description import Decoder
 from precast.llm._experts import load_experts
-from precast.llm._linear import Linear, Preparer, Projection
-from precast.llm._place import Array, Loader, Place
 from precast.llm._source import Matrix, Source
 
-Vector = Array  # of float32
-
-_MOST_READERS = 8
-_MOST_BYTES_AT_ONCE = 2**31  # of the files, since a layer may pass through host memory whole
+Vector = NDArray[np.float32]
 
 # Where the decoder and its head lie: alone, or beside a model for images under either name.
 _PLACES = {
@@ -36,8 +32,17 @@ _IMAGE_PARTS = ("vision_tower.", "multi_modal_projector.")
 
 
 @dataclass(frozen=True)
+class Linear:
+    weight: PreparedWeight
+    bias: NDArray[Any] | None
+    x_scale: NDArray[np.float32] | None
+
+
+@dataclass(frozen=True)
 class Attention:
-    qkv: Projection
+    q: Linear
+    k: Linear
+    v: Linear
     output: Linear
     q_norm: Vector | None
     k_norm: Vector | None
@@ -48,7 +53,8 @@ class Attention:
 
 @dataclass(frozen=True)
 class Dense:
-    gate_up: Projection
+    gate: Linear
+    up: Linear
     down: Linear
 
 
@@ -72,79 +78,52 @@ class Layer:
 class Weights:
     dtype: str
     cache_dtype: str
-    embedding: Array
+    embedding: NDArray[Any]
     layers: tuple[Layer, ...]
     norm: Vector
     head: Linear
 
 
-def read_weights(
-    decoder: Decoder, source: Source, place: Place, cache_dtype: str, on_layer: Callable[[], object]
-) -> Weights:
-    """Threads read several layers at once. An error is that of the first layer that has one."""
-    root = next((root for root in _PLACES if source.has_layer(f"{root}embed_tokens")), None)
-    if root is None:
-        raise InputError(
-            "the tensor model.embed_tokens.weight is missing: "
-            "pass a model whose tensors have transformers' names"
-        )
-    if (size := source.least_bytes(_is_harmless)) > (room := place.room()):
-        raise InputError(
-            f"the weights take at least {size / 2**30:.2f} GiB, and {place.name} has room for "
-            f"{room / 2**30:.2f}: free some memory, or use weights of fewer bits"
-        )
-    count = len(decoder.blocks)
-    fitting = max(_MOST_BYTES_AT_ONCE * count // (source.file_bytes + 1), 1)
-    readers = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_READERS, fitting))
-    with place.loading() as loader:
-        reader = _Reader(decoder, source, place, loader, cache_dtype)
-        try:
-            ends = readers.submit(reader.embedding_and_head, root)
-            jobs = [readers.submit(reader.layer, f"{root}layers.{i}", i) for i in range(count)]
-            layers = []
-            for job in jobs:
-                layers.append(job.result())
-                on_layer()
-            embedding, head = ends.result()
-        finally:
-            readers.shutdown(cancel_futures=True)
-        norm = reader.norm(f"{root}norm", decoder.hidden)
-    source.check_all_read(_is_harmless)
-    return Weights(source.dtype, cache_dtype, embedding, tuple(layers), norm, head)
-
-
-class _Reader:
-    def __init__(
-        self, decoder: Decoder, source: Source, place: Place, loader: Loader, cache_dtype: str
-    ) -> None:
+class WeightReader:
+    def __init__(self, decoder: Decoder, source: Source, cache_dtype: str) -> None:
         self._decoder, self._source, self._cache_dtype = decoder, source, cache_dtype
-        self._place, self._loader = place, loader
-        self._preparer = Preparer(place, loader, source.dtype)
 
-    def embedding_and_head(self, root: str) -> tuple[Array, Linear]:
-        decoder, source, name = self._decoder, self._source, f"{root}embed_tokens"
+    def read(self, layer_numbers: Iterable[int]) -> Weights:
+        """`layer_numbers` counts through all layers, and may show the progress as it does."""
+        decoder, source = self._decoder, self._source
+        root = next((root for root in _PLACES if source.has_layer(f"{root}embed_tokens")), None)
+        if root is None:
+            raise InputError(
+                "the tensor model.embed_tokens.weight is missing: "
+                "pass a model whose tensors have transformers' names"
+            )
         shape = decoder.vocabulary, decoder.hidden
+        embedding = source.matrix(f"{root}embed_tokens", shape, stays_wide=True).weight
         # As in transformers, a stored head counts even where the config ties it.
-        is_tied = decoder.is_tied and not source.has_layer(_PLACES[root])
-        head_name = name if is_tied else _PLACES[root]
-        if source.rounds_head and source.is_quantized(head_name):
-            raise InputError(f"head is given, but {head_name} is quantised already: leave it out")
-        if source.is_quantized(name):
-            embedding = source.matrix(name, shape)
-            dense = quantize(embedding.weight.dequantize(), source.dtype)
-            rows = self._loader.rows(HostCodes(dense._parts.packed))
+        if decoder.is_tied and not source.has_layer(_PLACES[root]):
+            head = self._prepared(Matrix(embedding, None, None), _PLACES[root])
         else:
-            embedding = self._matrix(name, shape, role="embedding")
-            rows = self._loader.rows(embedding.codes)
-        if is_tied and not source.rounds_head:
-            head = embedding._replace(bias=None, inputs=None)
-        else:
-            head = self._matrix(head_name, shape, role="head")
-        return rows.view(source.dtype), self._preparer.linear(head)
+            head = self._linear(_PLACES[root], shape, stays_wide=True)
+        weights = Weights(
+            dtype=source.dtype,
+            cache_dtype=self._cache_dtype,
+            embedding=self._rows(embedding),
+            layers=tuple(self._layer(f"{root}layers.{i}", i) for i in layer_numbers),
+            norm=self._norm(f"{root}norm", decoder.hidden),
+            head=head,
+        )
+        source.check_all_read(_is_harmless)
+        return weights
 
-    def layer(self, name: str, number: int) -> Layer:
+    def _rows(self, embedding: QuantizedWeight) -> NDArray[Any]:
+        """The 16-bit values. A tied head shares their memory."""
+        if embedding.dtype != self._source.dtype:
+            embedding = quantize(embedding.dequantize(), self._source.dtype)
+        return embedding._parts.packed.view(self._source.dtype)
+
+    def _layer(self, name: str, number: int) -> Layer:
         def norm(part: str) -> Vector:
-            return self.norm(f"{name}.{part}_layernorm", self._decoder.hidden)
+            return self._norm(f"{name}.{part}_layernorm", self._decoder.hidden)
 
         is_gemma = self._decoder.family.is_gemma
         has_experts = self._decoder.blocks[number].has_experts
@@ -161,25 +140,21 @@ class _Reader:
         decoder, source, family = self._decoder, self._source, self._decoder.family
         size, hidden, is_fp8 = decoder.head_size, decoder.hidden, self._cache_dtype == FP8
 
-        def projection(letter: str, heads: int) -> Matrix:
+        def projection(letter: str, heads: int) -> Linear:
             shape = heads * size, hidden
-            return self._matrix(f"{name}.{letter}_proj", shape, has_bias=decoder.has_qkv_bias)
-
-        def scale(letter: str) -> Vector | None:
-            values = cache_scale(source, name, letter, decoder.kv_heads) if is_fp8 else None
-            return None if values is None else self._place.constant(values)
+            return self._linear(f"{name}.{letter}_proj", shape, has_bias=decoder.has_qkv_bias)
 
         output_shape = hidden, decoder.heads * size
-        counts = {"q": decoder.heads, "k": decoder.kv_heads, "v": decoder.kv_heads}
-        sinks = source.vector(f"{name}.sinks", decoder.heads) if family.is_gpt_oss else None
         return Attention(
-            qkv=self._preparer.side_by_side([projection(*item) for item in counts.items()]),
+            q=projection("q", decoder.heads),
+            k=projection("k", decoder.kv_heads),
+            v=projection("v", decoder.kv_heads),
             output=self._linear(f"{name}.o_proj", output_shape, has_bias=decoder.has_output_bias),
-            q_norm=self.norm(f"{name}.q_norm", size) if family.has_qk_norm else None,
-            k_norm=self.norm(f"{name}.k_norm", size) if family.has_qk_norm else None,
-            sinks=None if sinks is None else self._place.constant(sinks),
-            k_scale=scale("k"),
-            v_scale=scale("v"),
+            q_norm=self._norm(f"{name}.q_norm", size) if family.has_qk_norm else None,
+            k_norm=self._norm(f"{name}.k_norm", size) if family.has_qk_norm else None,
+            sinks=source.vector(f"{name}.sinks", decoder.heads) if family.is_gpt_oss else None,
+            k_scale=cache_scale(source, name, "k", decoder.kv_heads) if is_fp8 else None,
+            v_scale=cache_scale(source, name, "v", decoder.kv_heads) if is_fp8 else None,
         )
 
     def _dense(self, name: str) -> Dense:
@@ -188,12 +163,9 @@ class _Reader:
             self._decoder.inner,
             self._decoder.has_mlp_bias,
         )
-        gate, up = (
-            self._matrix(f"{name}.{part}_proj", (inner, hidden), has_bias=has_bias)
-            for part in ("gate", "up")
-        )
         return Dense(
-            gate_up=self._preparer.gate_and_up(gate, up),
+            gate=self._linear(f"{name}.gate_proj", (inner, hidden), has_bias=has_bias),
+            up=self._linear(f"{name}.up_proj", (inner, hidden), has_bias=has_bias),
             down=self._linear(f"{name}.down_proj", (hidden, inner), has_bias=has_bias),
         )
 
@@ -207,21 +179,28 @@ class _Reader:
             f"{name}.router" if is_gpt_oss else f"{name}.gate",
             (decoder.mixture.experts, decoder.hidden),
             has_bias=is_gpt_oss,
-            role="router",
+            stays_wide=True,
         )
-        experts = load_experts(self._source, f"{name}.experts", decoder, self._place.name)
-        return Sparse(router, experts)
+        return Sparse(router, load_experts(self._source, f"{name}.experts", decoder))
 
-    def norm(self, name: str, size: int) -> Vector:
+    def _norm(self, name: str, size: int) -> Vector:
         weight = self._source.vector(f"{name}.weight", size)
-        is_gemma = self._decoder.family.is_gemma
-        return self._place.constant(weight + np.float32(1) if is_gemma else weight)
+        return weight + np.float32(1) if self._decoder.family.is_gemma else weight
 
-    def _linear(self, name: str, shape: tuple[int, int], **options: Any) -> Linear:
-        return self._preparer.linear(self._matrix(name, shape, **options))
+    def _linear(self, name: str, shape: tuple[int, int], **options: bool) -> Linear:
+        return self._prepared(self._source.matrix(name, shape, **options), name)
 
-    def _matrix(self, name: str, shape: tuple[int, int], **options: Any) -> Matrix:
-        return self._source.matrix(name, shape, may_leave_codes=self._place.reads_files, **options)
+    def _prepared(self, matrix: Matrix, name: str) -> Linear:
+        (weight, bias, inputs), dtype = matrix, self._source.dtype
+        with blaming_layer(name):
+            if bias is not None:
+                with np.errstate(over="ignore"):
+                    bias = bias.astype(dtype)
+                check_finite(bias, "bias", matrix.bias)
+            if inputs is None:
+                return Linear(prepare(weight, "cpu", dtype), bias, None)
+            ready = prepare(weight, "cpu", inputs.dtype, activation_group_size=inputs.group_size)
+        return Linear(ready, bias, inputs.scale)
 
 
 def _is_harmless(name: str) -> bool:

@@ -32,12 +32,7 @@ _SAMPLERS = [
     for dtype in FLOAT_RESULTS
     for result in sampling.ID_TYPES
 ]
-_PARTS = [
-    *map(llm.GatherRequest, llm.TABLE_TYPES),
-    llm.RouteRequest(),
-    llm.SoftCapRequest(),
-    llm.TransposeRequest(),
-]
+_PARTS = [*map(llm.GatherRequest, llm.TABLE_TYPES), llm.RouteRequest(), llm.SoftCapRequest()]
 
 OPERATORS = [
     _WithoutKeys(norm.KIND, _NORMS),

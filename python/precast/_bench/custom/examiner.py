@@ -12,6 +12,7 @@ from precast._bench.custom.values import why_impossible
 from precast._bench.examiner import Timer, step
 from precast._bench.rows import RowExaminer, VariantAttempt
 from precast._bench.supervisor import Channel, SetupError
+from precast._operators import kernels
 from precast._operators.named.binding import open_sizes
 from precast._operators.routines.operands import Case
 from precast._packs.operators import Binding, Decision, PackedOperator
@@ -20,13 +21,15 @@ from precast._spec.checks import Checks, read_checks
 from precast._spec.operator_table import Variant
 from precast._spec.routines import KINDS
 
+_BUILT_IN_KINDS = (*KINDS, experts.KIND, *kernels.KINDS)
+
 
 class CustomExaminer(RowExaminer):
     name = "operators"
 
     def examines(self, operator: PackedOperator) -> bool:
         signature = operator.signature
-        return signature.is_public and signature.kind not in (*KINDS, experts.KIND)
+        return signature.is_public and signature.kind not in _BUILT_IN_KINDS
 
     def title(self, operator: PackedOperator) -> str:
         return title_of(operator.signature)

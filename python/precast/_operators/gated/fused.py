@@ -43,9 +43,14 @@ def _twins(site: Site, kind: WeightKind) -> Mapping[str, Operator]:
         if (row.signature.kind, row.signature.attribute_values()) != wanted:
             continue
         for variant in row.row.variants:
-            sizes = {"inner": kind.n // 2, "tile": int(re.findall(r"_m(\d+)_", variant.name)[0])}
+            sizes = {"inner": kind.n // 2, "tile": tile_of(variant.name)}
             twins[variant.name] = Operator(row.signature.name, site.pack.name, [row], sizes)
     return twins
+
+
+def tile_of(schedule: str) -> int:
+    """Its tokens."""
+    return int(re.findall(r"_m(\d+)_", schedule)[0])
 
 
 def can_take(kind: WeightKind, arrays: Arrays) -> bool:
