@@ -3,6 +3,7 @@
 import gc
 import io
 import itertools
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -13,7 +14,7 @@ from ml_dtypes import bfloat16
 
 import precast
 from precast._cli import main
-from precast.llm import _scheduler, _step
+from precast.llm import _cpu, _steps
 from support import resident_bytes
 from support.language_models import HIDDEN, TEMPLATE, edit_tensors, write_llama, write_tokenizer
 from support.pages import python_blocks
@@ -52,7 +53,7 @@ def test_a_prompt_gets_the_same_text_alone_queued_and_in_chunks(
 ):
     settings = {"temperature": 0.8, "top_p": 0.95, "repetition_penalty": 1.5}
     alone = [tokens_of(model, [p], seed=5 + i, **settings)[0] for i, p in enumerate(PROMPTS)]
-    monkeypatch.setattr(_scheduler, "STEP_TOKENS", 7)
+    monkeypatch.setattr(_cpu.Cpu, "step_tokens", 7)
     limited = precast.llm.load(folder, "cpu", **options)
     assert tokens_of(limited, PROMPTS, seed=5, **settings) == alone
 
@@ -78,6 +79,16 @@ def test_one_prompt_gives_one_text_and_calls_may_overlap(model):
     pairs = list(zip(*(model.stream(prompt, **ENDLESS) for prompt in PROMPTS[:2]), strict=True))
     assert ["".join(pair[i].text for pair in pairs) for i in range(2)] == texts
     assert [pair[0].finish for pair in pairs] == [None] * 11 + ["length"]
+
+
+def test_later_calls_use_the_buffers_of_earlier_ones(folder):
+    model = precast.llm.load(folder, "cpu")
+    whole, (steps,) = tokens_of(model, PROMPTS), model._idle
+    next(pieces := model.stream(PROMPTS[::-1], **ENDLESS, repetition_penalty=2))
+    pieces.close()  # with a step under way
+    assert tokens_of(model, PROMPTS[1:3]) == whole[1:3] and list(model._idle) == [steps]
+    assert tokens_of(model, PROMPTS, max_tokens=90)[3][:12] == whole[3]
+    assert list(model._idle) != [steps]
 
 
 def test_a_stop_token_ends_only_its_own_text(model):
@@ -116,7 +127,7 @@ def test_a_stop_string_is_left_out(model):
     ],
 )
 def test_a_bad_call_is_refused_before_any_work(prompts, settings, message, model, monkeypatch):
-    monkeypatch.delattr(_step.Steps, "__init__")
+    monkeypatch.delattr(_steps.Steps, "open")
     with pytest.raises(precast.InputError, match=message):
         model.stream(prompts, **settings)
 
@@ -205,21 +216,23 @@ def test_the_command_with_a_system_message_on_a_terminal(tmp_path, monkeypatch):
     write_llama(tmp_path)
     write_tokenizer(tmp_path, chat_template=TEMPLATE)
     messages = [{"role": "system", "content": "s"}, {"role": "user", "content": "u"}]
-    text = precast.llm.load(tmp_path, "cpu", weights="int4").generate(messages, max_tokens=40)
+    text = precast.llm.load(tmp_path, "cpu", weights="int4").generate(messages, max_tokens=120)
     shown = "".join(c for c in text if c in "\n\t" or not (c < " " or "\x7f" <= c <= "\x9f"))
     assert shown != text and not shown.isascii()
     terminal = io.TextIOWrapper(io.BytesIO(), "ascii")
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stdout", terminal)
-    options = "--device cpu --system s --prompt u --weights int4 --max-tokens 40"
+    options = "--device cpu --system s --prompt u --weights int4 --max-tokens 120"
     assert main(["generate", str(tmp_path), *options.split()]) == 0
     assert terminal.buffer.getvalue() == shown.encode("ascii", "backslashreplace") + b"\n"
 
 
-def test_the_command_never_takes_the_cpu_unasked(folder, capsys):
-    assert main(["generate", str(folder), "--prompt", "a"]) == 1
-    printed = capsys.readouterr()
-    assert printed.out == "" and "--device cpu" in printed.err
+def test_the_command_never_takes_the_cpu_unasked(folder, no_driver):
+    command = [sys.executable, "-m", "precast", "generate", folder, "--prompt", "a"]
+    environment = os.environ | {"LD_LIBRARY_PATH": str(no_driver)}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "no NVIDIA driver" in result.stderr and "--device cpu" in result.stderr
 
 
 @pytest.mark.slow
@@ -231,6 +244,7 @@ def test_smollm2_knows_the_capital_of_france(capsys):
 
 @pytest.mark.slow
 def test_the_program_of_the_manual(capsys):
-    exec("\n".join(python_blocks("llm.md")), names := {})
+    program = "\n".join(python_blocks("llm.md")).replace('"cuda:0"', '"cpu"')
+    exec(program.replace("max_tokens=64", "max_tokens=8"), names := {})
     assert "Paris" in names["texts"][0]
     assert capsys.readouterr().out.startswith("Hello")

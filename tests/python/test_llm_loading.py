@@ -11,6 +11,7 @@ from ml_dtypes import bfloat16
 
 import precast
 from precast import InputError, UnsupportedError, _hub
+from precast._arrays.safetensors import SafetensorsFile
 from support.language_models import (
     HIDDEN,
     INNER,
@@ -45,10 +46,30 @@ def quantize_a_layer(folder, kind, **settings):
     edit_json(folder / "config.json", quantization_config=KINDS[kind].config | settings)
 
 
-@pytest.mark.parametrize("device", [(), ("cuda",), ("cuda:0",)])
-def test_a_gpu_is_refused_before_anything_is_read(device):
-    with pytest.raises(UnsupportedError, match="only on the CPU"):
-        precast.llm.load("/absent", *device)
+def test_a_device_that_is_not_understood_is_refused_before_anything_is_read():
+    with pytest.raises(InputError, match="pass 'cuda:0'"):
+        precast.llm.load("/absent", "gpu")
+
+
+def test_weights_beyond_the_memory_are_refused(folder, monkeypatch):
+    monkeypatch.setattr("os.sysconf", lambda name: 200)
+    with pytest.raises(InputError, match="use weights of fewer bits"):
+        load(folder)
+    load(folder, weights="int4")
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_head_is_rounded_and_the_embedding_is_not(folder, is_tied):
+    file = SafetensorsFile(folder / "model.safetensors")
+    head = file.read("model.embed_tokens.weight" if is_tied else "lm_head.weight")
+    if is_tied:
+        edit_tensors(folder, {"lm_head.weight": None})
+        edit_json(folder / "config.json", tie_word_embeddings=True)
+    plain, logits = load(folder).logits(IDS), load(folder, head="int4").logits(IDS)
+    edit_tensors(folder, {"lm_head.weight": precast.quantize(head, "int4").dequantize()})
+    assert np.abs(logits - load(folder).logits(IDS)).max() < 0.1 * np.abs(logits - plain).max()
+    with pytest.raises(InputError, match="pass a quantised type"):
+        load(folder, head="float16")
 
 
 def test_a_missing_package_is_named(folder, monkeypatch):

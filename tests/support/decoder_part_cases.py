@@ -5,7 +5,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import precast
-from precast._operators.decoder import gather, route, soft_cap
+from precast._operators.decoder import gather, route, soft_cap, transpose
 from support.decoder_arrays import bits, floats, indices
 from support.own_arrays import far_apart, junk, put
 
@@ -25,6 +25,16 @@ def test_gathered_integers_keep_their_bits():
     table, out = indices(-1, 0x7FC1, 128_255)[:, None], junk((2, 1), np.int32)
     gather(put(table), put(indices(2, 1)), out)
     assert out.get().tolist() == [[128_255], [0x7FC1]]
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (130, 19), (5, 16)])
+def test_a_transposed_matrix_among_others(rows, columns):
+    x = np.arange(rows * columns, dtype=np.int32).reshape(columns, rows)
+    right = np.full((2 * rows, columns + 3), -1, np.int32)
+    frame = put(right)
+    transpose(put(x), frame[1::2, 1:-2])
+    transpose(x, right[1::2, 1:-2])
+    assert np.array_equal(frame.get(), right) and np.array_equal(right[1::2, 1:-2], x.T)
 
 
 def test_a_gathered_row_that_lies_beyond_element_2_to_the_31():

@@ -12,6 +12,7 @@ import precast
 from precast.integrations.transformers import from_pretrained
 from precast.llm._description import describe, text_config
 from precast.llm._families import FAMILIES
+from support.decoder_twins import BOTH_KINDS, livened, round_layers, twin_of
 from support.language_models import edit_json, edit_tensors, write_tokenizer
 from support.quantized_models import KINDS
 from support.tiny_decoders import TOKENS, assert_logits, write_decoder
@@ -20,19 +21,6 @@ from support.tiny_models import save_as_gptq, tiny_model
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
 PROMPT = np.random.default_rng(0).integers(3, 90, 21).tolist()
-SIZES = {"num_hidden_layers": 2, "num_key_value_heads": 2, "intermediate_size": 96}
-MIXTURE = {"num_experts_per_tok": 2}
-BOTH_KINDS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
-CHANGES = {
-    "llama": {},
-    "mistral": {"sliding_window": 5, "head_dim": 32},
-    "qwen2": {"use_sliding_window": True, "tie_word_embeddings": True} | BOTH_KINDS,
-    "qwen3": {"head_dim": 32, "layer_types": ["full_attention"] * 2},
-    "gemma3_text": {"query_pre_attn_scalar": 9, "final_logit_softcapping": 0.5} | BOTH_KINDS,
-    "mixtral": MIXTURE,
-    "qwen3_moe": MIXTURE | {"mlp_only_layers": [0]},
-    "gpt_oss": MIXTURE | BOTH_KINDS | {"swiglu_limit": 0.5, "swiglu_alpha": 1.2},
-}
 ORIGINAL = {"original_max_position_embeddings": 32, "factor": 4.0}
 ROPES = [
     {"rope_type": "linear", "factor": 3.0},
@@ -43,20 +31,6 @@ ROPES = [
     {"rope_type": "yarn", "mscale": 2.0, "mscale_all_dim": 0.5} | ORIGINAL,
     {"rope_type": "yarn", "attention_factor": 1.5} | ORIGINAL,
 ]
-
-
-def twin_of(model_type, **changes):
-    return livened(tiny_model(model_type, **SIZES | CHANGES[model_type] | changes))
-
-
-def livened(model):
-    """Makes every norm, sink and route count."""
-    for name, parameter in model.named_parameters():
-        if "norm" in name or "sinks" in name:
-            parameter += 0.4 * torch.randn_like(parameter)
-        elif name.endswith(("router.weight", "mlp.gate.weight")):
-            parameter.normal_(0, 0.2)
-    return model
 
 
 def loaded(folder, **options):
@@ -88,14 +62,6 @@ def test_each_family(model_type, form, tmp_path, caplog):
     options = {"weights": "int3", "group_size": 32} if form == "rounded" else {}
     assert_agree(loaded(tmp_path, **options), twin)
     assert caplog.messages == []
-
-
-def round_layers(twin, *format):
-    for name, parameter in twin.named_parameters():
-        if "_proj" in name and "bias" not in name:
-            is_transposed = twin.config.model_type == "gpt_oss" and parameter.ndim == 3
-            matrix = parameter.mT if is_transposed else parameter
-            matrix.copy_(torch.from_numpy(precast.quantize(matrix, *format).dequantize()))
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,14 @@ as a whole, without saying which tensors are lost. The files written here hold a
 tensor in their metadata, which other readers pass over.
 """
 
+import io
 import json
 import math
 import os
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -81,10 +83,32 @@ class SafetensorsFile:
     def read(self, name: str) -> NDArray[Any]:
         """A tensor, as a new array."""
         entry = self.entries[name]
+        with self._opened_at(name) as file:
+            data = np.empty(entry.stop - entry.start, np.uint8)
+            self._fill(data, file)
+        if name in self._checksums and self._checksums[name] != _checksum(entry, data):
+            raise InputError(
+                f"{self.path} is damaged: {name} does not match its checksum. "
+                "Copy or save the file again"
+            )
+        return data.view(DTYPES[entry.dtype]).reshape(entry.shape)
+
+    def has_checksum(self, name: str) -> bool:
+        return name in self._checksums
+
+    def read_part(self, name: str, offset: int, into: NDArray[np.uint8]) -> None:
+        """Some of a tensor's bytes, which no checksum can vouch for."""
+        with self._opened_at(name) as file:
+            file.seek(offset, os.SEEK_CUR)
+            self._fill(into, file)
+
+    @contextmanager
+    def _opened_at(self, name: str) -> Iterator[io.BufferedReader]:
+        entry = self.entries[name]
         if entry.dtype not in DTYPES:
             raise UnsupportedError(f"{name} has the type {entry.dtype}, which is not supported")
-        dtype, size = DTYPES[entry.dtype], entry.stop - entry.start
-        if size != math.prod(entry.shape) * dtype.itemsize:
+        size = entry.stop - entry.start
+        if size != math.prod(entry.shape) * DTYPES[entry.dtype].itemsize:
             raise InputError(
                 f"{self.path} is damaged: {name} is {entry.dtype} {list(entry.shape)}, "
                 f"but has {size} bytes"
@@ -97,18 +121,19 @@ class SafetensorsFile:
                         f"{self.path} is truncated: it has {stamp[0]} bytes, but {name} ends at "
                         f"byte {self._data_start + entry.stop}. Download it again"
                     )
+                if stamp != self._stamp:
+                    raise self._changed()
                 file.seek(self._data_start + entry.start)
-                data = np.empty(size, np.uint8)
-                if stamp != self._stamp or file.readinto(data.data) != size:
-                    raise InputError(f"{self.path} has changed since it was opened: load it again")
+                yield file
         except OSError as error:
             raise InputError(f"{self.path} cannot be read: {error.strerror}") from error
-        if name in self._checksums and self._checksums[name] != _checksum(entry, data):
-            raise InputError(
-                f"{self.path} is damaged: {name} does not match its checksum. "
-                "Copy or save the file again"
-            )
-        return data.view(dtype).reshape(entry.shape)
+
+    def _fill(self, data: NDArray[np.uint8], file: io.BufferedReader) -> None:
+        if file.readinto(data.data) != data.nbytes:
+            raise self._changed()
+
+    def _changed(self) -> InputError:
+        return InputError(f"{self.path} has changed since it was opened: load it again")
 
 
 def write_safetensors(

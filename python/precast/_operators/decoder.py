@@ -28,6 +28,16 @@ def gather(
         out[is_present] = table[rows[is_present]] * table.dtype.type(scale)
 
 
+def transpose(x: Any, out: Any, *, dependent_launch: bool = True) -> None:
+    """Of a contiguous int32 matrix."""
+    arrays = {"x": x, "out": out}
+    if (gpu := gpu_of(arrays)) is not None:
+        _launch("transpose", gpu, "int32", arrays, dependent_launch)
+        return
+    x, out = host_views(arrays, written=("out",)).values()
+    out[...] = x.T
+
+
 def route(
     logits: Any, ids: Any, weights: Any, normalizes: bool, *, dependent_launch: bool = True
 ) -> None:

@@ -15,7 +15,7 @@ from precast.checkpoints._activation import Activation
 from precast.checkpoints._mapping import LayerMapping
 from precast.checkpoints._reader import Reader
 from precast.checkpoints._readers import reader_of
-from precast.checkpoints._tensors import Layer, Tensors
+from precast.checkpoints._tensors import Layer, Tensors, TensorSource
 from precast.checkpoints._unclaimed import refuse_quantized
 
 
@@ -61,8 +61,12 @@ class Checkpoint(LayerMapping):
         return reader_of(settings, self._tensors)
 
     def __getitem__(self, name: str) -> QuantizedWeight:
-        with self._reading(name) as layer:
-            parts = self._reader.read(layer)
+        return self._read_from(self._tensors, name)
+
+    def _read_from(self, tensors: TensorSource, name: str) -> QuantizedWeight:
+        """`tensors` stands in for the checkpoint's own."""
+        with self._reading(name):
+            parts = self._reader.read(Layer(name, tensors))
             parts.check_values()
         return QuantizedWeight._of(parts)
 

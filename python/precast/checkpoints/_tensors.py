@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -131,12 +132,29 @@ class Tensors(TensorSource):
         return self._files[home].entries[name]
 
     def read(self, name: str) -> NDArray[Any]:
+        with self._file_of(name) as file:
+            return file.read(name)
+
+    def can_read_parts(self, name: str) -> bool:
+        """Reading a tensor in parts would pass over its checksum."""
+        self.entry(name)
+        return not self._files[self._homes[name]].has_checksum(name)
+
+    def read_part(self, name: str, offset: int, into: NDArray[np.uint8]) -> None:
+        with self._file_of(name) as file:
+            file.read_part(name, offset, into)
+
+    def sound_entries(self) -> dict[str, Entry]:
+        """Those of the files that could be opened."""
+        return {name: item for file in self._files.values() for name, item in file.entries.items()}
+
+    @contextmanager
+    def _file_of(self, name: str) -> Iterator[SafetensorsFile]:
         self.entry(name)
         home = self._homes[name]
-        array = self._files[home].read(name)
+        yield self._files[home]
         if stamp_of(home) != self._stamps[home]:
             raise InputError(f"{home} has changed since it was opened: load it again")
-        return array
 
     def _open(self, path: Path) -> SafetensorsFile:
         self._stamps[path] = stamp_of(path)

@@ -6,10 +6,11 @@ import importlib.util
 import os
 from typing import TYPE_CHECKING, Any
 
-from precast._spec.errors import InputError, UnsupportedError
+from precast._spec.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from precast.llm._model import Model
+    from precast.llm._place import Place
 
 __all__ = ["load"]
 
@@ -22,6 +23,7 @@ def load(
     *,
     weights: str | None = None,
     group_size: int | None = None,
+    head: str | None = None,
     dtype: Any = None,
     cache_dtype: Any = None,
     cache_tokens: int | None = None,
@@ -30,12 +32,13 @@ def load(
     revision: str | None = None,
     progress: bool | None = None,
 ) -> Model:
-    """A model with its tokenizer. In this release `device` must be "cpu", which is slow.
+    """A model with its tokenizer. `device` is "cuda", "cuda:N" or "cpu", which is slow.
 
     Args:
         path: The model's folder, a safetensors file in it, or its name on the Hugging Face Hub.
         weights: A weight type, such as "int4", to which a float checkpoint's layers are rounded.
         group_size: The columns that share a scale, for `weights`. -1 is one scale a row.
+        head: A weight type, such as "int8", to which a float head is rounded.
         dtype: "bfloat16" or "float16", for activations and for weights that are not quantised.
         cache_dtype: That type or "fp8_e4m3". Left out, it is what the checkpoint declares.
         cache_tokens: The most tokens that one call keeps in its cache at a time.
@@ -44,26 +47,26 @@ def load(
         revision: A branch, tag or commit on the Hub.
         progress: Whether to show a bar while loading. Left out, a terminal gets one.
     """
-    _check_device(device)
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
         raise UnsupportedError(
             f"precast.llm needs the packages of the extra `llm`: pip install {' '.join(missing)}"
         )
-    # Imported here, since `import precast` needs none of those.
-    from precast.llm._loading import load_model
+    # Imported here, since `import precast` needs none of those, and a GPU starts up meanwhile.
     from precast.llm._options import Options
 
-    options = Options.checked(weights, group_size, dtype, cache_dtype, cache_tokens, max_batch)
-    return load_model(path, options, generation_config, revision, progress)
+    options = Options.checked(
+        weights, group_size, head, dtype, cache_dtype, cache_tokens, max_batch
+    )
+    place = _place_of(device)
+    from precast.llm._loading import load_model
+
+    return load_model(path, place, options, generation_config, revision, progress)
 
 
-def _check_device(device: Any) -> None:
-    name = str(device).lower()
-    if name.partition(":")[0] == "cuda":
-        raise UnsupportedError(
-            f"the device is {name}, but in this release a model runs only on the CPU, since "
-            'attention has no GPU kernels: pass device="cpu" or --device cpu, which is slow. '
-            "For a GPU, use Precast's plug-in for vLLM or transformers"
-        )
-    if name != "cpu":
-        raise InputError(f"device {device!r} is not understood: pass 'cpu'")
+def _place_of(device: Any) -> Place:
+    from precast._operators.matmul.preparation import parse_device
+    from precast.llm._cpu import Cpu
+    from precast.llm._gpu import Gpu
+
+    ordinal = parse_device(device)
+    return Cpu() if ordinal is None else Gpu(ordinal)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _NUMBERS = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
 _FOR_STREAM = (*_NUMBERS, "max_tokens", "stop", "chat", "keep_special_tokens")
 _FOR_LOAD = (
-    *("weights", "group_size", "dtype", "cache_dtype", "cache_tokens", "max_batch"),
+    *("weights", "group_size", "head", "dtype", "cache_dtype", "cache_tokens", "max_batch"),
     *("generation_config", "revision"),
 )
 
@@ -30,7 +30,7 @@ def add_generate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a model's folder, or its name on the Hugging Face Hub")
     add("--prompt", action="append", required=True, help="repeat it for a batch; - reads stdin")
-    add("--device", default="cuda", help="must be cpu in this release, which is slow")
+    add("--device", default="cuda", help="cuda, cuda:N or cpu, which is slow (cuda)")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", help="a system message ahead of each prompt")
     form.add_argument(
@@ -50,6 +50,7 @@ def add_generate(parser: argparse.ArgumentParser) -> None:
     add("--keep-special-tokens", action="store_true", help="show them in the text")
     add("--weights", metavar="TYPE", help="round a float model's layers, as to int4")
     add("--group-size", type=int, help="the columns that share a scale, for --weights")
+    add("--head", metavar="TYPE", help="round a float head, as to int8")
     add("--dtype", help="bfloat16 or float16")
     add("--cache-dtype", help="that type, or fp8_e4m3")
     add("--cache-tokens", type=int, help="the most tokens in the cache at a time")

@@ -14,7 +14,7 @@ from precast.llm._description import Decoder
 from precast.llm._source import Matrix, Source
 
 
-def load_experts(source: Source, name: str, decoder: Decoder) -> PreparedExperts:
+def load_experts(source: Source, name: str, decoder: Decoder, device: str) -> PreparedExperts:
     is_stacked = source.has_layer(f"{name}.gate_up_proj")
     matrices, arguments = (_stacks if is_stacked else _one_by_one)(source, name, decoder)
     # The experts' operator has one activation type, and no static scales.
@@ -27,7 +27,7 @@ def load_experts(source: Source, name: str, decoder: Decoder) -> PreparedExperts
     with blaming_layer(name):
         return prepare_experts(
             **arguments,
-            device="cpu",
+            device=device,
             activation=activation,
             activation_group_size=group_size,
             function=function.name,
@@ -42,7 +42,7 @@ def _stacks(source: Source, name: str, decoder: Decoder) -> tuple[list[Matrix], 
     assert decoder.mixture is not None
     count, inner, hidden = decoder.mixture.experts, decoder.mixture.inner, decoder.hidden
     is_gpt_oss = decoder.family.is_gpt_oss
-    form = {"has_bias": is_gpt_oss, "is_transposed": is_gpt_oss}
+    form: dict[str, Any] = {"has_bias": is_gpt_oss, "is_transposed": is_gpt_oss}
     gate_up = source.matrix(f"{name}.gate_up_proj", (count, 2 * inner, hidden), **form)
     down = source.matrix(f"{name}.down_proj", (count, hidden, inner), **form)
     return [gate_up, down], {

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from precast._operators.matmul.preparation import PreparedWeight, prepare
 from precast._operators.moe.preparation import PreparedExperts
-from precast._spec.errors import InputError, blaming_layer
-from precast._weights import QuantizedWeight
-from precast._weights.parts import check_finite
+from precast._spec.errors import InputError
 from precast._weights.quantize import quantize
 from precast.llm._cache_type import FP8, SCALE_SUFFIXES, cache_scale
+from precast.llm._codes import HostCodes
 from precast.llm._description import Decoder
 from precast.llm._experts import load_experts
+from precast.llm._linear import Linear, Preparer, Projection
+from precast.llm._place import Array, Loader, Place
 from precast.llm._source import Matrix, Source
 
-Vector = NDArray[np.float32]
+Vector = Array  # of float32
+
+_MOST_READERS = 8
+_MOST_BYTES_AT_ONCE = 2**31  # of the files, since a layer may pass through host memory whole
 
 # Where the decoder and its head lie: alone, or beside a model for images under either name.
 _PLACES = {
@@ -32,17 +36,8 @@ _IMAGE_PARTS = ("vision_tower.", "multi_modal_projector.")
 
 
 @dataclass(frozen=True)
-class Linear:
-    weight: PreparedWeight
-    bias: NDArray[Any] | None
-    x_scale: NDArray[np.float32] | None
-
-
-@dataclass(frozen=True)
 class Attention:
-    q: Linear
-    k: Linear
-    v: Linear
+    qkv: Projection
     output: Linear
     q_norm: Vector | None
     k_norm: Vector | None
@@ -53,8 +48,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class Dense:
-    gate: Linear
-    up: Linear
+    gate_up: Projection
     down: Linear
 
 
@@ -78,52 +72,79 @@ class Layer:
 class Weights:
     dtype: str
     cache_dtype: str
-    embedding: NDArray[Any]
+    embedding: Array
     layers: tuple[Layer, ...]
     norm: Vector
     head: Linear
 
 
-class WeightReader:
-    def __init__(self, decoder: Decoder, source: Source, cache_dtype: str) -> None:
-        self._decoder, self._source, self._cache_dtype = decoder, source, cache_dtype
-
-    def read(self, layer_numbers: Iterable[int]) -> Weights:
-        """`layer_numbers` counts through all layers, and may show the progress as it does."""
-        decoder, source = self._decoder, self._source
-        root = next((root for root in _PLACES if source.has_layer(f"{root}embed_tokens")), None)
-        if root is None:
-            raise InputError(
-                "the tensor model.embed_tokens.weight is missing: "
-                "pass a model whose tensors have transformers' names"
-            )
-        shape = decoder.vocabulary, decoder.hidden
-        embedding = source.matrix(f"{root}embed_tokens", shape, stays_wide=True).weight
-        # As in transformers, a stored head counts even where the config ties it.
-        if decoder.is_tied and not source.has_layer(_PLACES[root]):
-            head = self._prepared(Matrix(embedding, None, None), _PLACES[root])
-        else:
-            head = self._linear(_PLACES[root], shape, stays_wide=True)
-        weights = Weights(
-            dtype=source.dtype,
-            cache_dtype=self._cache_dtype,
-            embedding=self._rows(embedding),
-            layers=tuple(self._layer(f"{root}layers.{i}", i) for i in layer_numbers),
-            norm=self._norm(f"{root}norm", decoder.hidden),
-            head=head,
+def read_weights(
+    decoder: Decoder, source: Source, place: Place, cache_dtype: str, on_layer: Callable[[], object]
+) -> Weights:
+    """Threads read several layers at once. An error is that of the first layer that has one."""
+    root = next((root for root in _PLACES if source.has_layer(f"{root}embed_tokens")), None)
+    if root is None:
+        raise InputError(
+            "the tensor model.embed_tokens.weight is missing: "
+            "pass a model whose tensors have transformers' names"
         )
-        source.check_all_read(_is_harmless)
-        return weights
+    if (size := source.least_bytes(_is_harmless)) > (room := place.room()):
+        raise InputError(
+            f"the weights take at least {size / 2**30:.2f} GiB, and {place.name} has room for "
+            f"{room / 2**30:.2f}: free some memory, or use weights of fewer bits"
+        )
+    count = len(decoder.blocks)
+    fitting = max(_MOST_BYTES_AT_ONCE * count // (source.file_bytes + 1), 1)
+    readers = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_READERS, fitting))
+    with place.loading() as loader:
+        reader = _Reader(decoder, source, place, loader, cache_dtype)
+        try:
+            ends = readers.submit(reader.embedding_and_head, root)
+            jobs = [readers.submit(reader.layer, f"{root}layers.{i}", i) for i in range(count)]
+            layers = []
+            for job in jobs:
+                layers.append(job.result())
+                on_layer()
+            embedding, head = ends.result()
+        finally:
+            readers.shutdown(cancel_futures=True)
+        norm = reader.norm(f"{root}norm", decoder.hidden)
+    source.check_all_read(_is_harmless)
+    return Weights(source.dtype, cache_dtype, embedding, tuple(layers), norm, head)
 
-    def _rows(self, embedding: QuantizedWeight) -> NDArray[Any]:
-        """The 16-bit values. A tied head shares their memory."""
-        if embedding.dtype != self._source.dtype:
-            embedding = quantize(embedding.dequantize(), self._source.dtype)
-        return embedding._parts.packed.view(self._source.dtype)
 
-    def _layer(self, name: str, number: int) -> Layer:
+class _Reader:
+    def __init__(
+        self, decoder: Decoder, source: Source, place: Place, loader: Loader, cache_dtype: str
+    ) -> None:
+        self._decoder, self._source, self._cache_dtype = decoder, source, cache_dtype
+        self._place, self._loader = place, loader
+        self._preparer = Preparer(place, loader, source.dtype)
+
+    def embedding_and_head(self, root: str) -> tuple[Array, Linear]:
+        decoder, source, name = self._decoder, self._source, f"{root}embed_tokens"
+        shape = decoder.vocabulary, decoder.hidden
+        # As in transformers, a stored head counts even where the config ties it.
+        is_tied = decoder.is_tied and not source.has_layer(_PLACES[root])
+        head_name = name if is_tied else _PLACES[root]
+        if source.rounds_head and source.is_quantized(head_name):
+            raise InputError(f"head is given, but {head_name} is quantised already: leave it out")
+        if source.is_quantized(name):
+            embedding = source.matrix(name, shape)
+            dense = quantize(embedding.weight.dequantize(), source.dtype)
+            rows = self._loader.rows(HostCodes(dense._parts.packed))
+        else:
+            embedding = self._matrix(name, shape, role="embedding")
+            rows = self._loader.rows(embedding.codes)
+        if is_tied and not source.rounds_head:
+            head = embedding._replace(bias=None, inputs=None)
+        else:
+            head = self._matrix(head_name, shape, role="head")
+        return rows.view(source.dtype), self._preparer.linear(head)
+
+    def layer(self, name: str, number: int) -> Layer:
         def norm(part: str) -> Vector:
-            return self._norm(f"{name}.{part}_layernorm", self._decoder.hidden)
+            return self.norm(f"{name}.{part}_layernorm", self._decoder.hidden)
 
         is_gemma = self._decoder.family.is_gemma
         has_experts = self._decoder.blocks[number].has_experts
@@ -140,21 +161,25 @@ class WeightReader:
         decoder, source, family = self._decoder, self._source, self._decoder.family
         size, hidden, is_fp8 = decoder.head_size, decoder.hidden, self._cache_dtype == FP8
 
-        def projection(letter: str, heads: int) -> Linear:
+        def projection(letter: str, heads: int) -> Matrix:
             shape = heads * size, hidden
-            return self._linear(f"{name}.{letter}_proj", shape, has_bias=decoder.has_qkv_bias)
+            return self._matrix(f"{name}.{letter}_proj", shape, has_bias=decoder.has_qkv_bias)
+
+        def scale(letter: str) -> Vector | None:
+            values = cache_scale(source, name, letter, decoder.kv_heads) if is_fp8 else None
+            return None if values is None else self._place.constant(values)
 
         output_shape = hidden, decoder.heads * size
+        counts = {"q": decoder.heads, "k": decoder.kv_heads, "v": decoder.kv_heads}
+        sinks = source.vector(f"{name}.sinks", decoder.heads) if family.is_gpt_oss else None
         return Attention(
-            q=projection("q", decoder.heads),
-            k=projection("k", decoder.kv_heads),
-            v=projection("v", decoder.kv_heads),
+            qkv=self._preparer.side_by_side([projection(*item) for item in counts.items()]),
             output=self._linear(f"{name}.o_proj", output_shape, has_bias=decoder.has_output_bias),
-            q_norm=self._norm(f"{name}.q_norm", size) if family.has_qk_norm else None,
-            k_norm=self._norm(f"{name}.k_norm", size) if family.has_qk_norm else None,
-            sinks=source.vector(f"{name}.sinks", decoder.heads) if family.is_gpt_oss else None,
-            k_scale=cache_scale(source, name, "k", decoder.kv_heads) if is_fp8 else None,
-            v_scale=cache_scale(source, name, "v", decoder.kv_heads) if is_fp8 else None,
+            q_norm=self.norm(f"{name}.q_norm", size) if family.has_qk_norm else None,
+            k_norm=self.norm(f"{name}.k_norm", size) if family.has_qk_norm else None,
+            sinks=None if sinks is None else self._place.constant(sinks),
+            k_scale=scale("k"),
+            v_scale=scale("v"),
         )
 
     def _dense(self, name: str) -> Dense:
@@ -163,9 +188,12 @@ class WeightReader:
             self._decoder.inner,
             self._decoder.has_mlp_bias,
         )
+        gate, up = (
+            self._matrix(f"{name}.{part}_proj", (inner, hidden), has_bias=has_bias)
+            for part in ("gate", "up")
+        )
         return Dense(
-            gate=self._linear(f"{name}.gate_proj", (inner, hidden), has_bias=has_bias),
-            up=self._linear(f"{name}.up_proj", (inner, hidden), has_bias=has_bias),
+            gate_up=self._preparer.gate_and_up(gate, up),
             down=self._linear(f"{name}.down_proj", (hidden, inner), has_bias=has_bias),
         )
 
@@ -179,28 +207,21 @@ class WeightReader:
             f"{name}.router" if is_gpt_oss else f"{name}.gate",
             (decoder.mixture.experts, decoder.hidden),
             has_bias=is_gpt_oss,
-            stays_wide=True,
+            role="router",
         )
-        return Sparse(router, load_experts(self._source, f"{name}.experts", decoder))
+        experts = load_experts(self._source, f"{name}.experts", decoder, self._place.name)
+        return Sparse(router, experts)
 
-    def _norm(self, name: str, size: int) -> Vector:
+    def norm(self, name: str, size: int) -> Vector:
         weight = self._source.vector(f"{name}.weight", size)
-        return weight + np.float32(1) if self._decoder.family.is_gemma else weight
+        is_gemma = self._decoder.family.is_gemma
+        return self._place.constant(weight + np.float32(1) if is_gemma else weight)
 
-    def _linear(self, name: str, shape: tuple[int, int], **options: bool) -> Linear:
-        return self._prepared(self._source.matrix(name, shape, **options), name)
+    def _linear(self, name: str, shape: tuple[int, int], **options: Any) -> Linear:
+        return self._preparer.linear(self._matrix(name, shape, **options))
 
-    def _prepared(self, matrix: Matrix, name: str) -> Linear:
-        (weight, bias, inputs), dtype = matrix, self._source.dtype
-        with blaming_layer(name):
-            if bias is not None:
-                with np.errstate(over="ignore"):
-                    bias = bias.astype(dtype)
-                check_finite(bias, "bias", matrix.bias)
-            if inputs is None:
-                return Linear(prepare(weight, "cpu", dtype), bias, None)
-            ready = prepare(weight, "cpu", inputs.dtype, activation_group_size=inputs.group_size)
-        return Linear(ready, bias, inputs.scale)
+    def _matrix(self, name: str, shape: tuple[int, int], **options: Any) -> Matrix:
+        return self._source.matrix(name, shape, may_leave_codes=self._place.reads_files, **options)
 
 
 def _is_harmless(name: str) -> bool:

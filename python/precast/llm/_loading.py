@@ -14,9 +14,10 @@ from precast.llm import _chat, _tokenizer
 from precast.llm._cache_type import settings_and_cache_type
 from precast.llm._config import Config
 from precast.llm._description import describe, text_config
-from precast.llm._layers import WeightReader
+from precast.llm._layers import read_weights
 from precast.llm._model import Model
 from precast.llm._options import Options
+from precast.llm._place import Place
 from precast.llm._prompts import Encoder
 from precast.llm._sampling import read_sampling
 from precast.llm._source import Source
@@ -26,15 +27,16 @@ _GENERATION_CONFIG = "generation_config.json"
 
 def load_model(
     path: str | os.PathLike[str],
+    place: Place,
     options: Options,
     applies_generation_config: bool,
     revision: str | None,
     progress: bool | None,
 ) -> Model:
-    place = locate(path, revision, [*_tokenizer.FILES, *_chat.FILES], with_weights=False)
-    folder = place if place.is_dir() else place.parent
-    if gguf_file(place) is not None:
-        raise UnsupportedError(f"{place} holds a GGUF model: pass a model in safetensors files")
+    files = locate(path, revision, [*_tokenizer.FILES, *_chat.FILES], with_weights=False)
+    folder = files if files.is_dir() else files.parent
+    if gguf_file(files) is not None:
+        raise UnsupportedError(f"{files} holds a GGUF model: pass a model in safetensors files")
     if not (folder / CONFIG).exists():
         raise InputError(f"{folder} has no {CONFIG}: pass the folder of a transformers model")
     values = read_json(folder / CONFIG)
@@ -52,9 +54,10 @@ def load_model(
 
     dtype = options.dtype or decoder.dtype
     settings, cache_dtype = settings_and_cache_type(folder, options.cache_dtype, dtype)
-    place = locate(path, folder.name, [])  # On the Hub, that name is the commit.
-    reader = WeightReader(decoder, Source(place, settings, options, dtype), cache_dtype)
+    place.check(decoder, dtype, cache_dtype)
+    files = locate(path, folder.name, [])  # On the Hub, that name is the commit.
+    source = Source(files, settings, options, dtype)
     is_hidden = None if progress is None else not progress
-    with tqdm(range(len(decoder.blocks)), "Loading", unit="layer", disable=is_hidden) as numbers:
-        weights = reader.read(numbers)
-    return Model(decoder, weights, encoder, sampling, options)
+    with tqdm(desc="Loading", total=len(decoder.blocks), unit="layer", disable=is_hidden) as bar:
+        weights = read_weights(decoder, source, place, cache_dtype, bar.update)
+    return Model(decoder, weights, place, encoder, sampling, options)

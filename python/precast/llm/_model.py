@@ -3,34 +3,39 @@
 from __future__ import annotations
 
 import io
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from precast._spec.errors import InputError, blaming
-from precast.llm._buffers import Buffers, Capacity, pages_for
+from precast.llm._buffers import PAGE_SIZE, Capacity, Size, bytes_for, pages_for
 from precast.llm._description import Decoder
 from precast.llm._detokenizer import Detokenizer
 from precast.llm._layers import Weights
 from precast.llm._options import Options, as_size
+from precast.llm._place import Place
 from precast.llm._prompts import Encoder, is_one_prompt
 from precast.llm._sampling import Sampling
-from precast.llm._scheduler import STEP_TOKENS, Piece, Request, Scheduler, capacity_for
-from precast.llm._step import Steps
+from precast.llm._scheduler import Piece, Request, Scheduler, capacity_for
+from precast.llm._steps import Steps
 
 _USUAL_MAX_TOKENS = 256
 _LEAST_USUAL_CACHE_TOKENS = 32768
+_LOGITS_AT_ONCE = 256  # rows
 
 
 class Model:
-    """A decoder with its tokenizer. Calls share nothing but the weights, so they may overlap."""
+    """A decoder with its tokenizer. Calls may overlap, and each then has a cache of its own."""
 
     def __init__(
         self,
         decoder: Decoder,
         weights: Weights,
+        place: Place,
         encoder: Encoder,
         sampling: Sampling,
         options: Options,
@@ -38,6 +43,12 @@ class Model:
         self._decoder, self._weights, self._encoder = decoder, weights, encoder
         self._sampling, self._max_batch = sampling, options.max_batch
         self._cache_tokens = options.cache_tokens or max(decoder.context, _LEAST_USUAL_CACHE_TOKENS)
+        self._place = place
+        self._idle: deque[Steps] = deque(maxlen=1)  # the last call's, with their cache and graphs
+
+    @property
+    def device(self) -> str:
+        return self._place.name
 
     @property
     def context(self) -> int:
@@ -102,8 +113,16 @@ class Model:
             requests.append(Request(number, ids, count, text))
         if not requests:
             return iter(())
-        capacity = capacity_for(requests, self._max_batch, self._cache_tokens)
-        return Scheduler(self._steps(capacity, sampling), requests, sampling).pieces()
+        limits = self._max_batch, self._cache_tokens, self._place.step_tokens
+        steps = self._steps_for(capacity := capacity_for(requests, *limits))
+        return self._pieces(Scheduler(steps, requests, sampling, capacity), steps)
+
+    def _pieces(self, scheduler: Scheduler, steps: Steps) -> Iterator[Piece]:
+        """After an error the buffers are in doubt, and are not kept."""
+        with suppress(GeneratorExit):
+            yield from scheduler.pieces()
+        steps.settle()
+        self._idle.append(steps)
 
     def encode(
         self,
@@ -121,19 +140,23 @@ class Model:
         ids = self.encode(prompt)
         with blaming("prompt"):
             self._check_fit(len(ids), 0)
-        size, pages = min(len(ids), STEP_TOKENS), pages_for(len(ids))
+        chunk, pages = min(len(ids), _LOGITS_AT_ONCE), pages_for(len(ids))
         # A step has logits for each of its sequences. All but the first are empty here, and each
         # points at another token of that one.
-        capacity = Capacity(tokens=size, sequences=size, length=len(ids), pages=pages)
-        steps = self._steps(capacity, Sampling())
-        buffers, logits = steps.buffers, np.empty((len(ids), self._decoder.vocabulary), np.float32)
-        buffers.page_table[0], buffers.last_tokens[:] = np.arange(pages), np.arange(size)
-        for start in range(0, len(ids), size):
-            count = len(chunk := ids[start : start + size])
-            buffers.tokens[:count], buffers.query_starts[1:] = chunk, count
-            buffers.lengths[0] = start + count
-            steps.run(count, count)
-            logits[start : start + count] = buffers.logits[:count]
+        room = Capacity(chunk, chunk, pages, pages).rounded(with_pages=False)
+        self._check_room(room)
+        steps = Steps(self._decoder, self._weights, self._place, room)
+        size = Size(room.tokens, room.sequences, room.tokens, room.width)
+        logits = np.empty((len(ids), self._decoder.vocabulary), np.float32)
+        for start in range(0, len(ids), chunk):
+            count = len(tokens := ids[start : start + chunk])
+            inputs = (step := steps.open(size, None)).inputs
+            inputs.fresh[:count], inputs.query_starts[1:] = tokens, count
+            inputs.last_tokens[:count] = np.arange(count)
+            inputs.sources[:count] = np.arange(count) + steps.buffers.output_rows
+            inputs.page_table[0, :pages], inputs.lengths[0] = np.arange(pages), start + count
+            steps.start(step)
+            steps.read_logits(step, logits[start : start + count])
         return logits
 
     def _check_fit(self, prompt_tokens: int, new_tokens: int) -> None:
@@ -148,10 +171,30 @@ class Model:
             f"{self.context}: {fix}{', or raise cache_tokens' if is_cache else ''}"
         )
 
-    def _steps(self, capacity: Capacity, sampling: Sampling) -> Steps:
-        buffers = Buffers(self._decoder, self._weights, capacity)
-        return Steps(self._decoder, self._weights, buffers, sampling)
+    def _steps_for(self, capacity: Capacity) -> Steps:
+        """New buffers are somewhat larger where there is room, so that later calls fit them too."""
+        ample = capacity.rounded(with_pages=True)
+        with suppress(IndexError):
+            kept = self._idle.pop()
+            if kept.buffers.capacity.holds(capacity):
+                return kept
+            ample |= kept.buffers.capacity
+            del kept  # which frees its memory
+        if bytes_for(self._decoder, self._weights, ample) > self._place.room():
+            self._check_room(ample := capacity.rounded(with_pages=False))
+        return Steps(self._decoder, self._weights, self._place, ample)
+
+    def _check_room(self, capacity: Capacity) -> None:
+        size, room = bytes_for(self._decoder, self._weights, capacity), self._place.room()
+        if size > room:
+            raise InputError(
+                f"a cache of {capacity.pages * PAGE_SIZE} tokens and a step's buffers take "
+                f"{size / 2**30:.2f} GiB, and {self.device} has room for {room / 2**30:.2f}: "
+                "lower max_tokens or cache_tokens, or shorten the prompts"
+            )
 
     def __repr__(self) -> str:
         layers, dtype = len(self._decoder.blocks), self._weights.dtype
-        return f"<decoder of {layers} layers in {dtype} on the CPU, for {self.context} tokens>"
+        return (
+            f"<decoder of {layers} layers in {dtype} on {self.device}, for {self.context} tokens>"
+        )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from precast._weights.quantize import quantize
 class Options:
     weights: str | None  # never a dense type, which is `dtype`
     group_size: int | None
+    head: str | None  # likewise
     dtype: str | None
     cache_dtype: str | None
     cache_tokens: int | None
@@ -32,6 +35,7 @@ class Options:
         cls,
         weights: str | None,
         group_size: int | None,
+        head: str | None,
         dtype: Any,
         cache_dtype: Any,
         cache_tokens: int | None,
@@ -46,23 +50,32 @@ class Options:
             weights, dtype = None, code_type.name
         if weights is None and group_size is not None:
             raise InputError("group_size is for quantised weights: pass their type as weights too")
+        if head is not None and weight_type(head).is_dense:
+            raise InputError(
+                f"head is {head!r}: pass a quantised type, such as int8, or leave it out"
+            )
         options = cls(
             weights=weights,
             group_size=group_size,
+            head=head,
             dtype=dtype,
             cache_dtype=_type_among(cache_dtype, "cache_dtype", (*HALF_TYPES, "fp8_e4m3")),
             cache_tokens=None if cache_tokens is None else as_size(cache_tokens, "cache_tokens"),
             max_batch=as_size(max_batch, "max_batch"),
         )
-        if weights is not None:
-            options.quantized(np.zeros((1, 1), np.float32))  # which checks the type and its groups
+        for rounding in filter(None, map(options.rounding_of, ("layer", "head"))):
+            rounding(np.zeros((1, 1), np.float32))  # which checks the type and its groups
         return options
 
-    def quantized(self, floats: NDArray[Any]) -> QuantizedWeight:
-        assert self.weights is not None
+    def rounding_of(self, role: str) -> Callable[[NDArray[Any]], QuantizedWeight] | None:
+        """For the floats of a "layer" or of the "head". Those of any other role stay 16-bit."""
+        if role == "head" and self.head is not None:
+            return partial(quantize, dtype=self.head)
+        if role != "layer" or self.weights is None:
+            return None
         if self.group_size is None:
-            return quantize(floats, self.weights)
-        return quantize(floats, self.weights, self.group_size)
+            return partial(quantize, dtype=self.weights)
+        return partial(quantize, dtype=self.weights, group_size=self.group_size)
 
 
 def as_size(value: object, name: str) -> int:

@@ -44,6 +44,14 @@ class Sampling:
     stop: tuple[str, ...] = ()
     stop_tokens: frozenset[int] = frozenset()
 
+    @property
+    def penalizes(self) -> bool:
+        return self.repetition_penalty != 1
+
+    def without_texts(self) -> Sampling:
+        """Only what a step's calls depend on."""
+        return replace(self, seed=0, stop=(), stop_tokens=frozenset())
+
     def with_numbers(self, numbers: dict[str, Any]) -> Sampling:
         """None keeps a number as it is."""
         checked = {name: checked_number(v, name) for name, v in numbers.items() if v is not None}

@@ -36,11 +36,12 @@ TABLE_TYPES = (*HALF_TYPES, "int32")
 
 
 def _signature(
-    part: str, dtype: str, sizes: Sequence[str], scalar: Scalar, *operands: Operand
+    part: str, dtype: str, sizes: Sequence[str], scalar: Scalar | None, *operands: Operand
 ) -> Signature:
     attributes = (Attribute("dtype", dtype), Attribute("part", part))
     varying = tuple(Size(name, varies=True) for name in sizes)
-    return Signature(f"_{part}", KIND, attributes, varying, (scalar, DEPENDENT_LAUNCH), operands)
+    scalars = (DEPENDENT_LAUNCH,) if scalar is None else (scalar, DEPENDENT_LAUNCH)
+    return Signature(f"_{part}", KIND, attributes, varying, scalars, operands)
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,18 @@ class GatherRequest(FixedRequest):
         )
         unfit = differ(stride("table", 1), 1) + differ(stride("y", 1), 1) + is_too_wide(halves)
         return [fixed_variant("runs", script(call), unfit, "contiguous rows of under 4 GiB")]
+
+
+@dataclass(frozen=True)
+class TransposeRequest(FixedRequest):
+    def signature(self) -> Signature:
+        x = operand("x", "int32", "width", "count")
+        y = strided("y", "int32", "count", "width", role=OUTPUT)
+        return _signature("transpose", "int32", ("count", "width"), None, x, y)
+
+    def variants(self, architecture: Architecture) -> Sequence[Variant]:
+        call = LlmKernels().call("transpose", y_stride=stride("y", 0))
+        return [fixed_variant("runs", script(call), differ(stride("y", 1), 1), "contiguous rows")]
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,12 @@ _SAMPLERS = [
     for dtype in FLOAT_RESULTS
     for result in sampling.ID_TYPES
 ]
-_PARTS = [*map(llm.GatherRequest, llm.TABLE_TYPES), llm.RouteRequest(), llm.SoftCapRequest()]
+_PARTS = [
+    *map(llm.GatherRequest, llm.TABLE_TYPES),
+    llm.RouteRequest(),
+    llm.SoftCapRequest(),
+    llm.TransposeRequest(),
+]
 
 OPERATORS = [
     _WithoutKeys(norm.KIND, _NORMS),

@@ -63,13 +63,13 @@ class SamplingKernels(_Kernels):
 
 @dataclass(frozen=True)
 class LlmKernels(_Kernels):
-    kernels = ("gather", "route", "soft_cap")
+    kernels = ("gather", "route", "soft_cap", "transpose")
 
     @property
     def name(self) -> str:
         return "decoder_llm"
 
     def emit(self) -> Module:
-        from precast_build.operators.decoder.templates.llm import gather, route, soft_cap
+        from precast_build.operators.decoder.templates.llm import gather, route, soft_cap, transpose
 
-        return self._lower(gather(), route(), soft_cap())
+        return self._lower(gather(), route(), soft_cap(), transpose())

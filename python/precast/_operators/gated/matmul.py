@@ -43,6 +43,13 @@ def gated_matmul(
     return run_gated(weight._kind, place, arrays, function, out_dtype, product)
 
 
+def takes_one_launch(weight: PreparedWeight, tokens: int, function: str) -> bool:
+    """For a call with a contiguous x and out."""
+    if weight._portable is not None or weight.shape[0] % 16:
+        return False
+    return fused_operator(weight._site, weight._kind, tokens, function) is not None
+
+
 def run_gated(
     kind: WeightKind,
     place: tuple[Site, int] | None,

@@ -83,18 +83,26 @@ def prepare(
     kind = requested_kind(
         weight, activation, activation_group_size, batch_invariant, dependent_launch
     )
-    ordinal = parse_device(device)
-    prepared = object.__new__(PreparedWeight)
-    prepared._dtype = weight._parts.dtype
-    if ordinal is None:
-        prepared._kind, prepared._portable = kind, weight
+    if (ordinal := parse_device(device)) is not None:
+        prepared, arrays = place_on_gpu(weight, kind, ordinal)
+        _fill(prepared, arrays)
         return prepared
-    pack, kind, arrays = for_kernels(weight._parts, kind, packs_in_use(), ordinal)
-    prepared._kind, prepared._portable = kind, None
-    prepared._site = shared_site(pack, kind, ordinal)
-    prepared._buffer = _in_new_buffer(arrays, prepared._site)
-    prepared._address = prepared._buffer.address
+    prepared = object.__new__(PreparedWeight)
+    prepared._dtype, prepared._kind, prepared._portable = weight._parts.dtype, kind, weight
     return prepared
+
+
+def place_on_gpu(
+    weight: QuantizedWeight, kind: WeightKind, ordinal: int
+) -> tuple[PreparedWeight, Arrays]:
+    """Gives it kernels and memory. The arrays have yet to be laid out there."""
+    prepared = object.__new__(PreparedWeight)
+    pack, prepared._kind, arrays = for_kernels(weight._parts, kind, packs_in_use(), ordinal)
+    prepared._dtype, prepared._portable = weight._parts.dtype, None
+    prepared._site = shared_site(pack, prepared._kind, ordinal)
+    prepared._buffer = _driver.Buffer(_driver.device(ordinal), prepared._site.plan.prepared_bytes())
+    prepared._address = prepared._buffer.address
+    return prepared, arrays
 
 
 def refuse_unprepared(weight: object) -> NoReturn:
@@ -141,19 +149,17 @@ def requested_kind(
     )
 
 
-def _in_new_buffer(arrays: Arrays, site: Site) -> _driver.Buffer:
-    device = _driver.device(site.ordinal)
+def _fill(prepared: PreparedWeight, arrays: Arrays) -> None:
+    device = _driver.device(prepared._site.ordinal)
     stream = _driver.stream_of(device)
     sizes = [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values()]
-    buffer = _driver.Buffer(device, site.plan.prepared_bytes())
     staging = _driver.Buffer(device, sum(sizes))
     starts = itertools.accumulate(sizes[:-1], initial=staging.address)
     addresses = dict(zip(arrays, starts, strict=True))
     for name, array in arrays.items():
         stream.upload(addresses[name], array)
-    lay_out(site.plan, arrays, addresses, buffer.address, stream.handle)
+    lay_out(prepared._site.plan, arrays, addresses, prepared._address, stream.handle)
     stream.synchronize()
-    return buffer
 
 
 def parse_device(device: Any) -> int | None:

@@ -1,4 +1,4 @@
-"""The kernels that only `precast.llm` needs: gathering rows, routing tokens, and a soft cap."""
+"""The kernels that only `precast.llm` needs: moving rows, routing tokens, and a soft cap."""
 
 from __future__ import annotations
 
@@ -47,6 +47,26 @@ def gather() -> ir.Function:
                 factors = numbers.narrow_pair(name, scale, scale)
                 ir.assign_all(words, [numbers.multiply_pairs(name, w, factors) for w in words])
         Row(y + row * y_row_bytes, halves, 2).store(run, words)
+    return kernel
+
+
+def transpose() -> ir.Function:
+    """Of 32-bit words. A warp reads along x's rows, and each thread writes a run of one of y's."""
+    with ir.function() as kernel:
+        x, y, y_stride = map(kernel.parameter, ("x", "y", "y_stride"))
+        count, width = (kernel.parameter(name, "int32") for name in ("count", "width"))
+        runs = ceil_div(width, RUN)
+        thread = kernel.enter([ceil_div(count, _THREADS) * runs], _THREADS)
+        band, run = ir.divide(thread.block[0], runs)
+        row = ir.variable("row", ir.i64(band) * _THREADS + ir.i64(thread.index), "int64")
+        first = ir.variable("first", run * RUN)
+        await_previous_kernel()
+        with ir.when(row < ir.i64(count)):
+            columns = [ir.i64(ir.minimum(first + index, width - 1)) for index in range(RUN)]
+            sources = (x + (column * ir.i64(count) + row) * 4 for column in columns)
+            words = [ir.load("global", "word", 1, source) for source in sources]
+            for column, word in zip(columns, words, strict=True):  # The last may be stored again.
+                ir.store("global", y + (row * y_stride + column) * 4, word)
     return kernel
 
 
