@@ -67,6 +67,8 @@ class _AttentionRequest(FixedRequest):
     def variants(self, architecture: Architecture) -> list[Variant]:
         faults = _common_faults(self.signature()) + HEADS % KV_HEADS + IS_PACKED * (BATCH - 1)
         faults += 1 - is_positive(Expression("scale"))  # Its bits have its sign.
+        is_divided = is_given("query_starts") + is_given("wide_query_starts")
+        faults += differ(is_divided, IS_PACKED)
         for count in (Expression("pages"), CAPACITY, BATCH * TOKENS * HEADS):
             faults += count // (FAR // 2)
         needs = _ATTENTION_NEEDS

@@ -26,7 +26,7 @@ from precast_build.spec.expression import Expression, ceil_div, combine
 
 _PROCESSORS = Expression("processors")
 _ALL_TOKENS = BATCH * TOKENS
-_LEAST_SHARE, _UNCUT_STEPS = 2, 2
+_UNCUT_STEPS = 3
 _APPENDING_BLOCKS = 12  # for each SM
 _DEPENDENT = "dependent_launch"
 
@@ -42,15 +42,24 @@ _APPENDING_NAMES = (
 )
 
 
-def _most_items(rows: int) -> Any:
-    """Of tiles of this many rows, whatever each sequence has."""
+def _most_tiles(rows: int) -> Any:
+    """Of this many rows and one KV head, whatever each sequence has."""
     unpacked = BATCH * ceil_div(TOKENS * GROUP, rows)
-    return choose(IS_PACKED, TOKENS * GROUP // rows + SEQUENCES, unpacked) * KV_HEADS
+    return choose(IS_PACKED, TOKENS * GROUP // rows + SEQUENCES, unpacked)
+
+
+def _teams() -> dict[str, Any]:
+    """Where it leaves few out, their number lets sequences of one length be cut alike."""
+    most = combine("max", _PROCESSORS * tiling.DECODING_BLOCKS_PER_SM // KV_HEADS, 1)
+    sequences = combine("max", SEQUENCES, 1)
+    cuts = combine("max", most // sequences, 1)
+    even = ceil_div(sequences * cuts, ceil_div(sequences, most))
+    return {"teams": choose(is_positive(even * 8 - most * 7), even, most), "cuts": cuts}
 
 
 def _counts_steps(items: Any) -> Any:
     """Whether the decoding kernel, which does so in 32 bits, can number these items' steps."""
-    return is_positive(FAR // 2 - items * (CAPACITY // (4 * WARP_KEYS) + 2))
+    return is_positive(FAR // 2 - items * (CAPACITY // (4 * WARP_KEYS) + _PROCESSORS * 4))
 
 
 def _may_cut() -> Any:
@@ -63,12 +72,12 @@ def only_decodes() -> Any:
     guess = choose(is_positive(TOKENS - SEQUENCES), TOKENS, 1)
     most_queries = choose(IS_PACKED, choose(is_positive(hint), hint, guess), TOKENS)
     has_prompts = is_positive(combine("min", most_queries, TOKENS) * GROUP - FEW_ROWS)
-    return _may_cut() * (1 - has_prompts) * _counts_steps(_most_items(WARP_ROWS))
+    return _may_cut() * (1 - has_prompts) * _counts_steps(_most_tiles(WARP_ROWS))
 
 
 def may_mix() -> Any:
     """Whether both kernels are wanted, if the call does not only decode."""
-    items = SEQUENCES * KV_HEADS * ceil_div(FEW_ROWS, WARP_ROWS)
+    items = SEQUENCES * ceil_div(FEW_ROWS, WARP_ROWS)
     return (
         _may_cut()
         * is_positive(Expression("edges") + Expression("wide_edges") - 2)
@@ -82,20 +91,17 @@ def attention_scripts(format: Format, appends: bool, is_hopper: bool) -> dict[st
     nothing_new: dict[str, Any] = dict.fromkeys(_APPENDING_NAMES, 0) | {"eps": "scale"}
 
     def decoding(few_rows: Any, values: dict[str, Any]) -> Call:
-        most_shares = ceil_div(CAPACITY + WARP_KEYS, tiling.step_keys(format))
-        blocks = combine("min", _most_items(WARP_ROWS) * most_shares, tiling.DECODING_BLOCKS)
-        shares = {"least_share": _LEAST_SHARE, "uncut_steps": _UNCUT_STEPS}
-        own = {"few_rows": few_rows, "blocks": blocks, **shares}
+        own = {"few_rows": few_rows, "uncut_steps": _UNCUT_STEPS, **_teams()}
         return _call(program, programs.DECODING, values | own)
 
     def prompts(few_rows: Any, values: dict[str, Any]) -> Call:
         rows = tiling.HOPPER_ROWS if is_hopper else tiling.portable_warps(format) * WARP_ROWS
-        blocks = combine("max", combine("min", _most_items(rows), _PROCESSORS), 1)
+        blocks = combine("max", combine("min", _most_tiles(rows) * KV_HEADS, _PROCESSORS), 1)
         return _call(program, programs.PROMPTS, values | {"few_rows": few_rows, "blocks": blocks})
 
     first = (_appending(format),) if appends else ()
     afterwards = nothing_new | (_turned_queries() if appends else {})
-    scratch = str(tiling.decoding_scratch(format))
+    scratch = str(_teams()["teams"] * KV_HEADS * tiling.part_bytes(format))
     both = prompts(FEW_ROWS, afterwards), decoding(FEW_ROWS, afterwards)
     return {
         "decode": Script((decoding(FAR, {} if appends else nothing_new),), scratch, _DEPENDENT),

@@ -63,6 +63,11 @@ class Format:
         """Of one element."""
         return element_bytes(self.cache)
 
+    @property
+    def row_bytes(self) -> int:
+        """Of one head in the cache."""
+        return self.head_size * self.cache_bytes
+
 
 def element_bytes(dtype: str) -> int:
     return 1 if dtype in FP8_CACHES else 2

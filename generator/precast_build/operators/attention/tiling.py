@@ -6,10 +6,7 @@ any group fills a tile.
 
 from __future__ import annotations
 
-from typing import Any
-
 from precast_build.operators.attention.signature import Format
-from precast_build.spec.expression import Expression
 
 WARP = 32
 CHUNK_BYTES = 16  # what a lane moves at once
@@ -21,7 +18,7 @@ WARP_KEYS = 16  # that one warp copies at once
 FAR = 2**30
 WIDEST_HEAD = WARP * CHUNK_ELEMENTS
 
-DECODING_BLOCKS = Expression("processors") * 2
+DECODING_BLOCKS_PER_SM = 2
 FLAG_BYTES = 16
 HOPPER_ROWS = 128
 
@@ -43,10 +40,6 @@ def part_row_bytes(format: Format) -> int:
 def part_bytes(format: Format) -> int:
     """What one decoding block has of the scratch."""
     return WARP_ROWS * part_row_bytes(format) + FLAG_BYTES
-
-
-def decoding_scratch(format: Format) -> Any:
-    return DECODING_BLOCKS * part_bytes(format)
 
 
 def portable_warps(format: Format) -> int:

@@ -41,4 +41,7 @@ def lacks_vectors(operand: Operand, element_bytes: int) -> Any:
     faults = differ(stride(operand.name, last), 1) + Expression(operand.name) % VECTOR_BYTES
     for axis in range(last):
         faults += stride(operand.name, axis) * element_bytes % VECTOR_BYTES
+    for size in operand.shape:  # An empty array has no strides.
+        if not size.isdecimal():
+            faults = combine("min", faults, Expression(size))
     return is_given(operand.name) * is_positive(faults)

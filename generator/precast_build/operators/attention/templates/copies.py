@@ -36,6 +36,22 @@ def team_lanes(row_bytes: int) -> int:
     return next(lanes for lanes in (8, 4, 2) if row_bytes % (lanes * CHUNK_BYTES) == 0)
 
 
+def shuffled(base: Value, row_bytes: int) -> Layout:
+    """Dense rows, whose chunks are so ordered that those of 8 rows lie in different banks.
+
+    Padding would do that too, but a copy to a row that is not aligned costs 5% of the bandwidth.
+    """
+    lanes = team_lanes(row_bytes)
+
+    def address(row: Value, more_rows: int, chunk: Value, more_chunks: int) -> Value:
+        """`chunk` is below `lanes`."""
+        key = ir.divide(row + more_rows % 8, 8 // lanes)[0] & (lanes - 1)
+        own = base + row * row_bytes + ((chunk + more_chunks % lanes) ^ key) * CHUNK_BYTES
+        return own + (more_rows * row_bytes + more_chunks // lanes * lanes * CHUNK_BYTES)
+
+    return address
+
+
 def chunks_of(
     addresses: Value, first_lane: Value, rows: int, row_bytes: int, layout: Layout, lane: Value
 ) -> Iterator[Chunk]:

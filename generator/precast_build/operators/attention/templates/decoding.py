@@ -1,8 +1,9 @@
 """The kernel for sequences of few queries, which is bound by reading their keys and values.
 
-An *item* is 16 rows of one sequence and KV head, and a *step* is 64 of its keys. The steps of all
-items lie end to end, and each block takes an equal *share* of them, wherever that cuts an item. In
-a step each warp copies and multiplies its own 16 keys, so it waits for no other warp.
+An *item* is 16 rows of one sequence, and a *step* is 64 of its keys. The steps of all items lie end
+to end, and each *team* takes an equal *share* of them, wherever that cuts an item. A team has a
+block for each KV head, so that all the heads of a token are read at about the same time. In a step
+each warp copies and multiplies its own 16 keys, and waits for no other warp.
 """
 
 from __future__ import annotations
@@ -18,18 +19,17 @@ from precast_build.operators.attention.templates.softmax import Softmax
 from precast_build.operators.attention.templates.staging import Staging
 from precast_build.operators.attention.templates.warp_products import WarpProducts, query_pitch
 from precast_build.operators.attention.tiling import (
+    DECODING_BLOCKS_PER_SM,
     WARP,
     WARP_KEYS,
     WARP_ROWS,
     decoding_warps,
-    part_row_bytes,
     step_keys,
 )
 from precast_build.spec.expression import Expression
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
-_RESIDENT_BLOCKS = 2
 _PARTS_WORTH_A_STEP = 80  # rows of parts that are merged in the time of one step
 
 
@@ -39,17 +39,17 @@ class _Decoding:
         self._warps, self._threads = decoding_warps(format), decoding_warps(format) * WARP
         self._arguments = Arguments(kernel, format.cache_bytes)
         self._staging = Staging(kernel, format)
-        self._blocks = integer(kernel, "blocks")
-        self._by_blocks = Divisor(kernel, "blocks", Expression("blocks"))
-        self._least_share = integer(kernel, "least_share")
+        self._teams = Divisor(kernel, "teams", Expression("teams"))
+        # An item's steps count as a multiple of this, so that equal items are cut alike.
+        self._cuts = Divisor(kernel, "cuts", Expression("cuts"))
         self._uncut_steps = integer(kernel, "uncut_steps")  # An item of no more is never cut.
         self._reads_ahead = integer(kernel, "read_ahead")
         scratch = kernel.parameter("scratch")
 
-        assert WARP_ROWS * part_row_bytes(format) <= ring_bytes(format)  # It is the board too.
         rings_bytes = self._warps * ring_bytes(format)
         shared_bytes = rings_bytes + WARP_ROWS * query_pitch(format)
-        thread = kernel.enter([self._blocks], self._threads, shared_bytes, _RESIDENT_BLOCKS)
+        grid = [self._arguments.kv_heads, self._teams.value]
+        thread = kernel.enter(grid, self._threads, shared_bytes, DECODING_BLOCKS_PER_SM)
         self._thread, self._queries = thread, thread.shared + rings_bytes
         self._staging.enter(thread, self._queries)
         self._merger = Merger(format, thread, scratch, thread.shared, ring_bytes(format))
@@ -57,14 +57,14 @@ class _Decoding:
     def run(self) -> None:
         """A block that reads ahead waits only where it stages its heads, or stores anything."""
         arguments, thread = self._arguments, self._thread
-        (block,) = thread.block
+        kv_head, team = thread.block
         with ir.when(self._reads_ahead <= 0):
             do.await_previous_kernel()
         scan = Scan(arguments, thread.lane, self._weigh)
         share = self._share(scan)
         span = [ir.variable("span", token) for token in scan.span]
-        # Later shares go to earlier blocks, for the sake of the merging.
-        part = ir.variable("part", do.ceil_divide(scan.total, share) - 1 - block)
+        # Later shares go to earlier teams, for the sake of the merging.
+        part = ir.variable("part", do.ceil_divide(scan.total, share) - 1 - team)
         with ir.when(part >= 0):
             position = ir.variable("position", part * share)
             end = ir.variable("end", ir.minimum(position + share, scan.total))
@@ -73,9 +73,11 @@ class _Decoding:
                 self._take_piece(scan, position, end, part, share)
                 with ir.when(position < end):
                     ir.sync_threads(0, self._threads)
+        block = team * arguments.kv_heads + kv_head
         with ir.when(ir.equal(block, 0)):  # so that the kernel never ends before the previous one
             do.await_previous_kernel()
-        warp, warps = block * self._warps + thread.warp, self._blocks * self._warps
+        warp = block * self._warps + thread.warp
+        warps = self._teams.value * arguments.kv_heads * self._warps
         zero_spare_tokens(arguments, span, self._format.head_size, warp, warps, thread.lane)
 
     def _steps(self, sequence: Sequence) -> tuple[Value, Value]:
@@ -84,10 +86,13 @@ class _Decoding:
         origin = ir.variable("origin", first & -WARP_KEYS)
         return origin, do.ceil_divide(ir.maximum(stop - origin, 1), self._step_keys)
 
+    def _padded(self, steps: Value) -> Value:
+        return ir.variable("padded", self._cuts.ceil_divide(steps) * self._cuts.value)
+
     def _weigh(self, sequence: Sequence) -> Value:
-        items = do.ceil_divide(sequence.rows, WARP_ROWS) * self._arguments.kv_heads
+        items = do.ceil_divide(sequence.rows, WARP_ROWS)
         is_ours = sequence.rows <= self._arguments.few_rows
-        return ir.select(is_ours, items * self._steps(sequence)[1], 0)
+        return ir.select(is_ours, items * self._padded(self._steps(sequence)[1]), 0)
 
     def _share(self, scan: Scan) -> Value:
         """One block merges all the parts of an item, so the longest must not have too many."""
@@ -101,9 +106,8 @@ class _Decoding:
         scan.finish(visit)
         longest = ir.compute("redux_sync.max.s32", "int32", longest, ir.u32(ir.ALL_LANES))
         worth = do.multiply(ir.cast("float32", longest), 1 / _PARTS_WORTH_A_STEP)
-        least = ir.maximum(ir.i32(do.square_root(worth)), self._least_share)
-        even = self._by_blocks.divide(scan.total + self._blocks - 1)[0]
-        return ir.variable("share", ir.maximum(even, least))
+        least = ir.maximum(ir.i32(do.square_root(worth)), 1)
+        return ir.variable("share", ir.maximum(self._teams.ceil_divide(scan.total), least))
 
     def _take_piece(
         self, scan: Scan, position: Value, end: Value, part: Value, share: Value
@@ -111,19 +115,23 @@ class _Decoding:
         """Does the block's steps of the item at `position`, and moves that past them."""
         sequence, within = scan.find(position)
         origin, steps = self._steps(sequence)
-        item, first_step = do.divide(within, steps)
+        padded = self._padded(steps)
+        tile, first_step = ir.variable("tile", 0), ir.variable("first_step", within)
+        with ir.when(within >= padded):
+            ir.assign_all([tile, first_step], do.divide(within, padded))
         is_cut = steps > self._uncut_steps
         in_share = ir.minimum(steps, first_step + end - position)
         stop_step = ir.variable("stop_step", ir.select(is_cut, in_share, steps))
-        ir.assign(position, position + stop_step - first_step)
-        with ir.when(ir.any_of(is_cut, ir.equal(first_step, 0))):
-            tile, kv_head = self._arguments.by_kv_heads.divide(item)
+        ir.assign(position, position + padded - first_step)
+        with ir.when(first_step < ir.select(is_cut, steps, 1)):
+            kv_head = self._thread.block[0]
             first_row = ir.variable("first_row", tile * WARP_ROWS)
             later_parts = ir.variable("later_parts", 0)
             with ir.when(ir.all_of(first_step <= 0, stop_step < steps)):
                 ir.assign(later_parts, do.ceil_divide(steps - stop_step, share))
             rows = ir.variable("rows", ir.minimum(sequence.rows - first_row, WARP_ROWS))
-            piece = Piece(sequence, kv_head, first_row, rows, part, first_step > 0, later_parts)
+            number = kv_head * self._teams.value + part
+            piece = Piece(sequence, kv_head, first_row, rows, number, first_step > 0, later_parts)
             seen_first, seen_stop = sequence.reach()
             begin = ir.variable("begin", origin + first_step * self._step_keys)
             first = ir.variable("first", ir.maximum(begin, seen_first))
@@ -138,15 +146,13 @@ class _Decoding:
         products = WarpProducts(format, self._queries, lane)
         self._staging.run(piece, keys, ring)
         ir.sync_threads(0, self._threads)
-        with ring.steps():
-            scores = products.scores(ring.await_keys(), tiles=1)
-            ring.replace_keys()
+        with ring.steps() as (key_tile, value_tile):
+            scores = products.scores(key_tile, tiles=1)
             factor = softmax.scale(scores)
             softmax.hide(scores, ring.first_key, [ring.present])
             softmax.exponentiate(scores, factor)
             softmax.shrink(products.sums)
-            products.add_values(ring.await_values(), scores)
-            ring.replace_values()
+            products.add_values(value_tile, scores)
         self._merger.show(piece, softmax, products)
         self._merger.merge(piece)
 

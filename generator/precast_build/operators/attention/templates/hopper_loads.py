@@ -155,7 +155,7 @@ class Producer:
 
     def _copy_rows(self, kv_head: Value, pages: list[Value], offsets: list[Value]) -> None:
         format, memory, lane = self._format, self._memory, self._thread.lane
-        row_bytes = format.head_size * format.cache_bytes
+        row_bytes = format.row_bytes
         with ir.repeat("turn", len(pages)) as turn:
             page, offset = ir.choose(turn, pages), ir.choose(turn, offsets)
             addresses = self._arguments.cache.address(self._is_value, page, offset, kv_head)

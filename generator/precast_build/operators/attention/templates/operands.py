@@ -34,6 +34,9 @@ class Divisor:
         quotient = ir.variable("quotient", ir.i32(product >> ir.u64(32)))
         return quotient, ir.variable("remainder", dividend - quotient * self.value)
 
+    def ceil_divide(self, dividend: Value) -> Value:
+        return self.divide(dividend + self.value - 1)[0]
+
 
 class Heads:
     """Whole heads under three axes: batch, token and head, or page, slot and head."""

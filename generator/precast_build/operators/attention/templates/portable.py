@@ -16,8 +16,8 @@ from precast_build.operators.attention.templates.sequences import Row, zero_spar
 from precast_build.operators.attention.templates.softmax import Finish, Softmax
 from precast_build.operators.attention.templates.warp_products import (
     WarpProducts,
-    cache_pitch,
     query_pitch,
+    tile_bytes,
 )
 from precast_build.operators.attention.tiling import (
     CHUNK_BYTES,
@@ -37,7 +37,7 @@ class _Prompts:
         self._warps = portable_warps(format)
         self._tiles = self._warps // 2  # of keys, in a step
         self._keys, self._rows = self._tiles * WARP_KEYS, self._warps * WARP_ROWS
-        self._tile_bytes = WARP_KEYS * cache_pitch(format)
+        self._tile_bytes = tile_bytes(format)
         queries = self._warps * self._tile_bytes
         present = queries + self._rows * query_pitch(format)
         thread = kernel.enter([self._blocks], self._warps * WARP, present + CHUNK_BYTES)
@@ -115,10 +115,9 @@ class _Prompts:
     def _copy_tile(self, addresses: Value) -> None:
         """A warp that copies keys also says which of them the cache holds."""
         format, thread = self._format, self._thread
-        layout = copies.padded(thread.shared + thread.warp * self._tile_bytes, cache_pitch(format))
-        row_bytes = format.head_size * format.cache_bytes
+        layout = copies.shuffled(thread.shared + thread.warp * self._tile_bytes, format.row_bytes)
         copies.start_copies(
-            copies.chunks_of(addresses, 0, WARP_KEYS, row_bytes, layout, thread.lane)
+            copies.chunks_of(addresses, 0, WARP_KEYS, format.row_bytes, layout, thread.lane)
         )
         present = ir.cast("uint16", do.ballot(addresses > 0))
         with ir.when(thread.warp < self._tiles):

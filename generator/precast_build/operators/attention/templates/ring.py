@@ -1,7 +1,7 @@
 """One decoding warp's loads. Each *stage* of its ring holds 16 keys, and then their values.
 
-Lanes 0 to 15 work out the addresses of the keys, and the others those of the values. A half of a
-stage is filled again as soon as it has been read, so nearly the whole ring is always on its way.
+Lanes 0 to 15 work out the addresses of the keys, and the others those of the values. Both are copied
+together, since they are often neighbours in memory.
 """
 
 from __future__ import annotations
@@ -15,14 +15,13 @@ from precast_build.operators.attention.templates import copies
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.arguments import Place
 from precast_build.operators.attention.templates.merging import Piece
-from precast_build.operators.attention.templates.warp_products import cache_pitch
-from precast_build.operators.attention.tiling import WARP_KEYS, decoding_warps, step_keys
+from precast_build.operators.attention.templates.warp_products import tile_bytes
+from precast_build.operators.attention.tiling import CHUNK_BYTES, WARP, WARP_KEYS, WARP_ROWS, part_row_bytes, step_keys
+from precast_build.spec.expression import round_up
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
-_ALL_RINGS_BYTES = 72 * 1024  # at most, so that a block fits beside a matmul's
-_MOST_STAGES = 4
-_KEYS, _VALUES = range(2)
+_LINE_BYTES = 128
 
 
 class Keys(NamedTuple):
@@ -34,22 +33,26 @@ class Keys(NamedTuple):
 
 
 def _stage_bytes(format: Format) -> int:
-    return 2 * WARP_KEYS * cache_pitch(format)
+    return 2 * tile_bytes(format)
 
 
 def _stages(format: Format) -> int:
-    return min(_ALL_RINGS_BYTES // (decoding_warps(format) * _stage_bytes(format)), _MOST_STAGES)
+    """With more on its way memory gets no faster, and a block would not fit beside a matmul's."""
+    if format.row_bytes > 256:
+        return 1
+    return 2 if format.row_bytes > 128 else 3
 
 
 def ring_bytes(format: Format) -> int:
-    return _stages(format) * _stage_bytes(format)
+    """Afterwards it is the warp's board."""
+    board_bytes = round_up(WARP_ROWS * part_row_bytes(format), _LINE_BYTES)
+    return max(_stages(format) * _stage_bytes(format), int(board_bytes))
 
 
 class Ring:
     def __init__(self, format: Format, piece: Piece, keys: Keys, thread: ir.Thread) -> None:
         self._format, self._piece, self._keys, self._thread = format, piece, keys, thread
         self._stages, self._step_keys = _stages(format), step_keys(format)
-        self._half_bytes = _stage_bytes(format) // 2
         self._base = ir.variable("ring", thread.shared + thread.warp * ring_bytes(format))
         self._stage = ir.variable("stage", self._base)
         self._present: list[Value] = []  # for each stage, a bit for each key that it has
@@ -76,69 +79,49 @@ class Ring:
         )
 
     def start(self, first_new: Value) -> None:
-        """Fills every stage, but for the keys from `first_new` on, which `row_of` is for."""
+        """Fills every stage, but for the keys from `first_new` on, which `chunk_of` is for."""
         for stage, place in enumerate(self._first_places):
             self._resolve(place)
             is_there = self._addresses > 0
             self._present.append(do.ballot(is_there))
             is_new = ir.all_of(is_there, self._place(stage) >= first_new)
             ir.assign(self._addresses, ir.select(is_new, ir.i64(copies.SKIPPED), self._addresses))
-            for half in (_KEYS, _VALUES):
-                target = self._base + stage * _stage_bytes(self._format)
-                self._copy(stage, half, target, may_skip=True)
+            self._copy(stage, self._base + stage * _stage_bytes(self._format), may_skip=True)
 
-    def row_of(self, place: Value, is_value: Value) -> tuple[Value, Value]:
-        """Whether `start` left this key out of some warp's ring, and its address there."""
-        format = self._format
+    def chunk_of(self, place: Value, is_value: Value, byte: Value) -> tuple[Value, Value]:
+        """Whether `start` left this key out of some warp's ring, and where its byte belongs."""
+        format, lanes = self._format, copies.team_lanes(self._format.row_bytes)
         stage, in_step = do.divide(place - self._keys.begin, self._step_keys)
         warp, row = do.divide(in_step, WARP_KEYS)
-        address = self._thread.shared + warp * ring_bytes(format) + stage * _stage_bytes(format)
-        address += ir.select(is_value, self._half_bytes, 0) + row * cache_pitch(format)
+        tile = self._thread.shared + warp * ring_bytes(format) + stage * _stage_bytes(format)
+        tile += ir.select(is_value, tile_bytes(format), 0)
+        before, within = do.divide(byte, lanes * CHUNK_BYTES)
+        chunk = copies.shuffled(tile, format.row_bytes)(row, 0, within >> 4, 0)
+        address = chunk + before * (lanes * CHUNK_BYTES) + (within & (CHUNK_BYTES - 1))
         return stage < self._stages, ir.variable("in_ring", address)
 
-    def _copy(self, steps_ahead: int, half: int, stage: Value, may_skip: bool = False) -> None:
+    def _copy(self, steps_ahead: int, stage: Value, may_skip: bool = False) -> None:
         format, lane = self._format, self._thread.lane
         with ir.when(self.first_key + steps_ahead * self._step_keys < self._keys.stop):
-            layout = copies.padded(stage + half * self._half_bytes, cache_pitch(format))
-            row_bytes = format.head_size * format.cache_bytes
-            first_lane = half * WARP_KEYS
-            chunks = copies.chunks_of(
-                self._addresses, first_lane, WARP_KEYS, row_bytes, layout, lane
-            )
+            layout = copies.shuffled(stage, format.row_bytes)
+            chunks = copies.chunks_of(self._addresses, 0, WARP, format.row_bytes, layout, lane)
             copies.start_copies(chunks, may_skip)
         ir.ptx("cp.async.commit_group")
 
     @contextmanager
-    def steps(self) -> Iterator[None]:
-        """The body must await and replace the keys, and then the values."""
+    def steps(self) -> Iterator[tuple[Value, Value]]:
+        """Gives the shared addresses of each step's keys and values."""
         with ir.count_while("step", self.first_key < self._keys.stop):
             with ir.when(self.first_key + self._stages * self._step_keys < self._keys.stop):
                 self._resolve(self._coming)
                 self._coming.become(self._find(self._stages + 1))
-            yield
+            ir.ptx("cp.async.wait_group", self._stages - 1)
+            ir.sync_warp()
+            yield self._stage, self._stage + tile_bytes(self._format)
+            ir.sync_warp()
+            self._copy(self._stages, self._stage)
             ir.assign_all(self._present, [*self._present[1:], do.ballot(self._addresses > 0)])
             following = self._stage + _stage_bytes(self._format)
-            is_inside = following < self._base + ring_bytes(self._format)
+            is_inside = following < self._base + self._stages * _stage_bytes(self._format)
             ir.assign(self._stage, ir.select(is_inside, following, self._base))
             ir.assign(self.first_key, self.first_key + self._step_keys)
-
-    def _await(self, half: int) -> Value:
-        ir.ptx("cp.async.wait_group", 2 * self._stages - 1)
-        ir.sync_warp()
-        return self._stage + half * self._half_bytes
-
-    def _replace(self, half: int) -> None:
-        ir.sync_warp()
-        self._copy(self._stages, half, self._stage)
-
-    def await_keys(self) -> Value:
-        return self._await(_KEYS)
-
-    def await_values(self) -> Value:
-        return self._await(_VALUES)
-
-    def replace_keys(self) -> None:
-        self._replace(_KEYS)
-
-    def replace_values(self) -> None:
-        self._replace(_VALUES)

@@ -69,7 +69,7 @@ class Staging:
         head_stride = ir.choose(kind, [item.strides[2] for item in arrays])
         source = ir.variable("source", first_head + ir.i64(head) * head_stride, "int64")
         target = Place(arguments, sequence.number, place, ir.all_of(kind > QUERY, kind < NOTHING))
-        is_in_ring, in_ring = ring.row_of(place, is_value)
+        is_in_ring, in_ring = ring.chunk_of(place, is_value, team.chunk * (8 * format.cache_bytes))
         scale = None
         if format.has_fp8_cache:
             cache = arguments.cache
@@ -97,4 +97,4 @@ class Staging:
                 stored = team.stored_words(words, format.cache, scale)
                 team.store("global", address, stored)
                 with ir.when(is_in_ring):
-                    team.store("shared", in_ring, stored)
+                    ir.store("shared", in_ring, stored)

@@ -1,4 +1,4 @@
-"""A warp's two products by `mma.sync`, from padded rows in shared memory, 16 keys at a time.
+"""A warp's two products by `mma.sync`, from rows in shared memory, 16 keys at a time.
 
 An FP8 cache is widened in registers. A lane's word then has four neighbouring elements, where the
 instruction expects two and two. The order of a sum is free, so q is read to match.
@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from precast_build.operators.attention.signature import Format
+from precast_build.operators.attention.templates import copies
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.operands import narrow_pairs
 from precast_build.operators.attention.tiling import CHUNK_BYTES, WARP_KEYS
@@ -20,8 +21,8 @@ _SPAN_BYTES = 2 * CHUNK_BYTES  # of each row, in one load of four matrices
 _EVEN_THEN_ODD = 0x3120
 
 
-def cache_pitch(format: Format) -> int:
-    return format.head_size * format.cache_bytes + CHUNK_BYTES
+def tile_bytes(format: Format) -> int:
+    return WARP_KEYS * format.row_bytes
 
 
 def query_pitch(format: Format) -> int:
@@ -38,10 +39,8 @@ class WarpProducts:
     def __init__(self, format: Format, queries: Value, lane: Value) -> None:
         """`queries` is the shared address of the warp's rows."""
         self._format, self._lane = format, lane
-        self._spans = format.head_size * format.cache_bytes // _SPAN_BYTES
-        self._tile_bytes = WARP_KEYS * cache_pitch(format)
+        self._spans = format.row_bytes // _SPAN_BYTES
         row, column = lane & 15, (lane >> 4) * CHUNK_BYTES
-        self._in_tile = ir.variable("in_tile", row * cache_pitch(format) + column)
         if format.has_fp8_cache:
             row, column = lane >> 2, (lane & 3) * 8
         self._queries = ir.variable("queries", queries + row * query_pitch(format) + column)
@@ -49,12 +48,11 @@ class WarpProducts:
 
     def scores(self, keys: Value, tiles: int) -> list[Value]:
         format, scores = self._format, do.floats("scores", 8 * tiles, 0)
-        keys = ir.variable("keys", keys + self._in_tile)
         depth = 2 // format.cache_bytes  # the instructions that a span takes
         for span in range(self._spans):
             queries = [self._query_fragment(span * depth + part) for part in range(depth)]
             for tile in range(tiles):
-                words = do.load_matrices(keys + (tile * self._tile_bytes + span * _SPAN_BYTES))
+                words = do.load_matrices(self._span_address(keys, tile, span))
                 for part, fragment in enumerate(queries):
                     for block in range(2):  # of eight keys
                         right = words[block::2]
@@ -63,6 +61,10 @@ class WarpProducts:
                         sums = scores[8 * tile + 4 * block :][:4]
                         _multiply(format.dtype, sums, fragment, right)
         return scores
+
+    def _span_address(self, tiles: Value, tile: int, span: int) -> Value:
+        layout = copies.shuffled(tiles, self._format.row_bytes)
+        return layout(self._lane & 15, tile * WARP_KEYS, self._lane >> 4, 2 * span)
 
     def _query_fragment(self, number: int) -> list[Value]:
         address = self._queries + number * _SPAN_BYTES
@@ -76,11 +78,10 @@ class WarpProducts:
         """With an FP8 cache this product is in float16, to which codes widen fastest."""
         format = self._format
         dtype = "float16" if format.has_fp8_cache else format.dtype
-        values = ir.variable("values", values + self._in_tile)
         for tile in range(len(weights) // 8):
             left = narrow_pairs(dtype, weights[8 * tile :][:8])
             for span in range(self._spans):
-                address = values + (tile * self._tile_bytes + span * _SPAN_BYTES)
+                address = self._span_address(values, tile, span)
                 rights = self._value_fragments(do.load_matrices(address, transposed=True))
                 for number, right in enumerate(rights, span * len(rights)):
                     _multiply(dtype, self.sums[4 * number :][:4], left, right)
