@@ -26,7 +26,6 @@ from precast_build.spec.expression import Expression, ceil_div, combine
 
 _PROCESSORS = Expression("processors")
 _ALL_TOKENS = BATCH * TOKENS
-_UNCUT_STEPS = 3
 _APPENDING_BLOCKS = 12  # for each SM
 _DEPENDENT = "dependent_launch"
 
@@ -48,10 +47,12 @@ def _most_tiles(rows: int) -> Any:
     return choose(IS_PACKED, TOKENS * GROUP // rows + SEQUENCES, unpacked)
 
 
-def _teams() -> dict[str, Any]:
+def _teams(format: Format) -> dict[str, Any]:
     """Where it leaves few out, their number lets sequences of one length be cut alike."""
-    most = combine("max", _PROCESSORS * tiling.DECODING_BLOCKS_PER_SM // KV_HEADS, 1)
-    sequences = combine("max", SEQUENCES, 1)
+    sequences, per_sm = combine("max", SEQUENCES, 1), tiling.DECODING_BLOCKS_PER_SM
+    if format.row_bytes >= 256:  # One block keeps its SM busy, unless it often starts anew.
+        per_sm = choose(is_positive(sequences * KV_HEADS - _PROCESSORS), per_sm, 1)
+    most = combine("max", _PROCESSORS * per_sm // KV_HEADS, 1)
     cuts = combine("max", most // sequences, 1)
     even = ceil_div(sequences * cuts, ceil_div(sequences, most))
     return {"teams": choose(is_positive(even * 8 - most * 7), even, most), "cuts": cuts}
@@ -91,7 +92,7 @@ def attention_scripts(format: Format, appends: bool, is_hopper: bool) -> dict[st
     nothing_new: dict[str, Any] = dict.fromkeys(_APPENDING_NAMES, 0) | {"eps": "scale"}
 
     def decoding(few_rows: Any, values: dict[str, Any]) -> Call:
-        own = {"few_rows": few_rows, "uncut_steps": _UNCUT_STEPS, **_teams()}
+        own = {"few_rows": few_rows, **_teams(format)}
         return _call(program, programs.DECODING, values | own)
 
     def prompts(few_rows: Any, values: dict[str, Any]) -> Call:
@@ -101,7 +102,7 @@ def attention_scripts(format: Format, appends: bool, is_hopper: bool) -> dict[st
 
     first = (_appending(format),) if appends else ()
     afterwards = nothing_new | (_turned_queries() if appends else {})
-    scratch = str(_teams()["teams"] * KV_HEADS * tiling.part_bytes(format))
+    scratch = str(_teams(format)["teams"] * KV_HEADS * tiling.part_bytes(format))
     both = prompts(FEW_ROWS, afterwards), decoding(FEW_ROWS, afterwards)
     return {
         "decode": Script((decoding(FAR, {} if appends else nothing_new),), scratch, _DEPENDENT),

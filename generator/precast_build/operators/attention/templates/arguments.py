@@ -6,14 +6,13 @@ from typing import Any
 
 from precast_build.operators.attention import signature
 from precast_build.operators.attention.templates.operands import (
-    Divisor,
     Floats,
     Heads,
     Indices,
     Scales,
     byte_strides,
-    integer,
 )
+from precast_build.operators.attention.templates.parameters import Divisor, Parameters
 from precast_build.operators.attention.tiling import FAR
 from precast_build.operators.fixed.conditions import choose, is_positive
 from precast_build.spec.expression import Expression, combine
@@ -21,80 +20,68 @@ from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
 
-def tokens_of(kernel: ir.Function, name: str) -> Heads:
+def tokens_of(parameters: Parameters, name: str) -> Heads:
     """An array like q. In a packed call every sequence's tokens lie along the second axis."""
     outer, *others = byte_strides(name)
-    strides = [outer * (1 - signature.IS_PACKED), *others]
-    return Heads(kernel, name, Expression(name), strides)
+    return Heads.declare(parameters, name, [outer * (1 - signature.IS_PACKED), *others])
 
 
 class Cache:
-    def __init__(self, kernel: ir.Function, names: tuple[str, str], element_bytes: Any) -> None:
-        self.keys, self.values = (
-            Heads(kernel, name, Expression(name), byte_strides(name, element_bytes))
-            for name in names
-        )
-        self.k_scale, self.v_scale = Scales(kernel, "k"), Scales(kernel, "v")
-        self.pages = integer(kernel, "pages")
-        self.by_page_size = Divisor(kernel, "page_size", signature.PAGE_SIZE)
+    def __init__(self, parameters: Parameters, names: tuple[str, str], element_bytes: Any) -> None:
+        self._halves = [
+            Heads.declare(parameters, name, byte_strides(name, element_bytes)) for name in names
+        ]
+        self.k_scale, self.v_scale = Scales(parameters, "k"), Scales(parameters, "v")
+        self._pages = parameters.integer("pages")
+        self.page_size = Divisor(parameters, "page_size")
 
     def has(self, page: Value) -> Value:
-        return ir.all_of(page >= 0, page < self.pages)
+        return ir.all_of(page >= 0, page < self._pages)
 
-    def address(self, is_value: Value, page: Value, offset: Value, kv_head: Value) -> Value:
-        """0 for a page outside the cache."""
-        address = ir.select(is_value, self.values.address, self.keys.address)
-        strides = zip(self.values.strides, self.keys.strides, strict=True)
-        for index, both in zip((page, offset, kv_head), strides, strict=True):
-            address = address + ir.i64(index) * ir.select(is_value, *both)
-        return ir.variable("slot", ir.select(self.has(page), address, ir.i64(0)), "int64")
+    def half(self, is_value: Value) -> Heads:
+        """The keys or the values."""
+        return Heads.chosen(ir.select(is_value, 1, 0), self._halves)
 
 
 class Arguments:
-    def __init__(self, kernel: ir.Function, cache_bytes: Any) -> None:
-        self.q, self.y = tokens_of(kernel, "q"), tokens_of(kernel, "y")
-        self.cache = Cache(kernel, ("k", "v"), cache_bytes)
-        self.page_table = Indices(kernel, "page_table", axes=2)
-        self.lengths, self.key_starts = Indices(kernel, "lengths"), Indices(kernel, "key_starts")
-        self.query_starts = Indices(kernel, "query_starts")
-        self.sinks = Floats(kernel, "sinks")
-        self.tokens, self.heads, self.kv_heads = (
-            integer(kernel, name) for name in ("tokens", "heads", "kv_heads")
+    def __init__(self, parameters: Parameters, cache_bytes: Any) -> None:
+        self.q, self.y = tokens_of(parameters, "q"), tokens_of(parameters, "y")
+        self.cache = Cache(parameters, ("k", "v"), cache_bytes)
+        self.page_table = Indices(parameters, "page_table", axes=2)
+        self.lengths, self.key_starts, self.query_starts = (
+            Indices(parameters, name) for name in ("lengths", "key_starts", "query_starts")
         )
-        self.group = integer(kernel, "group", signature.GROUP)
-        self.by_group = Divisor(kernel, "group", signature.GROUP)
-        self.by_kv_heads = Divisor(kernel, "kv_heads", signature.KV_HEADS)
-        self.sequences = integer(kernel, "sequences", signature.SEQUENCES)
-        self.capacity = integer(kernel, "capacity", signature.CAPACITY)
-        self.usual_length = integer(kernel, "usual_length", signature.PAGE_SIZE)
-        window = Expression("window")
+        self.tokens = parameters.integer("tokens")
+        self.group = Divisor(parameters, "group", signature.GROUP)
+        self.kv_heads = Divisor(parameters, "kv_heads")
+        self.sequences = parameters.integer("sequences", signature.SEQUENCES)
+        self.capacity = parameters.integer("capacity", signature.CAPACITY)
+        # A query sees `behind` keys before its own, and `ahead` from its own on.
+        window, is_causal = Expression("window"), is_positive(Expression("causal"))
         reach = choose(is_positive(window), combine("min", window, FAR), FAR)
-        self.behind = integer(kernel, "behind", reach - 1)  # the keys that a query sees
-        self.ahead = integer(kernel, "ahead", choose(is_positive(Expression("causal")), 1, reach))
-        self.scale = kernel.parameter("scale", "float32")
-        self.soft_cap = kernel.parameter("soft_cap", "float32")
+        self.behind = parameters.integer("behind", reach - 1)
+        self.ahead = parameters.integer("ahead", choose(is_causal, 1, reach))
+        self.scale, self.soft_cap = parameters.real("scale"), parameters.real("soft_cap")
         # Sequences of up to this many rows are the decoding kernel's.
-        self.few_rows = integer(kernel, "few_rows")
+        self.few_rows = parameters.integer("few_rows")
+        with parameters.rare():
+            self.sinks = Floats(parameters, "sinks")
 
 
 class Place:
-    """Where one lane's key lies. Its page is on its way until `address` is called."""
+    """Where one lane's key lies. Its page is on its way until `page` is called."""
 
     def __init__(
         self, arguments: Arguments, sequence: Value, place: Value, is_wanted: Value
     ) -> None:
-        self._arguments = arguments
-        column, self.offset = arguments.cache.by_page_size.divide(place)
+        self._table = arguments.page_table
+        column, self.offset = arguments.cache.page_size.divide(place)
         otherwise = ir.select(is_wanted, sequence, FAR)
-        table = arguments.page_table
-        self._words = table.fetch(sequence, column, otherwise=otherwise, wanted=is_wanted)
+        self._words = self._table.fetch(sequence, column, otherwise=otherwise, wanted=is_wanted)
 
     def become(self, other: Place) -> None:
         ir.assign_all([self.offset, *self._words], [other.offset, *other._words])
 
     def page(self) -> Value:
-        return self._arguments.page_table.value(self._words)
-
-    def address(self, is_value: Value, kv_head: Value) -> Value:
-        """0 if there is no such key."""
-        return self._arguments.cache.address(is_value, self.page(), self.offset, kv_head)
+        """It is outside the cache if there is no such key."""
+        return self._table.value(self._words)

@@ -12,7 +12,7 @@ from precast_build.operators.attention.signature import Format
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.arguments import Arguments
 from precast_build.operators.attention.templates.merging import Merger, Piece
-from precast_build.operators.attention.templates.operands import Divisor, integer
+from precast_build.operators.attention.templates.parameters import Divisor, Parameters
 from precast_build.operators.attention.templates.ring import Keys, Ring, ring_bytes
 from precast_build.operators.attention.templates.sequences import Scan, Sequence, zero_spare_tokens
 from precast_build.operators.attention.templates.softmax import Softmax
@@ -26,10 +26,12 @@ from precast_build.operators.attention.tiling import (
     decoding_warps,
     step_keys,
 )
+from precast_build.operators.fixed.conditions import is_positive
 from precast_build.spec.expression import Expression
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
+_UNCUT_STEPS = 3  # An item of no more is done sooner than its parts could be merged.
 _PARTS_WORTH_A_STEP = 80  # rows of parts that are merged in the time of one step
 
 
@@ -37,35 +39,34 @@ class _Decoding:
     def __init__(self, kernel: ir.Function, format: Format) -> None:
         self._format, self._step_keys = format, step_keys(format)
         self._warps, self._threads = decoding_warps(format), decoding_warps(format) * WARP
-        self._arguments = Arguments(kernel, format.cache_bytes)
-        self._staging = Staging(kernel, format)
-        self._teams = Divisor(kernel, "teams", Expression("teams"))
+        parameters = Parameters(kernel)
+        self._arguments = Arguments(parameters, format.cache_bytes)
+        self._staging = Staging(parameters, format)
+        self._teams = Divisor(parameters, "teams")
         # An item's steps count as a multiple of this, so that equal items are cut alike.
-        self._cuts = Divisor(kernel, "cuts", Expression("cuts"))
-        self._uncut_steps = integer(kernel, "uncut_steps")  # An item of no more is never cut.
-        self._reads_ahead = integer(kernel, "read_ahead")
-        scratch = kernel.parameter("scratch")
+        self._cuts = Divisor(parameters, "cuts")
+        self._reads_ahead = parameters.flag(is_positive(Expression("read_ahead")))
+        scratch = parameters.wide("scratch")
 
         rings_bytes = self._warps * ring_bytes(format)
         shared_bytes = rings_bytes + WARP_ROWS * query_pitch(format)
-        grid = [self._arguments.kv_heads, self._teams.value]
+        grid = [self._arguments.kv_heads.value, self._teams.value]
         thread = kernel.enter(grid, self._threads, shared_bytes, DECODING_BLOCKS_PER_SM)
         self._thread, self._queries = thread, thread.shared + rings_bytes
-        self._staging.enter(thread, self._queries)
         self._merger = Merger(format, thread, scratch, thread.shared, ring_bytes(format))
 
     def run(self) -> None:
         """A block that reads ahead waits only where it stages its heads, or stores anything."""
         arguments, thread = self._arguments, self._thread
         kv_head, team = thread.block
-        with ir.when(self._reads_ahead <= 0):
+        with ir.when(do.is_false(self._reads_ahead)):
             do.await_previous_kernel()
         scan = Scan(arguments, thread.lane, self._weigh)
         share = self._share(scan)
         span = [ir.variable("span", token) for token in scan.span]
         # Later shares go to earlier teams, for the sake of the merging.
-        part = ir.variable("part", do.ceil_divide(scan.total, share) - 1 - team)
-        with ir.when(part >= 0):
+        part = ir.variable("part", self._teams.value - 1 - team)
+        with ir.when(ir.i64(part) * ir.i64(share) < ir.i64(scan.total)):
             position = ir.variable("position", part * share)
             end = ir.variable("end", ir.minimum(position + share, scan.total))
             scan.go_back_to(position)
@@ -73,11 +74,11 @@ class _Decoding:
                 self._take_piece(scan, position, end, part, share)
                 with ir.when(position < end):
                     ir.sync_threads(0, self._threads)
-        block = team * arguments.kv_heads + kv_head
-        with ir.when(ir.equal(block, 0)):  # so that the kernel never ends before the previous one
+        block = team * arguments.kv_heads.value + kv_head
+        with ir.when(ir.equal(part, 0)):  # so that the kernel never ends before the previous one
             do.await_previous_kernel()
         warp = block * self._warps + thread.warp
-        warps = self._teams.value * arguments.kv_heads * self._warps
+        warps = self._teams.value * arguments.kv_heads.value * self._warps
         zero_spare_tokens(arguments, span, self._format.head_size, warp, warps, thread.lane)
 
     def _steps(self, sequence: Sequence) -> tuple[Value, Value]:
@@ -119,7 +120,7 @@ class _Decoding:
         tile, first_step = ir.variable("tile", 0), ir.variable("first_step", within)
         with ir.when(within >= padded):
             ir.assign_all([tile, first_step], do.divide(within, padded))
-        is_cut = steps > self._uncut_steps
+        is_cut = steps > _UNCUT_STEPS
         in_share = ir.minimum(steps, first_step + end - position)
         stop_step = ir.variable("stop_step", ir.select(is_cut, in_share, steps))
         ir.assign(position, position + padded - first_step)
@@ -141,11 +142,10 @@ class _Decoding:
     def _attend(self, piece: Piece, keys: Keys) -> None:
         format, lane = self._format, self._thread.lane
         ring = Ring(format, piece, keys, self._thread)
-        ring.start(self._staging.first_new(piece, keys))
         softmax = Softmax(format, piece.sequence, piece.kv_head, piece.first_row, lane)
         products = WarpProducts(format, self._queries, lane)
-        self._staging.run(piece, keys, ring)
-        ir.sync_threads(0, self._threads)
+        result = self._merger.prepare(piece)
+        self._staging.run(piece, keys, ring, self._thread, self._queries)
         with ring.steps() as (key_tile, value_tile):
             scores = products.scores(key_tile, tiles=1)
             factor = softmax.scale(scores)
@@ -154,7 +154,7 @@ class _Decoding:
             softmax.shrink(products.sums)
             products.add_values(value_tile, scores)
         self._merger.show(piece, softmax, products)
-        self._merger.merge(piece)
+        self._merger.merge(piece, result)
 
 
 def decoding_kernel(kernel: ir.Function, format: Format) -> None:

@@ -6,12 +6,10 @@ before's values, and it works out the softmax while the other has its turn.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from precast_build.operators.attention.signature import Format
-from precast_build.operators.attention.templates import copies
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.arguments import Arguments
+from precast_build.operators.attention.templates.copies import Copier
 from precast_build.operators.attention.templates.hopper_loads import Producer, TensorMaps
 from precast_build.operators.attention.templates.hopper_memory import (
     CONSUMER_WARPS,
@@ -21,7 +19,8 @@ from precast_build.operators.attention.templates.hopper_memory import (
     swizzled,
 )
 from precast_build.operators.attention.templates.items import Item, Items
-from precast_build.operators.attention.templates.operands import Heads, integer, narrow_pairs
+from precast_build.operators.attention.templates.operands import Heads
+from precast_build.operators.attention.templates.parameters import Parameters
 from precast_build.operators.attention.templates.sequences import Row, zero_spare_tokens
 from precast_build.operators.attention.templates.softmax import Finish, Softmax, of_half
 from precast_build.operators.attention.tiling import HOPPER_ROWS, WARP, WARP_ROWS
@@ -89,8 +88,8 @@ class _Consumer:
         if memory.query_buffers > 1:
             self._copy_queries(items, self._buffer ^ 1)
         self._await_products(0, self._scores)
-        self._weigh(softmax, first_key, present)
-        ir.assign_all(self._weights, narrow_pairs(format.dtype, self._scores))
+        factor = self._ready_scores(softmax, first_key, present)
+        softmax.weigh_first(self._scores, factor, self._weights)
         ir.assign_all(self._sums, [ir.f32(0)] * len(self._sums))
 
         with ir.repeat("turn", steps - 1):
@@ -100,12 +99,10 @@ class _Consumer:
             self._start_values(self._step - 1)
             self._pass_turn()
             self._await_products(1, self._scores)
-            self._weigh(softmax, first_key, present)
-            # With no branch between them, ptxas would move the wait ahead of the softmax.
-            softmax.shrink(self._sums, lambda: self._await_products(0, self._sums))
-            self._await_products(0, self._sums)
+            factor = self._ready_scores(softmax, first_key, present)
+            self._await_products(0, self._sums + self._weights)
             self._release(_VALUES, self._step - 1)
-            ir.assign_all(self._weights, narrow_pairs(format.dtype, self._scores))
+            softmax.weigh_hopefully(self._scores, factor, self._weights, self._sums)
 
         self._await_turn()
         self._start_values(self._step)
@@ -172,29 +169,32 @@ class _Consumer:
             self._multiply(self._sums, *left, right, ir.boolean(True), 1, 1, 1)
         ir.ptx("wgmma.commit_group.sync.aligned")
 
-    def _weigh(self, softmax: Softmax, first_key: Value, present: list[Value]) -> None:
+    def _ready_scores(self, softmax: Softmax, first_key: Value, present: list[Value]) -> Value:
+        """Caps and hides them, and gives the factor that they lack."""
         hides_any = softmax.hides_any(first_key, self._memory.keys, present)
         self._release(_KEYS, self._step)
         factor = softmax.scale(self._scores)
         with ir.when(hides_any):
             softmax.hide(self._scores, first_key, present)
-        softmax.exponentiate(self._scores, factor)
-        _pin(self._scores)
+        return factor
 
-    def _own_rows(self, buffer: Value) -> copies.Layout:
-        rows = self._memory.queries(buffer) + self._thread.warp * WARP_ROWS * PANEL_ROW_BYTES
-        return swizzled(ir.variable("own_rows", rows), self._memory.query_panel_bytes)
+    def _own_rows(self, buffer: Value) -> Value:
+        return self._memory.queries(buffer) + self._thread.warp * WARP_ROWS * PANEL_ROW_BYTES
 
-    def _chunks(self, item: Item, array: Heads, buffer: Value) -> Iterator[copies.Chunk]:
-        lane, row_bytes = self._thread.lane, self._format.head_size * 2
-        row = Row.of(item.sequence, item.kv_head, self._first_row(item) + lane)
-        layout = self._own_rows(buffer)
-        return copies.chunks_of(row.address_in(array), 0, WARP_ROWS, row_bytes, layout, lane)
+    def _copier(self) -> Copier:
+        layout = swizzled(self._memory.query_panel_bytes)
+        return Copier(self._format.head_size * 2, layout, self._thread.lane)
+
+    def _rows_in(self, array: Heads, item: Item) -> tuple[Value, Value]:
+        """As a `Copier` takes them."""
+        row = Row.of(item.sequence, item.kv_head, self._first_row(item) + self._thread.lane)
+        return row.address_in(array), do.ballot(row.is_live)
 
     def _copy_queries(self, items: Items, buffer: Value) -> None:
         """Those of the coming item. Each warp copies its own rows."""
         with ir.when(items.has_more()):
-            copies.start_copies(self._chunks(items.coming, self._arguments.q, buffer))
+            rows = self._rows_in(self._arguments.q, items.coming)
+            self._copier().start(*rows, self._own_rows(buffer), WARP_ROWS)
 
     def _store(self, item: Item, softmax: Softmax) -> None:
         """The results pass through their queries' place, so that stores are of whole lines."""
@@ -205,28 +205,31 @@ class _Consumer:
             row = Row.of(item.sequence, item.kv_head, number)
             finishes.append(Finish(format, self._arguments, row, item.kv_head))
             finishes[-1].take(softmax.peaks[half], total)
-        chunks = self._chunks(item, self._arguments.y, self._buffer)
+        rows, base = self._rows_in(self._arguments.y, item), self._own_rows(self._buffer)
         self._await_products(0, self._sums)
         self._release(_VALUES, self._step)
-        layout = self._own_rows(self._buffer)
+        layout = swizzled(self._memory.query_panel_bytes)
+        first = do.held(base + layout.offset(lane & 15, lane >> 4))
         for number in range(len(self._sums) // 8):
             sums = self._sums[8 * number :][:8]
             upper, lower = (item.words(of_half(sums, half)) for half, item in enumerate(finishes))
-            address = ir.u32(layout(lane & 15, 0, lane >> 4, 2 * number))
+            address = ir.u32(layout.moved(first, 0, 2 * number))
             words = upper[0], lower[0], upper[1], lower[1]
             ir.ptx("stmatrix.sync.aligned.m8n8.x4.shared.b16", address, *words)
         ir.sync_warp()
+        chunks = self._copier().chunks(*rows, base, WARP_ROWS)
         loaded = [(chunk, ir.load("shared", "results", 4, chunk.in_shared)) for chunk in chunks]
         for chunk, results in loaded:
-            with ir.when(chunk.row > 0):
+            with ir.when(chunk.exists):
                 ir.store("global", chunk.in_global, results)
         ir.sync_warp()
 
 
 def hopper_kernel(kernel: ir.Function, format: Format) -> None:
-    arguments, memory = Arguments(kernel, format.cache_bytes), Memory(format)
-    blocks = integer(kernel, "blocks")
-    maps = None if format.has_fp8_cache else TensorMaps(kernel, format, memory.keys)
+    parameters = Parameters(kernel)
+    arguments, memory = Arguments(parameters, format.cache_bytes), Memory(format)
+    blocks = parameters.integer("blocks")
+    maps = None if format.has_fp8_cache else TensorMaps(parameters, format, memory.keys)
     thread = kernel.enter([blocks], _THREADS, memory.size)
     memory.base = thread.shared
     producer = Producer(format, arguments, memory, thread, maps)
@@ -237,17 +240,17 @@ def hopper_kernel(kernel: ir.Function, format: Format) -> None:
     def produce() -> None:
         ir.ptx("setmaxnreg.dec.sync.aligned.u32", _PRODUCER_REGISTERS)
         do.await_previous_kernel()
-        items = Items(arguments, thread, blocks, HOPPER_ROWS)
+        items = Items(arguments, thread, blocks, HOPPER_ROWS, memory.locker(thread.index))
         producer.run(items)
         warp = thread.block[0] * SLOTS + thread.warp - CONSUMER_WARPS
         zero_spare_tokens(
-            arguments, items.scan.span, format.head_size, warp, blocks * SLOTS, thread.lane
+            arguments, items.span(), format.head_size, warp, blocks * SLOTS, thread.lane
         )
 
     def consume() -> None:
         ir.ptx("setmaxnreg.inc.sync.aligned.u32", _CONSUMER_REGISTERS)
         consumer = _Consumer(format, arguments, memory, thread)
         do.await_previous_kernel()
-        consumer.run(Items(arguments, thread, blocks, HOPPER_ROWS))
+        consumer.run(Items(arguments, thread, blocks, HOPPER_ROWS, memory.locker(thread.index)))
 
     ir.either(thread.warp >= CONSUMER_WARPS, produce, consume)

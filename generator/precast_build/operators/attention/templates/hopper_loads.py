@@ -2,7 +2,7 @@
 
 A step whose keys are all there takes a tensor copy for each page. Any other goes row by row, with
 zeros for the missing ones, since a stale NaN would survive its weight of 0. So do steps of an FP8
-cache, which the warp then widens in place, and those of pages that hold no multiple of 8 keys.
+cache, which the warp then widens in place, and those of pages that hold no multiple of 16 keys.
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ from typing import Any
 
 from precast_build.operators.attention import signature
 from precast_build.operators.attention.signature import Format
-from precast_build.operators.attention.templates import copies
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.arguments import Arguments, Place
+from precast_build.operators.attention.templates.copies import Copier
 from precast_build.operators.attention.templates.hopper_memory import (
     CONSUMER_WARPS,
     PANEL_ROW_BYTES,
@@ -21,8 +21,9 @@ from precast_build.operators.attention.templates.hopper_memory import (
     swizzled,
 )
 from precast_build.operators.attention.templates.items import Item, Items
-from precast_build.operators.attention.templates.operands import byte_strides, integer
-from precast_build.operators.attention.tiling import CHUNK_BYTES, HOPPER_ROWS, WARP
+from precast_build.operators.attention.templates.operands import byte_strides
+from precast_build.operators.attention.templates.parameters import Parameters
+from precast_build.operators.attention.tiling import CHUNK_BYTES, HOPPER_ROWS, WARP, WARP_KEYS
 from precast_build.operators.fixed import fp8
 from precast_build.operators.fixed.conditions import choose, is_given, is_positive
 from precast_build.spec.expression import Expression, combine
@@ -30,7 +31,8 @@ from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
 _TENSOR_COPY = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-_SMALLEST_BOX = 8  # the rows of one turn of the swizzle
+_SMALLEST_BOX = 16
+_CHUNKS_AT_ONCE = 4
 
 
 def _box_rows(keys: int) -> Any:
@@ -48,17 +50,18 @@ def _box_rows(keys: int) -> Any:
 
 
 class TensorMaps:
-    def __init__(self, kernel: ir.Function, format: Format, keys: int) -> None:
-        self.box_rows = integer(kernel, "box_rows", _box_rows(keys))
-        box = integer(kernel, "map_box", combine("max", _box_rows(keys), _SMALLEST_BOX))
+    def __init__(self, parameters: Parameters, format: Format, keys: int) -> None:
+        kernel = parameters.kernel
+        self.box_rows = parameters.integer("box_rows", _box_rows(keys))
+        box = parameters.integer("map_box", combine("max", _box_rows(keys), _SMALLEST_BOX))
         sizes = [
-            kernel.parameter(f"map_{name}", value=combine("max", Expression(name), 1))
+            parameters.wide(f"map_{name}", combine("max", Expression(name), 1))
             for name in ("page_size", "kv_heads", "pages")
         ]
         self.maps = []
         for name in "kv":
             page, token, head = (
-                kernel.parameter(f"map_{name}_{axis}", value=combine("max", step, CHUNK_BYTES))
+                parameters.wide(f"map_{name}_{axis}", combine("max", step, CHUNK_BYTES))
                 for axis, step in enumerate(byte_strides(name))
             )
             # An empty cache has no address, and is never read.
@@ -118,79 +121,74 @@ class Producer:
             places.append(Place(self._arguments, item.sequence.number, place, is_wanted))
         pages, offsets = [place.page() for place in places], [place.offset for place in places]
         present = [do.ballot(cache.has(page)) for page in pages]
-        ir.wait_barrier(memory.empty(self._slot), phase)
-        with ir.when(ir.equal(lane, 0)):
-            ir.store("shared", memory.present(self._slot), present)
 
         def by_rows() -> None:
-            self._copy_rows(item.kv_head, pages, offsets)
+            self._await_slot(phase, present)
+            self._copy_rows(item.kv_head, pages, offsets, present)
+
+        def by_boxes(maps: TensorMaps) -> None:
+            corners = [
+                [do.from_lane(values[key // WARP], key % WARP) for values in (offsets, pages)]
+                for key in range(0, memory.keys, _SMALLEST_BOX)
+            ]
+            self._await_slot(phase, present)
+            self._copy_boxes(maps, item.kv_head, corners)
 
         if (maps := self._maps) is None:
             by_rows()
             return
         is_whole = ir.all_of(*(ir.equal(word, ir.u32(ir.ALL_LANES)) for word in present))
-        ir.either(
-            ir.all_of(is_whole, maps.box_rows > 0),
-            lambda: self._copy_boxes(maps, item.kv_head, pages, offsets),
-            by_rows,
-        )
+        ir.either(ir.all_of(is_whole, maps.box_rows > 0), lambda: by_boxes(maps), by_rows)
 
-    def _copy_boxes(
-        self, maps: TensorMaps, kv_head: Value, pages: list[Value], offsets: list[Value]
-    ) -> None:
+    def _await_slot(self, phase: Value, present: list[Value]) -> None:
+        ir.wait_barrier(self._memory.empty(self._slot), phase)
+        ir.store("shared", self._memory.present(self._slot), present)
+        ir.sync_warp()
+
+    def _copy_boxes(self, maps: TensorMaps, kv_head: Value, corners: list[list[Value]]) -> None:
+        """`corners` has the offset and the page of every key at which a box may begin."""
         memory, full = self._memory, self._memory.full(self._slot)
-        with ir.when(ir.equal(self._thread.lane, 0)):
-            ir.ptx("mbarrier.arrive.expect_tx.shared.b64", full, ir.u32(memory.slot_bytes))
         tensor_map = ir.variable("map", ir.select(self._is_value, *reversed(maps.maps)), "uint64")
-        with ir.loop("key", 0, memory.keys, maps.box_rows) as key:
-            page, offset = (
-                do.from_lane(ir.choose(key >> 5, values), key) for values in (pages, offsets)
-            )
-            target = memory.slot(self._slot) + key * PANEL_ROW_BYTES
-            with ir.when(ir.elected()):
-                for panel in range(memory.panels):
-                    corner = (panel * PANEL_ROW_BYTES, offset, kv_head, page)
-                    in_panel = ir.u32(target + panel * memory.panel_bytes)
-                    ir.ptx(_TENSOR_COPY, in_panel, tensor_map, *corner, full)
+        with ir.when(ir.elected()):
+            ir.ptx("mbarrier.arrive.expect_tx.shared.b64", full, ir.u32(memory.slot_bytes))
+            for number, (offset, page) in enumerate(corners):
+                key = number * _SMALLEST_BOX
+                with ir.when(ir.equal((maps.box_rows - 1) & key, 0)):
+                    for panel in range(memory.panels):
+                        within = panel * memory.panel_bytes + key * PANEL_ROW_BYTES
+                        target = ir.u32(memory.slot(self._slot) + within)
+                        corner = (panel * PANEL_ROW_BYTES, offset, kv_head, page)
+                        ir.ptx(_TENSOR_COPY, target, tensor_map, *corner, full)
 
-    def _copy_rows(self, kv_head: Value, pages: list[Value], offsets: list[Value]) -> None:
+    def _copy_rows(
+        self, kv_head: Value, pages: list[Value], offsets: list[Value], present: list[Value]
+    ) -> None:
         format, memory, lane = self._format, self._memory, self._thread.lane
-        row_bytes = format.row_bytes
+        half = self._arguments.cache.half(self._is_value)
+        layout = swizzled(memory.panel_bytes, spread=2 // format.cache_bytes)
+        copier = Copier(format.row_bytes, layout, lane)
         with ir.repeat("turn", len(pages)) as turn:
-            page, offset = ir.choose(turn, pages), ir.choose(turn, offsets)
-            addresses = self._arguments.cache.address(self._is_value, page, offset, kv_head)
+            addresses = half.at(ir.choose(turn, pages), ir.choose(turn, offsets), kv_head)
             rows = memory.slot(self._slot) + turn * (WARP * PANEL_ROW_BYTES)
-            layout = swizzled(rows, memory.panel_bytes, spread=2 // format.cache_bytes)
-            copies.start_copies(copies.chunks_of(addresses, 0, WARP, row_bytes, layout, lane))
+            copier.start(addresses, ir.choose(turn, present), rows, WARP)
         ir.ptx("cp.async.wait_all")
         if format.has_fp8_cache:
-            self._widen()
+            self._widen(copier)
         ir.ptx("fence.proxy.async.shared::cta")
         ir.sync_warp()
         with ir.when(ir.equal(lane, 0)):
             ir.ptx("mbarrier.arrive.shared.b64", memory.full(self._slot))
 
-    def _widen(self) -> None:
+    def _widen(self, copier: Copier) -> None:
         """Each chunk of codes lies where the first of its two wide chunks belongs."""
-        format, memory = self._format, self._memory
-        lanes = copies.team_lanes(format.head_size)
-        row, chunk = ir.divide(self._thread.lane, lanes)
-        with ir.repeat("turn", memory.keys // 16) as turn:
-            rows = memory.slot(self._slot) + turn * (16 * PANEL_ROW_BYTES)
-            layout = swizzled(rows, memory.panel_bytes, spread=2)
-            addresses = [
-                ir.variable("chunk", layout(row, more_rows, chunk, more))
-                for more_rows in range(0, 16, WARP // lanes)
-                for more in range(0, format.head_size // CHUNK_BYTES, lanes)
-            ]
-            for first in range(0, len(addresses), 4):
-                some = addresses[first : first + 4]
+        cache, dtype, memory = self._format.cache, self._format.dtype, self._memory
+        with ir.repeat("turn", memory.keys // WARP_KEYS) as turn:
+            rows = memory.slot(self._slot) + turn * (WARP_KEYS * PANEL_ROW_BYTES)
+            addresses = copier.shared_chunks(rows, WARP_KEYS)
+            for first in range(0, len(addresses), _CHUNKS_AT_ONCE):
+                some = addresses[first:][:_CHUNKS_AT_ONCE]
                 loaded = [ir.load("shared", "codes", 4, address) for address in some]
                 for address, codes in zip(some, loaded, strict=True):
-                    wide = [
-                        pair
-                        for word in codes
-                        for pair in fp8.widen(format.cache, format.dtype, word)
-                    ]
+                    wide = [pair for word in codes for pair in fp8.widen(cache, dtype, word)]
                     ir.store("shared", address, wide[:4])
                     ir.store("shared", address ^ CHUNK_BYTES, wide[4:])

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from precast_build.operators.attention.signature import Format
 from precast_build.operators.attention.templates.copies import Layout
-from precast_build.operators.attention.tiling import CHUNK_BYTES, HOPPER_ROWS
+from precast_build.operators.attention.templates.items import LOCKER_BYTES
+from precast_build.operators.attention.tiling import CHUNK_BYTES, HOPPER_ROWS, WARP
 from precast_build.spec.expression import ceil_div
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
@@ -32,7 +33,8 @@ class Memory:
         self._queries = SLOTS * self.slot_bytes
         self._present = self._queries + self.query_buffers * self.query_bytes
         self._barriers = self._present + SLOTS * CHUNK_BYTES
-        self.size = self._barriers + 2 * SLOTS * 8
+        self._lockers = self._barriers + 2 * SLOTS * 8
+        self.size = self._lockers + (CONSUMER_WARPS + SLOTS) * WARP * LOCKER_BYTES
         self.base: Value = None
 
     def slot(self, number: Value) -> Value:
@@ -45,6 +47,9 @@ class Memory:
         """A bit for each of the slot's keys that the cache holds."""
         return self.base + self._present + slot * CHUNK_BYTES
 
+    def locker(self, thread: Value) -> Value:
+        return self.base + self._lockers + thread * LOCKER_BYTES
+
     def full(self, slot: Value) -> Value:
         return ir.u32(self.base + self._barriers + slot * 8)
 
@@ -52,13 +57,5 @@ class Memory:
         return self.full(slot + SLOTS)
 
 
-def swizzled(base: Value, panel_bytes: int, spread: int = 1) -> Layout:
-    """`base` is that of a row whose number is a multiple of 8. Chunks lie `spread` apart."""
-
-    def address(row: Value, more_rows: int, chunk: Value, more_chunks: int) -> Value:
-        column = (chunk + more_chunks) * spread
-        in_row = (column & (PANEL_CHUNKS - 1)) ^ ((row + more_rows % 8) & 7)
-        own = base + row * PANEL_ROW_BYTES + (column >> 3) * panel_bytes + in_row * CHUNK_BYTES
-        return own + more_rows * PANEL_ROW_BYTES
-
-    return address
+def swizzled(panel_bytes: int, spread: int = 1) -> Layout:
+    return Layout(PANEL_ROW_BYTES, PANEL_CHUNKS, panel_bytes, spread)

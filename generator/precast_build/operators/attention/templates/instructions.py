@@ -14,6 +14,18 @@ from precast_build.targets.cuda.ir import Value
 LOG2_E = 1.4426950408889634
 _INFINITY_BITS, _NAN_BITS, _SIGN = 0x7F800000, 0x7FFFFFFF, 0x80000000
 
+# It passes by L1, which a kernel that reads ahead has not emptied. A branch would take longer.
+_LOAD_IF = """
+__device__ __forceinline__ void load_if(int& word, int is_wanted, long long address) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.cg.b32 %0, [%2]; }"
+               : "+r"(word) : "r"(is_wanted), "l"(address) : "memory");
+}
+"""
+_HOLD = """
+__device__ __forceinline__ void hold(int& r) { asm volatile("mov.b32 %0, %0;" : "+r"(r)); }
+__device__ __forceinline__ void hold(int64_t& r) { asm volatile("mov.b64 %0, %0;" : "+l"(r)); }
+"""
+
 Join = Callable[[Value, Value], Value]
 
 
@@ -91,6 +103,18 @@ def joined(join: Join, values: Sequence[Value], chains: int = 4) -> Value:
     return ends[0]
 
 
+def held(value: Value, dtype: str = "int32") -> Value:
+    """An integer that is worked out here. The compiler might otherwise do so again at each use."""
+    register = ir.variable("held", value, dtype)
+    ir.call("hold", _HOLD, register)
+    return register
+
+
+def advanced(address: Value, count: Value, step: Value) -> Value:
+    """An int64 plus the product of two int32."""
+    return ir.compute("mad.wide.s32", "int64", ir.i32(count), ir.i32(step), address)
+
+
 def divide(dividend: Value, divisor: Value) -> tuple[Value, Value]:
     """The quotient and the remainder of values that are not negative, each in a register."""
     quotient = ir.variable("quotient", ir.i32(ir.divide(ir.u32(dividend), ir.u32(divisor))[0]))
@@ -99,6 +123,10 @@ def divide(dividend: Value, divisor: Value) -> tuple[Value, Value]:
 
 def ceil_divide(dividend: Value, divisor: Value) -> Value:
     return divide(dividend + (divisor - 1), divisor)[0]
+
+
+def is_false(condition: Value) -> Value:
+    return ir.select(condition, 0, 1) > 0
 
 
 def clamp(value: Value, least: Value, most: Value) -> Value:
@@ -142,6 +170,10 @@ def from_below(value: Value, distance: int) -> Value:
     """The int32 of an earlier lane. A lane that has none keeps its own."""
     operands = value, ir.u32(distance), ir.u32(0), ir.u32(ir.ALL_LANES)
     return ir.compute("shfl_sync.up.b32", "int32", *operands)
+
+
+def load_if(is_wanted: Value, word: Value, address: Value) -> None:
+    ir.call("load_if", _LOAD_IF, word, ir.select(is_wanted, 1, 0), address)
 
 
 def load_matrices(address: Value, transposed: bool = False) -> list[Value]:

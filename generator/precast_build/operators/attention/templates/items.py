@@ -15,6 +15,8 @@ from precast_build.operators.attention.templates.sequences import Scan, Sequence
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
+LOCKER_BYTES = 48
+
 
 @dataclass
 class Item:
@@ -36,9 +38,9 @@ class Item:
 
     def steps(self, rows: int, keys: int) -> tuple[Value, Value]:
         """The first place of its first step, and how many it has, which is at least one."""
-        sequence, by_group = self.sequence, self.sequence.arguments.by_group
-        first_query = by_group.divide(self.first_row)[0]
-        last_query = by_group.divide(ir.minimum(self.first_row + rows, sequence.rows) - 1)[0]
+        sequence, group = self.sequence, self.sequence.arguments.group
+        first_query = group.divide(self.first_row)[0]
+        last_query = group.divide(ir.minimum(self.first_row + rows, sequence.rows) - 1)[0]
         origin = ir.variable("origin", sequence.first_seen(first_query) & -keys)
         return origin, do.ceil_divide(ir.maximum(sequence.stop_seen(last_query) - origin, 1), keys)
 
@@ -46,29 +48,49 @@ class Item:
 class Items:
     """One warp's walk over its block's items."""
 
-    def __init__(self, arguments: Arguments, thread: ir.Thread, blocks: Value, rows: int) -> None:
+    def __init__(
+        self, arguments: Arguments, thread: ir.Thread, blocks: Value, rows: int, locker: Value
+    ) -> None:
+        """Between items it leaves its registers in `locker`, the thread's own shared memory."""
         self._arguments, self._rows, self._blocks = arguments, rows, blocks
         self._block = thread.block[0]
-        self.scan = Scan(arguments, thread.lane, self._weigh)
-        self._round, self._number = ir.variable("round", 0), ir.variable("number", 0)
+        self._locker, self._scan = locker, Scan(arguments, thread.lane, self._weigh)
+        self._round, self._found = ir.variable("round", 0), ir.variable("found", 0)
         self.coming = self._find()
 
     def _weigh(self, sequence: Sequence) -> Value:
-        items = do.ceil_divide(sequence.rows, self._rows) * self._arguments.kv_heads
+        items = do.ceil_divide(sequence.rows, self._rows) * self._arguments.kv_heads.value
         return ir.select(sequence.rows > self._arguments.few_rows, items, 0)
 
     def _find(self) -> Item:
         in_round = ir.select((self._round & 1) > 0, self._blocks - 1 - self._block, self._block)
-        ir.assign(self._number, self._round * self._blocks + in_round)
-        sequence, within = self.scan.find(self._number)
-        from_last, kv_head = self._arguments.by_kv_heads.divide(within)
+        number = ir.variable("number", self._round * self._blocks + in_round)
+        sequence, within = self._scan.find(number)
+        ir.assign(self._found, ir.select(number < self._scan.total, 1, 0))
+        self._move_state(is_stored=True)
+        from_last, kv_head = self._arguments.kv_heads.divide(within)
         tile = do.ceil_divide(sequence.rows, self._rows) - 1 - from_last
         return Item(sequence, kv_head, ir.variable("first_row", tile * self._rows))
 
     def has_more(self) -> Value:
         """Whether `coming` is an item."""
-        return self._number < self.scan.total
+        return self._found > 0
+
+    def _move_state(self, is_stored: bool) -> None:
+        state = [*self._scan.state, self._round, self._found]
+        for first in range(0, len(state), 4):
+            address, words = ir.u32(self._locker + first * 4), state[first : first + 4]
+            if is_stored:
+                ir.ptx("st.shared.v4.b32", address, *words)
+            else:
+                ir.ptx("ld.shared.v4.b32", *words, address)
+
+    def span(self) -> list[Value]:
+        """That of all the sequences, once there are no more items."""
+        self._move_state(is_stored=False)
+        return self._scan.span
 
     def advance(self) -> None:
+        self._move_state(is_stored=False)
         ir.assign(self._round, self._round + 1)
         ir.assign_all(self.coming.fields, self._find().fields)

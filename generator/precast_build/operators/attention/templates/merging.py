@@ -17,6 +17,7 @@ from precast_build.operators.attention.templates.warp_products import WarpProduc
 from precast_build.operators.attention.tiling import (
     FLAG_BYTES,
     WARP,
+    WARP_ROWS,
     decoding_warps,
     part_bytes,
     part_row_bytes,
@@ -26,7 +27,7 @@ from precast_build.targets.cuda.ir import Value
 
 _WRITTEN = 0x7FD35A1C_7FA9E6B7  # Each half is a NaN that no instruction makes.
 _RUN = 4  # the columns of one thread
-_PARTS_AT_ONCE = 12
+_FEW_PARTS, _MANY_PARTS = 3, 16  # that are loaded at once
 
 
 @dataclass
@@ -70,6 +71,26 @@ class _Unfinished:
         ir.assign(self.peak, peak)
 
 
+class Run:
+    """Some neighbouring results of one row, which one thread finishes."""
+
+    def __init__(self, format: Format, piece: Piece, number: Value) -> None:
+        arguments = piece.sequence.arguments
+        self.number = ir.variable("run", number)
+        row_number, in_row = do.divide(number, format.head_size // _RUN)
+        self.row, self.column = do.held(row_number), do.held(in_row * _RUN)
+        live_row = piece.first_row + ir.minimum(self.row, piece.rows - 1)
+        row = Row.of(piece.sequence, piece.kv_head, live_row)
+        self.finish = Finish(format, arguments, row, piece.kv_head)
+        self.address = do.held(do.advanced(row.address_in(arguments.y), self.column, 2), "int64")
+
+    def become(self, other: Run) -> None:
+        ir.assign_all(
+            [self.row, self.column, self.address, self.finish.sink],
+            [other.row, other.column, other.address, other.finish.sink],
+        )
+
+
 class Merger:
     def __init__(
         self, format: Format, thread: ir.Thread, scratch: Value, boards: Value, board_bytes: int
@@ -97,13 +118,19 @@ class Merger:
                 statistics = [softmax.peaks[half], total]
                 ir.store("shared", address + self._format.head_size * 4, statistics, "float32")
 
-    def merge(self, piece: Piece) -> None:
+    def prepare(self, piece: Piece) -> Run:
+        """The thread's first run. This is worked out while the keys are on their way."""
+        return Run(self._format, piece, self._thread.index)
+
+    def merge(self, piece: Piece, run: Run) -> None:
         self._await_later_parts(piece)
         ir.sync_threads(0, self._threads)
-        runs = self._format.head_size // _RUN
-        with ir.loop("run", self._thread.index, piece.rows * runs, self._threads) as run:
-            row, column = do.divide(run, runs)
-            self._merge_run(piece, row, column * _RUN)
+        with ir.count_while("turn", run.row < piece.rows):
+            self._merge_run(piece, run)
+            ir.assign(run.number, run.number + self._threads)
+            ir.assign(run.row, WARP_ROWS)
+            with ir.when(run.number < piece.rows * (self._format.head_size // _RUN)):
+                run.become(Run(self._format, piece, run.number))
         with ir.when(piece.is_later):
             ir.sync_threads(0, self._threads)
             with ir.when(ir.equal(self._thread.index, 0)):
@@ -117,25 +144,33 @@ class Merger:
                 ir.ptx("ld.acquire.gpu.global.b64", seen, flag)
             ir.ptx("st.relaxed.gpu.global.b64", flag, ir.u64(0))
 
-    def _merge_run(self, piece: Piece, number: Value, column: Value) -> None:
-        format, arguments = self._format, piece.sequence.arguments
-        row = Row.of(piece.sequence, piece.kv_head, piece.first_row + number)
-        finish = Finish(format, arguments, row, piece.kv_head)
-        in_part = ir.variable("in_part", number * self._row_bytes)
+    def _absorb_later_parts(
+        self, piece: Piece, run: Run, result: _Unfinished, at_once: int
+    ) -> None:
+        format = self._format
+        with ir.loop("first", 0, piece.later_parts, at_once) as first:
+            row = self._part(piece.part + 1 + first) + ir.i64(run.row * self._row_bytes)
+            row = ir.variable("part", row, "int64")
+            others = [_Unfinished.empty() for _ in range(at_once)]
+            for later, item in enumerate(others):
+                with ir.when(first + later < piece.later_parts):
+                    theirs = row + later * part_bytes(format)
+                    item.load("global.cg", theirs, ir.i64(run.column * 4), format.head_size)
+            result.absorb(others)
+
+    def _merge_run(self, piece: Piece, run: Run) -> None:
+        format, column = self._format, run.column
+        in_part = ir.variable("in_part", run.row * self._row_bytes)
         result, *others = (_Unfinished.empty() for _ in range(decoding_warps(format)))
         for warp, item in enumerate((result, *others)):
             board = self._boards + warp * self._board_bytes
             item.load("shared", board + in_part, column * 4, format.head_size)
         result.absorb(others)
-        with ir.loop("first", 0, piece.later_parts, _PARTS_AT_ONCE) as first:
-            address = self._part(piece.part + 1 + first) + ir.i64(in_part)
-            address = ir.variable("part", address, "int64")
-            others = [_Unfinished.empty() for _ in range(_PARTS_AT_ONCE)]
-            for later, item in enumerate(others):
-                with ir.when(first + later < piece.later_parts):
-                    theirs = address + later * part_bytes(format)
-                    item.load("global.cg", theirs, ir.i64(column * 4), format.head_size)
-            result.absorb(others)
+        ir.either(
+            piece.later_parts > _FEW_PARTS,
+            lambda: self._absorb_later_parts(piece, run, result, _MANY_PARTS),
+            lambda: self._absorb_later_parts(piece, run, result, _FEW_PARTS),
+        )
 
         def hand_over() -> None:
             address = self._part(piece.part) + ir.i64(in_part)
@@ -145,8 +180,7 @@ class Merger:
                 ir.store("global", address + format.head_size * 4, statistics, "float32")
 
         def store() -> None:
-            finish.take(result.peak, result.total)
-            address = row.address_in(arguments.y) + ir.i64(column * 2)
-            ir.store("global", address, finish.words(result.sums))
+            run.finish.take(result.peak, result.total)
+            ir.store("global", run.address, run.finish.words(result.sums))
 
         ir.either(piece.is_later, hand_over, store)

@@ -7,11 +7,11 @@ the other half copy the next keys while all multiply by the values.
 from __future__ import annotations
 
 from precast_build.operators.attention.signature import Format
-from precast_build.operators.attention.templates import copies
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.arguments import Arguments, Place
-from precast_build.operators.attention.templates.items import Item, Items
-from precast_build.operators.attention.templates.operands import integer
+from precast_build.operators.attention.templates.copies import Copier, Layout
+from precast_build.operators.attention.templates.items import LOCKER_BYTES, Item, Items
+from precast_build.operators.attention.templates.parameters import Parameters
 from precast_build.operators.attention.templates.sequences import Row, zero_spare_tokens
 from precast_build.operators.attention.templates.softmax import Finish, Softmax
 from precast_build.operators.attention.templates.warp_products import (
@@ -32,29 +32,30 @@ from precast_build.targets.cuda.ir import Value
 
 class _Prompts:
     def __init__(self, kernel: ir.Function, format: Format) -> None:
-        self._format, self._arguments = format, Arguments(kernel, format.cache_bytes)
-        self._blocks = integer(kernel, "blocks")
+        parameters = Parameters(kernel)
+        self._format, self._arguments = format, Arguments(parameters, format.cache_bytes)
+        self._blocks = parameters.integer("blocks")
         self._warps = portable_warps(format)
         self._tiles = self._warps // 2  # of keys, in a step
         self._keys, self._rows = self._tiles * WARP_KEYS, self._warps * WARP_ROWS
         self._tile_bytes = tile_bytes(format)
         queries = self._warps * self._tile_bytes
         present = queries + self._rows * query_pitch(format)
-        thread = kernel.enter([self._blocks], self._warps * WARP, present + CHUNK_BYTES)
+        lockers, threads = present + CHUNK_BYTES, self._warps * WARP
+        thread = kernel.enter([self._blocks], threads, lockers + threads * LOCKER_BYTES)
+        self._locker = thread.shared + lockers + thread.index * LOCKER_BYTES
         self._thread, self._present = thread, thread.shared + present
         self._queries = thread.shared + queries + thread.warp * WARP_ROWS * query_pitch(format)
 
     def run(self) -> None:
         arguments, thread = self._arguments, self._thread
         do.await_previous_kernel()
-        items = Items(arguments, thread, self._blocks, self._rows)
+        items = Items(arguments, thread, self._blocks, self._rows, self._locker)
         with ir.count_while("item", items.has_more()):
             self._attend(items.coming)
             items.advance()
         warp, warps = thread.block[0] * self._warps + thread.warp, self._blocks * self._warps
-        zero_spare_tokens(
-            arguments, items.scan.span, self._format.head_size, warp, warps, thread.lane
-        )
+        zero_spare_tokens(arguments, items.span(), self._format.head_size, warp, warps, thread.lane)
 
     def _attend(self, item: Item) -> None:
         format, thread, sequence = self._format, self._thread, item.sequence
@@ -70,10 +71,17 @@ class _Prompts:
             is_wanted = ir.all_of(place >= first, place < stop)
             return Place(self._arguments, sequence.number, place, is_wanted)
 
-        coming = find(first_key)
+        coming, half = find(first_key), self._arguments.cache.half(copies_values)
+        copier = Copier(format.row_bytes, Layout.dense(format.row_bytes), thread.lane)
 
         def copy(next_key: Value) -> None:
-            self._copy_tile(coming.address(copies_values, item.kv_head))
+            """A warp that copies keys also says which of them the cache holds."""
+            page, tile = coming.page(), thread.shared + thread.warp * self._tile_bytes
+            present = do.ballot(self._arguments.cache.has(page))
+            copier.start(half.at(page, coming.offset, item.kv_head), present, tile, WARP_KEYS)
+            with ir.when(copies_keys):
+                address = ir.u32(self._present + thread.warp * 2)
+                ir.ptx("st.shared.b16", address, ir.cast("uint16", present))
             coming.become(find(next_key))
 
         with ir.when(copies_keys):
@@ -104,24 +112,10 @@ class _Prompts:
 
     def _copy_queries(self, item: Item, first_row: Value) -> None:
         format, lane = self._format, self._thread.lane
-        addresses = Row.of(item.sequence, item.kv_head, first_row + lane).address_in(
-            self._arguments.q
-        )
-        layout = copies.padded(self._queries, query_pitch(format))
-        copies.start_copies(
-            copies.chunks_of(addresses, 0, WARP_ROWS, format.head_size * 2, layout, lane)
-        )
-
-    def _copy_tile(self, addresses: Value) -> None:
-        """A warp that copies keys also says which of them the cache holds."""
-        format, thread = self._format, self._thread
-        layout = copies.shuffled(thread.shared + thread.warp * self._tile_bytes, format.row_bytes)
-        copies.start_copies(
-            copies.chunks_of(addresses, 0, WARP_KEYS, format.row_bytes, layout, thread.lane)
-        )
-        present = ir.cast("uint16", do.ballot(addresses > 0))
-        with ir.when(thread.warp < self._tiles):
-            ir.ptx("st.shared.b16", ir.u32(self._present + thread.warp * 2), present)
+        row = Row.of(item.sequence, item.kv_head, first_row + lane)
+        copier = Copier(format.head_size * 2, Layout.padded(query_pitch(format)), lane)
+        addresses, existing = row.address_in(self._arguments.q), do.ballot(row.is_live)
+        copier.start(addresses, existing, self._queries, WARP_ROWS)
 
     def _store(
         self, item: Item, first_row: Value, softmax: Softmax, products: WarpProducts

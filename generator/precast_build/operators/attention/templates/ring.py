@@ -1,7 +1,7 @@
 """One decoding warp's loads. Each *stage* of its ring holds 16 keys, and then their values.
 
-Lanes 0 to 15 work out the addresses of the keys, and the others those of the values. Both are copied
-together, since they are often neighbours in memory.
+Lanes 0 to 15 work out the addresses of the keys, and the others those of the values. Both are
+copied together, since they are often neighbours in memory.
 """
 
 from __future__ import annotations
@@ -11,12 +11,19 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from precast_build.operators.attention.signature import Format
-from precast_build.operators.attention.templates import copies
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.arguments import Place
+from precast_build.operators.attention.templates.copies import Copier, Layout
 from precast_build.operators.attention.templates.merging import Piece
 from precast_build.operators.attention.templates.warp_products import tile_bytes
-from precast_build.operators.attention.tiling import CHUNK_BYTES, WARP, WARP_KEYS, WARP_ROWS, part_row_bytes, step_keys
+from precast_build.operators.attention.tiling import (
+    CHUNK_BYTES,
+    WARP,
+    WARP_KEYS,
+    WARP_ROWS,
+    part_row_bytes,
+    step_keys,
+)
 from precast_build.spec.expression import round_up
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
@@ -38,9 +45,7 @@ def _stage_bytes(format: Format) -> int:
 
 def _stages(format: Format) -> int:
     """With more on its way memory gets no faster, and a block would not fit beside a matmul's."""
-    if format.row_bytes > 256:
-        return 1
-    return 2 if format.row_bytes > 128 else 3
+    return 1 if format.row_bytes > 256 else 2
 
 
 def ring_bytes(format: Format) -> int:
@@ -51,76 +56,69 @@ def ring_bytes(format: Format) -> int:
 
 class Ring:
     def __init__(self, format: Format, piece: Piece, keys: Keys, thread: ir.Thread) -> None:
+        """It starts to fill every stage."""
         self._format, self._piece, self._keys, self._thread = format, piece, keys, thread
         self._stages, self._step_keys = _stages(format), step_keys(format)
         self._base = ir.variable("ring", thread.shared + thread.warp * ring_bytes(format))
         self._stage = ir.variable("stage", self._base)
-        self._present: list[Value] = []  # for each stage, a bit for each key that it has
-        self._addresses = ir.variable("addresses", ir.i64(0), "int64")
         self.first_key = ir.variable("first_key", keys.begin + thread.warp * WARP_KEYS)
-        *self._first_places, self._coming = (self._find(n) for n in range(self._stages + 1))
+        self._own_key = do.held(thread.lane & (WARP_KEYS - 1))
+        *places, self._coming = (self._find(ahead) for ahead in range(self._stages + 1))
+        self._half = piece.sequence.arguments.cache.half(thread.lane >= WARP_KEYS)
+        self._copier = Copier(format.row_bytes, Layout.dense(format.row_bytes), thread.lane)
+        # For each stage, a bit for each key that it has.
+        self._present = [ir.variable("present", ir.u32(0), "uint32") for _ in places]
+        for stage, place in enumerate(places):
+            with ir.when(self._has_step(stage)):
+                self._fill(place, self._base + stage * _stage_bytes(format), self._present[stage])
+            ir.ptx("cp.async.commit_group")
 
     @property
     def present(self) -> Value:
         return self._present[0]
 
-    def _place(self, steps_ahead: int) -> Value:
-        in_step = self._thread.lane & (WARP_KEYS - 1)
-        return self.first_key + steps_ahead * self._step_keys + in_step
+    def _has_step(self, steps_ahead: int) -> Value:
+        return self.first_key + steps_ahead * self._step_keys < self._keys.stop
 
     def _find(self, steps_ahead: int) -> Place:
-        sequence, place = self._piece.sequence, self._place(steps_ahead)
+        sequence = self._piece.sequence
+        place = self.first_key + steps_ahead * self._step_keys + self._own_key
         is_wanted = ir.all_of(place >= self._keys.first, place < self._keys.stop)
         return Place(sequence.arguments, sequence.number, place, is_wanted)
 
-    def _resolve(self, place: Place) -> None:
-        ir.assign(
-            self._addresses, place.address(self._thread.lane >= WARP_KEYS, self._piece.kv_head)
-        )
+    def _fill(self, place: Place, stage: Value, present: Value) -> None:
+        page = place.page()
+        ir.assign(present, do.ballot(self._piece.sequence.arguments.cache.has(page)))
+        addresses = self._half.at(page, place.offset, self._piece.kv_head)
+        self._copier.start(addresses, present, stage, WARP)
 
-    def start(self, first_new: Value) -> None:
-        """Fills every stage, but for the keys from `first_new` on, which `chunk_of` is for."""
-        for stage, place in enumerate(self._first_places):
-            self._resolve(place)
-            is_there = self._addresses > 0
-            self._present.append(do.ballot(is_there))
-            is_new = ir.all_of(is_there, self._place(stage) >= first_new)
-            ir.assign(self._addresses, ir.select(is_new, ir.i64(copies.SKIPPED), self._addresses))
-            self._copy(stage, self._base + stage * _stage_bytes(self._format), may_skip=True)
+    def has_loaded(self, place: Value) -> Value:
+        """Whether the place is among those with which the block's rings begin."""
+        return place - self._keys.begin < self._stages * self._step_keys
 
-    def chunk_of(self, place: Value, is_value: Value, byte: Value) -> tuple[Value, Value]:
-        """Whether `start` left this key out of some warp's ring, and where its byte belongs."""
-        format, lanes = self._format, copies.team_lanes(self._format.row_bytes)
+    def address_of(self, place: Value, is_value: Value, byte: Value) -> Value:
+        """Of a byte of such a key or its value."""
+        format = self._format
         stage, in_step = do.divide(place - self._keys.begin, self._step_keys)
         warp, row = do.divide(in_step, WARP_KEYS)
-        tile = self._thread.shared + warp * ring_bytes(format) + stage * _stage_bytes(format)
-        tile += ir.select(is_value, tile_bytes(format), 0)
-        before, within = do.divide(byte, lanes * CHUNK_BYTES)
-        chunk = copies.shuffled(tile, format.row_bytes)(row, 0, within >> 4, 0)
-        address = chunk + before * (lanes * CHUNK_BYTES) + (within & (CHUNK_BYTES - 1))
-        return stage < self._stages, ir.variable("in_ring", address)
-
-    def _copy(self, steps_ahead: int, stage: Value, may_skip: bool = False) -> None:
-        format, lane = self._format, self._thread.lane
-        with ir.when(self.first_key + steps_ahead * self._step_keys < self._keys.stop):
-            layout = copies.shuffled(stage, format.row_bytes)
-            chunks = copies.chunks_of(self._addresses, 0, WARP, format.row_bytes, layout, lane)
-            copies.start_copies(chunks, may_skip)
-        ir.ptx("cp.async.commit_group")
+        start = self._thread.shared + warp * ring_bytes(format) + stage * _stage_bytes(format)
+        row += ir.select(is_value, WARP_KEYS, 0)
+        chunk, within = do.divide(byte, CHUNK_BYTES)
+        return do.held(start + Layout.dense(format.row_bytes).offset(row, chunk) + within)
 
     @contextmanager
     def steps(self) -> Iterator[tuple[Value, Value]]:
         """Gives the shared addresses of each step's keys and values."""
-        with ir.count_while("step", self.first_key < self._keys.stop):
-            with ir.when(self.first_key + self._stages * self._step_keys < self._keys.stop):
-                self._resolve(self._coming)
-                self._coming.become(self._find(self._stages + 1))
+        with ir.count_while("step", self._has_step(0)):
             ir.ptx("cp.async.wait_group", self._stages - 1)
             ir.sync_warp()
             yield self._stage, self._stage + tile_bytes(self._format)
-            ir.sync_warp()
-            self._copy(self._stages, self._stage)
-            ir.assign_all(self._present, [*self._present[1:], do.ballot(self._addresses > 0)])
+            ir.assign_all(self._present[:-1], self._present[1:])
+            with ir.when(self._has_step(self._stages)):
+                ir.sync_warp()
+                self._fill(self._coming, self._stage, self._present[-1])
+                self._coming.become(self._find(self._stages + 1))
+            ir.ptx("cp.async.commit_group")
             following = self._stage + _stage_bytes(self._format)
             is_inside = following < self._base + self._stages * _stage_bytes(self._format)
             ir.assign(self._stage, ir.select(is_inside, following, self._base))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.arguments import Arguments
 from precast_build.operators.attention.templates.operands import Heads
-from precast_build.operators.attention.tiling import CHUNK_BYTES, WARP
+from precast_build.operators.attention.tiling import CHUNK_BYTES, FAR, WARP
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
@@ -33,7 +33,7 @@ class Sequence:
 
     @property
     def rows(self) -> Value:
-        return self.queries * self.arguments.group
+        return self.queries * self.arguments.group.value
 
     @property
     def stop(self) -> Value:
@@ -77,6 +77,11 @@ class Scan:
             for name in ("first_token", "queries", "start", "length", "begin", "end")
         )
 
+    @property
+    def state(self) -> list[Value]:
+        of_lane = [self._first_token, self._queries, self._start, self._length]
+        return [*of_lane, self._begin, self._end, self._next, self.total, *self.span]
+
     def has_more(self) -> Value:
         return self._next < self._arguments.sequences
 
@@ -85,13 +90,13 @@ class Scan:
         arguments = self._arguments
         number = ir.variable("sequence", self._next + self._lane)
         exists = number < arguments.sequences
-        length = arguments.lengths.fetch(number, otherwise=arguments.usual_length, wanted=exists)
+        length = arguments.lengths.fetch(number, otherwise=arguments.capacity, wanted=exists)
         start = arguments.key_starts.fetch(number, otherwise=0, wanted=exists)
         ir.assign(self._queries, ir.select(exists, arguments.tokens, 0))
-        with ir.when(arguments.query_starts.address > 0):
+        with ir.when(arguments.query_starts.is_given):
             self._read_query_starts(number)
-        ir.assign(self._length, ir.maximum(arguments.lengths.value(length), 0))
-        ir.assign(self._start, ir.maximum(arguments.key_starts.value(start), 0))
+        ir.assign(self._length, do.clamp(arguments.lengths.value(length), 0, FAR))
+        ir.assign(self._start, do.clamp(arguments.key_starts.value(start), 0, FAR))
         own = Sequence(
             arguments, number, self._first_token, self._queries, self._start, self._length
         )
@@ -154,11 +159,12 @@ def zero_spare_tokens(
 ) -> None:
     """Zeros for the tokens that belong to no sequence. `span` is that of a finished scan."""
     before, edge = span
-    with ir.when(arguments.query_starts.address > 0):
+    heads = arguments.group.value * arguments.kv_heads.value
+    with ir.when(ir.all_of(arguments.query_starts.is_given, edge - before < arguments.tokens)):
         owned = ir.variable("owned", edge - before)
-        with ir.loop("spare", warp, (arguments.tokens - owned) * arguments.heads, warps) as spare:
+        with ir.loop("spare", warp, (arguments.tokens - owned) * heads, warps) as spare:
             do.await_previous_kernel()
-            token, head = do.divide(spare, arguments.heads)
+            token, head = do.divide(spare, heads)
             address = arguments.y.at(0, token + ir.select(token < before, 0, owned), head)
             with ir.when(lane * CHUNK_BYTES < head_size * 2):
                 ir.store("global", address + ir.i64(lane * CHUNK_BYTES), [ir.u32(0)] * 4)
@@ -166,7 +172,7 @@ def zero_spare_tokens(
 
 @dataclass
 class Row:
-    """One query of one head. A tile's rows beyond its sequence are not live, and not stored."""
+    """One query of one head. A tile's rows beyond its sequence are not live, and see no key."""
 
     sequence: Sequence
     is_live: Value
@@ -175,17 +181,14 @@ class Row:
 
     @classmethod
     def of(cls, sequence: Sequence, kv_head: Value, number: Value) -> Row:
-        query, member = sequence.arguments.by_group.divide(number)
-        head = kv_head * sequence.arguments.group + member
+        query, member = sequence.arguments.group.divide(number)
+        head = kv_head * sequence.arguments.group.value + member
         return cls(sequence, query < sequence.queries, query, head)
 
     def address_in(self, array: Heads) -> Value:
-        """0 unless it is live."""
-        sequence = self.sequence
-        address = array.at(sequence.number, sequence.first_token + self.query, self.head)
-        return ir.variable("row", ir.select(self.is_live, address, ir.i64(0)), "int64")
+        return array.at(self.sequence.number, self.sequence.first_token + self.query, self.head)
 
     def reach(self) -> tuple[Value, Value]:
-        query = ir.minimum(self.query, self.sequence.queries - 1)
-        first, stop = self.sequence.first_seen(query), self.sequence.stop_seen(query)
-        return ir.variable("first", first), ir.variable("stop", stop)
+        """The first place that it sees, and the place after its last."""
+        stop = ir.select(self.is_live, self.sequence.stop_seen(self.query), 0)
+        return do.held(self.sequence.first_seen(self.query)), do.held(stop)

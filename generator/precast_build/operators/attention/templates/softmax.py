@@ -6,8 +6,6 @@ Lane `4 * row + pair` holds `scores[4 * n + 2 * half + e]`, which is row `row + 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from precast_build.operators.attention.signature import Format
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.arguments import Arguments
@@ -17,9 +15,10 @@ from precast_build.operators.attention.tiling import WARP
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
-NO_PEAK = -1e38  # It is finite, so that a row without keys gives no NaN.
+NO_PEAK = -(2.0**126)  # It is finite, so that a row without keys gives no NaN.
 # A peak follows the scores only when they pass it by this much, so the sums are seldom rescaled.
 _SLACK = 6.0
+_HEAVIEST = 1024.0  # the most that a lane's weights of one step may add up to under an old peak
 _SMALLEST_FACTOR = 1e-30
 
 
@@ -38,7 +37,7 @@ class Softmax:
         self, format: Format, sequence: Sequence, kv_head: Value, first_row: Value, lane: Value
     ) -> None:
         arguments = self._arguments = sequence.arguments
-        self._format, self._lane = format, lane
+        self._format, self._first_key = format, do.held((lane & 3) * 2)
         rows = [Row.of(sequence, kv_head, first_row + (lane >> 2) + 8 * half) for half in range(2)]
         self._reaches = [row.reach() for row in rows]
         self.peaks, self.totals = do.floats("peaks", 2, NO_PEAK), do.floats("totals", 2, 0)
@@ -88,31 +87,70 @@ class Softmax:
             for number, word in enumerate(present):
                 origin = first_key + number * WARP
                 seen = do.bits_from(first - origin) & ~do.bits_from(stop - origin) & word
-                seen = ir.variable("seen", seen >> ir.u32((self._lane & 3) * 2), "uint32")
+                seen = ir.variable("seen", seen >> ir.u32(self._first_key), "uint32")
                 for index, score in enumerate(own[8 * number :][:8]):
                     bit = ir.u32(1 << (index // 2 * 8 + index % 2))
                     ir.assign(score, ir.select((seen & bit) > ir.u32(0), score, hidden))
 
     def exponentiate(self, scores: list[Value], factor: Value) -> None:
         """Turns the scores into weights. `shrink` must follow, before those are used."""
-        halves = [of_half(scores, half) for half in range(2)]
-        highest = [across_row(do.larger, do.joined(do.larger, own)) for own in halves]
-        for half, own in enumerate(halves):
+        for half, found in enumerate([self._highest(scores, half, factor) for half in range(2)]):
+            own = of_half(scores, half)
             peak, total, shrinking = self.peaks[half], self.totals[half], self._shrinking[half]
-            found = do.multiply(highest[half], factor)
             new = ir.select(found > do.add(peak, _SLACK), found, peak)
             new = ir.variable("peak", new, "float32")
-            ir.assign(shrinking, do.exp2(do.subtract(peak, new)))
-            ir.assign(peak, new)
+            self._move_peak(half, new)
             offset = do.negate(new)
             for score in own:
                 ir.assign(score, do.exp2(do.multiply_add(score, factor, offset)))
             ir.assign(total, do.multiply_add(total, shrinking, do.joined(do.add, own)))
 
-    def shrink(self, sums: list[Value], await_sums: Callable[[], None] = lambda: None) -> None:
+    def _move_peak(self, half: int, new: Value) -> None:
+        """The sums of a row that has had no peak are zeros, and need not shrink."""
+        peak = self.peaks[half]
+        old = ir.select(peak > ir.f32(NO_PEAK), peak, new)
+        ir.assign(self._shrinking[half], do.exp2(do.subtract(old, new)))
+        ir.assign(peak, new)
+
+    def weigh_first(self, scores: list[Value], factor: Value, weights: list[Value]) -> None:
+        """Does what `weigh_hopefully` would for the first keys, without its vain attempt."""
+        for half, peak in enumerate(self.peaks):
+            ir.assign(peak, do.larger(self._highest(scores, half, factor), NO_PEAK))
+        ir.assign_all(self.totals, self._weigh(scores, factor, weights))
+
+    def weigh_hopefully(
+        self, scores: list[Value], factor: Value, weights: list[Value], sums: list[Value]
+    ) -> None:
+        """Makes 16-bit weights under the old peaks, and looks for new ones only if that fails."""
+        added = ir.registers("added", 2, "float32")
+        ir.assign_all(added, self._weigh(scores, factor, weights))
+        with ir.when(do.in_any_lane(do.larger(*added) > ir.f32(_HEAVIEST))):
+            for half, (peak, total) in enumerate(zip(self.peaks, self.totals, strict=True)):
+                has_failed = across_row(do.larger, added[half]) > ir.f32(_HEAVIEST)
+                new = ir.select(has_failed, self._highest(scores, half, factor), peak)
+                self._move_peak(half, ir.variable("peak", new, "float32"))
+                ir.assign(total, do.multiply(total, self._shrinking[half]))
+            self.shrink(sums)
+            ir.assign_all(added, self._weigh(scores, factor, weights))
+        ir.assign_all(self.totals, list(map(do.add, self.totals, added)))
+
+    def _highest(self, scores: list[Value], half: int, factor: Value) -> Value:
+        own = do.joined(do.larger, of_half(scores, half))
+        return do.multiply(across_row(do.larger, own), factor)
+
+    def _weigh(self, scores: list[Value], factor: Value, weights: list[Value]) -> list[Value]:
+        """Gives the lane's sum for each of its rows."""
+        offsets = [do.negate(peak) for peak in self.peaks]
+        powers = [
+            do.exp2(do.multiply_add(score, factor, offsets[index // 2 % 2]))
+            for index, score in enumerate(scores)
+        ]
+        ir.assign_all(weights, narrow_pairs(self._format.dtype, powers))
+        return [do.joined(do.add, of_half(powers, half), chains=2) for half in range(2)]
+
+    def shrink(self, sums: list[Value]) -> None:
         first, second = self._shrinking
         with ir.when(do.in_any_lane(ir.any_of(first < ir.f32(1), second < ir.f32(1)))):
-            await_sums()
             for half, shrinking in enumerate(self._shrinking):
                 own = of_half(sums, half)
                 ir.assign_all(own, [do.multiply(value, shrinking) for value in own])
@@ -127,11 +165,11 @@ class Finish:
     def __init__(self, format: Format, arguments: Arguments, row: Row, kv_head: Value) -> None:
         """It starts its loads, which `take` needs."""
         self._dtype = format.dtype
-        self._sink = arguments.sinks.load(format.dtype, row.head, do.minus_infinity())
+        self.sink = arguments.sinks.load(format.dtype, row.head, do.minus_infinity())
         self._scale = arguments.cache.v_scale.load(kv_head) if format.has_fp8_cache else None
 
     def take(self, peak: Value, total: Value) -> None:
-        sink = do.exp2(do.multiply_add(self._sink, do.LOG2_E, do.negate(peak)))
+        sink = do.exp2(do.multiply_add(self.sink, do.LOG2_E, do.negate(peak)))
         self._factor = do.reciprocal(do.add(total, sink))
         if self._scale is not None:
             self._factor = do.multiply(self._factor, self._scale)

@@ -1,51 +1,78 @@
 """A decoding block's work on the call's own tokens: it turns their heads, and puts them in place.
 
 Queries go to shared memory. New keys and values go to the cache, and also to the ring where that
-has already been filled around them.
+has already loaded their slots.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from precast_build.operators.attention.signature import Format
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.arguments import Place, tokens_of
 from precast_build.operators.attention.templates.merging import Piece
+from precast_build.operators.attention.templates.operands import Heads
+from precast_build.operators.attention.templates.parameters import Parameters
 from precast_build.operators.attention.templates.ring import Keys, Ring
 from precast_build.operators.attention.templates.sequences import Row
 from precast_build.operators.attention.templates.turning import (
     KEY,
     NOTHING,
     QUERY,
-    VALUE,
     Rotary,
     Team,
     team_lanes,
 )
 from precast_build.operators.attention.templates.warp_products import query_pitch
-from precast_build.operators.attention.tiling import FAR, WARP, decoding_warps
+from precast_build.operators.attention.tiling import WARP, decoding_warps
+from precast_build.operators.fixed.conditions import is_given
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
 
-class Staging:
-    def __init__(self, kernel: ir.Function, format: Format) -> None:
-        self._format, self._rotary = format, Rotary(kernel)
-        self._new_k, self._new_v = tokens_of(kernel, "new_k"), tokens_of(kernel, "new_v")
+class _Job(NamedTuple):
+    number: Value
+    kind: Value
+    place: Value
+    head: Value
 
-    def enter(self, thread: ir.Thread, queries: Value) -> None:
+
+class Staging:
+    def __init__(self, parameters: Parameters, format: Format) -> None:
+        self._format, self._rotary = format, Rotary(parameters)
+        self._threads = decoding_warps(format) * WARP
+        self._appends = parameters.flag(is_given("new_k"))
+        with parameters.rare():
+            self._new = [tokens_of(parameters, name) for name in ("new_k", "new_v")]
+
+    def run(self, piece: Piece, keys: Keys, ring: Ring, thread: ir.Thread, queries: Value) -> None:
         format, lanes = self._format, team_lanes(self._format.head_size)
         self._team = Team(self._rotary, format.dtype, format.head_size, lanes, thread)
-        self._teams, self._queries = decoding_warps(format) * WARP // lanes, queries
+        self._teams, self._queries = self._threads // lanes, queries
+        ir.either(
+            self._appends, lambda: self._stage_all(piece, keys, ring), lambda: self._copy(piece)
+        )
+        ir.sync_threads(0, self._threads)
 
-    def first_new(self, piece: Piece, keys: Keys) -> Value:
-        """The place of the piece's first key that the call brings."""
-        first = ir.maximum(keys.first, piece.sequence.place_of(0))
-        return ir.variable("first_new", ir.select(self._new_k.address > 0, first, FAR))
+    def _store_query(self, number: Value, words: list[Value]) -> None:
+        self._team.store("shared", self._queries + number * query_pitch(self._format), words)
 
-    def run(self, piece: Piece, keys: Keys, ring: Ring) -> None:
+    def _copy(self, piece: Piece) -> None:
+        team = self._team
+        with (
+            ir.when(team.is_inside),
+            ir.loop("row", team.number, piece.rows, self._teams) as number,
+        ):
+            row = Row.of(piece.sequence, piece.kv_head, piece.first_row + number)
+            head = team.load(ir.i32(QUERY), row.address_in(piece.sequence.arguments.q))
+            self._store_query(number, head.words)
+
+    def _stage_all(self, piece: Piece, keys: Keys, ring: Ring) -> None:
         """A *job* is one head: first the rows, and then a key and a value for each new token."""
-        first_new = self.first_new(piece, keys)
+        first_new = ir.variable("first_new", ir.maximum(keys.first, piece.sequence.place_of(0)))
         jobs = ir.variable("jobs", piece.rows + 2 * ir.maximum(keys.stop - first_new, 0))
+        patches_ring = ir.all_of(first_new < keys.stop, ring.has_loaded(first_new))
         with ir.loop("first_job", 0, jobs, self._teams) as first_job:
             job = ir.variable("job", first_job + self._team.number)
             among_new = job - piece.rows
@@ -55,46 +82,43 @@ class Staging:
             places = piece.sequence.place_of(row.query), first_new + (among_new >> 1)
             place = ir.variable("place", ir.select(among_new < 0, *places))
             head = ir.variable("head", ir.select(among_new < 0, row.head, piece.kv_head))
-            self._do_job(piece, ring, job, kind, place, head)
+            self._do_job(piece, ring, _Job(job, kind, place, head), patches_ring)
 
-    def _do_job(
-        self, piece: Piece, ring: Ring, job: Value, kind: Value, place: Value, head: Value
-    ) -> None:
+    def _do_job(self, piece: Piece, ring: Ring, job: _Job, patches_ring: Value) -> None:
+        """It does all that it can before it waits for the previous kernel."""
         format, team, sequence = self._format, self._team, piece.sequence
-        arguments, is_value = sequence.arguments, ir.equal(kind, VALUE)
-        token = sequence.first_token + place - sequence.place_of(0)
-        arrays = (arguments.q, self._new_k, self._new_v)
-        first_head = ir.choose(kind, [item.at(sequence.number, token, 0) for item in arrays])
-        first_head = ir.variable("first_head", first_head, "int64")
-        head_stride = ir.choose(kind, [item.strides[2] for item in arrays])
-        source = ir.variable("source", first_head + ir.i64(head) * head_stride, "int64")
-        target = Place(arguments, sequence.number, place, ir.all_of(kind > QUERY, kind < NOTHING))
-        is_in_ring, in_ring = ring.chunk_of(place, is_value, team.chunk * (8 * format.cache_bytes))
+        arguments, cache = sequence.arguments, sequence.arguments.cache
+        is_new, is_value = ir.all_of(job.kind > QUERY, job.kind < NOTHING), job.kind > KEY
+        target = Place(arguments, sequence.number, job.place, is_new)
+        weights = team.load_weights(job.kind, job.head)
+        angles = team.angles(ir.variable("position", ir.maximum(job.place - sequence.start, 0)))
         scale = None
         if format.has_fp8_cache:
-            cache = arguments.cache
-            scale = ir.select(is_value, cache.v_scale.load(head), cache.k_scale.load(head))
+            scales = cache.v_scale.load(piece.kv_head), cache.k_scale.load(piece.kv_head)
+            scale = ir.select(is_value, *scales)
+        array = Heads.chosen(job.kind, [arguments.q, *self._new])
+        token = ir.variable("token", sequence.first_token + job.place - sequence.place_of(0))
+        source, half = array.at(sequence.number, token, job.head), cache.half(is_value)
+        in_ring = ring.address_of(job.place, is_value, team.chunk * (8 * format.cache_bytes))
 
-        def load_turned() -> None:
-            weights = team.load_weights(kind, head)
-            angles = team.angles(ir.variable("position", ir.maximum(place - sequence.start, 0)))
-            do.await_previous_kernel()
-            loaded = team.load(kind, source)
-            team.turn(loaded, weights, angles, team.token_squares(kind, first_head, head_stride))
-            ir.assign_all(words, loaded.words)
-
-        def load_plain() -> None:
-            do.await_previous_kernel()
-            ir.assign_all(words, team.load(kind, source).words)
-
-        words = ir.registers("words", 4)
-        ir.either(self._rotary.turned > 0, load_turned, load_plain)
-        with ir.when(ir.equal(kind, QUERY)):
-            team.store("shared", self._queries + job * query_pitch(format), words)
-        with ir.when(ir.all_of(kind > QUERY, kind < NOTHING)):
-            address = target.address(is_value, head)
-            with ir.when(address > 0):
-                stored = team.stored_words(words, format.cache, scale)
-                team.store("global", address, stored)
-                with ir.when(is_in_ring):
-                    ir.store("shared", in_ring, stored)
+        do.await_previous_kernel()
+        head = team.load(job.kind, source)
+        page = target.page()
+        in_cache = half.at(page, target.offset, job.head)
+        with ir.when(self._rotary.is_given):
+            team.turn(
+                head,
+                weights,
+                angles,
+                lambda: team.token_squares(job.kind, array, sequence.number, token),
+            )
+        with ir.when(ir.equal(job.kind, QUERY)):
+            self._store_query(job.number, head.words)
+        with ir.when(patches_ring):  # What the slots held before must have arrived.
+            ir.ptx("cp.async.wait_group", 0)
+            ir.sync_threads(0, self._threads)
+        with ir.when(cache.has(page)):
+            stored = team.stored_words(head.words, format.cache, scale)
+            team.store("global", in_cache, stored)
+            with ir.when(ring.has_loaded(job.place)):
+                ir.store("shared", in_ring, stored)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from precast_build.operators.attention.signature import FP8_CACHES
 from precast_build.operators.attention.templates import instructions as do
@@ -20,8 +21,8 @@ from precast_build.operators.attention.templates.operands import (
     Heads,
     Indices,
     byte_strides,
-    integer,
 )
+from precast_build.operators.attention.templates.parameters import Parameters
 from precast_build.operators.attention.templates.sequences import Scan
 from precast_build.operators.attention.templates.turning import (
     KEY,
@@ -54,7 +55,7 @@ class _Token:
 class _Storing:
     def __init__(
         self,
-        kernel: ir.Function,
+        parameters: Parameters,
         dtype: str,
         cache: Cache,
         sources: list[Heads],
@@ -62,13 +63,13 @@ class _Storing:
     ) -> None:
         """`sources` are q, k and v. `targets` take the turned q, and k if there are two."""
         self._dtype, self._cache, self._sources, self._targets = dtype, cache, sources, targets
-        self._rotary = Rotary(kernel)
-        self._head_size = integer(kernel, "head_size")
-        self._lanes = integer(kernel, "lanes", team_lanes(Expression("head_size")))
-        self._teams = integer(kernel, "teams", _THREADS // team_lanes(Expression("head_size")))
-        self._cache_type = integer(kernel, "cache_type")
-        self._counts = [integer(kernel, f"{name}_count") for name in "qkv"]  # of heads
-        self.blocks = integer(kernel, "blocks")
+        self._rotary = Rotary(parameters)
+        self._head_size = parameters.integer("head_size")
+        self._lanes = parameters.integer("lanes", team_lanes(Expression("head_size")))
+        self._teams = parameters.integer("teams", _THREADS // team_lanes(Expression("head_size")))
+        self._cache_type = parameters.integer("cache_type")
+        self._counts = [parameters.integer(f"{name}_count") for name in "qkv"]  # of heads
+        self.blocks = parameters.integer("blocks")
 
     def enter(self, kernel: ir.Function, resident_blocks: int) -> ir.Thread:
         thread = kernel.enter([self.blocks], _THREADS, resident_blocks=resident_blocks)
@@ -78,12 +79,11 @@ class _Storing:
 
     def do_token(self, token: _Token) -> None:
         team, counts = self._team, self._counts
-        starts = [source.at(token.outer, token.number, 0) for source in self._sources]
-        strides = [source.strides[2] for source in self._sources]
+        outer, number = token.outer, token.number
         squares = do.floats("squares", 2, 0)
         with ir.when(ir.maximum(*self._rotary.widths) > self._head_size):
-            for kind in (QUERY, KEY):
-                ir.assign(squares[kind], team.token_squares(kind, starts[kind], strides[kind]))
+            for kind, source in zip((QUERY, KEY), self._sources, strict=False):
+                ir.assign(squares[kind], team.token_squares(kind, source, outer, number))
             ir.sync_threads(0, _THREADS)  # All have read the token before any head is replaced.
         ends = [counts[0], counts[0] + counts[1], sum(counts)]
         with ir.loop("first", 0, ends[-1], self._teams * _HEADS_AT_ONCE) as first:
@@ -92,13 +92,13 @@ class _Storing:
                 job = first + team.number + turn * self._teams
                 kind = ir.variable("kind", sum(ir.select(job >= end, 1, 0) for end in ends))
                 head = ir.variable("head", job - ir.choose(kind, [0, *ends[:2]]))
-                address = ir.choose(kind, starts) + ir.i64(head) * ir.choose(kind, strides)
+                address = Heads.chosen(kind, self._sources).at(outer, number, head)
                 loaded.append((team.load(team.own_kind(kind), address), head))
             angles, slot = team.angles(token.position()), token.slot()
             for item, head in loaded:
                 with ir.when(do.in_any_lane(item.kind < VALUE)):
                     weights = team.load_weights(item.kind, head)
-                    team.turn(item, weights, angles, ir.choose(item.kind, squares))
+                    team.turn(item, weights, angles, partial(ir.choose, item.kind, squares))
                 self._store(item, head, token, *slot)
 
     def _store(self, item: Head, head: Value, token: _Token, page: Value, offset: Value) -> None:
@@ -108,7 +108,7 @@ class _Storing:
                 team.store("global", target.at(token.outer, token.number, head), item.words)
         with ir.when(ir.all_of(item.kind > QUERY, item.kind < NOTHING, cache.has(page))):
             is_value = ir.equal(item.kind, VALUE)
-            address = cache.address(is_value, page, offset, head)
+            address = cache.half(is_value).at(page, offset, head)
             with ir.when(ir.equal(self._cache_type, DTYPE_CODES[self._dtype])):
                 team.store("global", address, item.words)
             for name in FP8_CACHES:
@@ -118,18 +118,17 @@ class _Storing:
 
 
 def rope_kernel(kernel: ir.Function, dtype: str) -> None:
-    sources = [
-        Heads(kernel, name, Expression(name), [0, *byte_strides(name, axes=2)]) for name in "qkv"
-    ]
-    cache = Cache(kernel, ("k_cache", "v_cache"), Expression("cache_bytes"))
-    positions, slots = Indices(kernel, "positions"), Indices(kernel, "slots")
-    storing = _Storing(kernel, dtype, cache, sources, targets=sources[:2])
+    parameters = Parameters(kernel)
+    sources = [Heads.declare(parameters, name, [0, *byte_strides(name, axes=2)]) for name in "qkv"]
+    cache = Cache(parameters, ("k_cache", "v_cache"), Expression("cache_bytes"))
+    positions, slots = Indices(parameters, "positions"), Indices(parameters, "slots")
+    storing = _Storing(parameters, dtype, cache, sources, targets=sources[:2])
     (number,) = storing.enter(kernel, resident_blocks=3).block
     position, slot = (array.fetch(number, otherwise=FAR) for array in (positions, slots))
 
     def find_slot() -> tuple[Value, Value]:
         value = slots.value(slot)
-        page, offset = cache.by_page_size.divide(value)
+        page, offset = cache.page_size.divide(value)
         return ir.variable("page", ir.select(ir.all_of(value >= 0, value < FAR), page, FAR)), offset
 
     storing.do_token(_Token(0, number, lambda: positions.value(position), find_slot))
@@ -137,9 +136,10 @@ def rope_kernel(kernel: ir.Function, dtype: str) -> None:
 
 def appending_kernel(kernel: ir.Function, dtype: str) -> None:
     """It leaves the turned queries in the place of the results, where attention then reads them."""
-    arguments = Arguments(kernel, Expression("cache_bytes"))
-    sources = [arguments.q, tokens_of(kernel, "new_k"), tokens_of(kernel, "new_v")]
-    storing = _Storing(kernel, dtype, arguments.cache, sources, targets=[arguments.y])
+    parameters = Parameters(kernel)
+    arguments = Arguments(parameters, Expression("cache_bytes"))
+    sources = [arguments.q, tokens_of(parameters, "new_k"), tokens_of(parameters, "new_v")]
+    storing = _Storing(parameters, dtype, arguments.cache, sources, targets=[arguments.y])
     thread = storing.enter(kernel, resident_blocks=2)
     scan = Scan(arguments, thread.lane, lambda sequence: sequence.queries)
     unit = ir.variable("unit", thread.block[0])

@@ -7,19 +7,21 @@ this code, and so they agree in every bit.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.operands import (
     Floats,
-    integer,
+    Heads,
     narrow_pairs,
     widen_chunk,
 )
+from precast_build.operators.attention.templates.parameters import Parameters
 from precast_build.operators.attention.tiling import CHUNK_BYTES, CHUNK_ELEMENTS
 from precast_build.operators.fixed import fp8
-from precast_build.operators.fixed.conditions import is_positive
+from precast_build.operators.fixed.conditions import is_given, is_positive
 from precast_build.spec.expression import Expression
 from precast_build.targets.cuda import ir, numbers
 from precast_build.targets.cuda.ir import Value
@@ -36,16 +38,17 @@ def team_lanes(head_size: Any) -> Any:
 class Rotary:
     """A kernel's parameters for norms and RoPE."""
 
-    def __init__(self, kernel: ir.Function) -> None:
-        self.table = kernel.parameter("table")
-        self.table_rows, self.turned = integer(kernel, "table_rows"), integer(kernel, "turned")
-        self.interleaved = integer(kernel, "interleaved")
-        self.eps = kernel.parameter("eps", "float32")
-        self.norms = [Floats(kernel, f"{name}_norm") for name in "qk"]
-        self.widths = [integer(kernel, f"{name}_normed") for name in "qk"]
-        self.has_norms = integer(
-            kernel, "has_norms", is_positive(Expression("q_normed") + Expression("k_normed"))
-        )
+    def __init__(self, parameters: Parameters) -> None:
+        widths = [Expression(f"{name}_normed") for name in "qk"]
+        self.is_given = parameters.flag(is_given("table"))
+        self.has_norms = parameters.flag(is_positive(sum(widths)))
+        self.is_interleaved = parameters.flag(is_positive(Expression("interleaved")))
+        with parameters.rare():
+            self.table, self.eps = parameters.wide("table"), parameters.real("eps")
+            self.table_rows = parameters.integer("table_rows")
+            self.turned = parameters.integer("turned")
+            self.norms = [Floats(parameters, f"{name}_norm") for name in "qk"]
+            self.widths = [parameters.integer(str(width)) for width in widths]
 
 
 @dataclass
@@ -72,7 +75,7 @@ class Team:
         """`head_size` and `lanes` are numbers or parameters."""
         self._rotary, self._dtype, self._head_size, self._lanes = rotary, dtype, head_size, lanes
         self._lane = thread.lane
-        self.number, self.chunk = do.divide(thread.index, lanes)
+        self.number, self.chunk = map(do.held, do.divide(thread.index, lanes))
         self._first = self.chunk * CHUNK_ELEMENTS
         self.is_inside = self._first < head_size
 
@@ -96,7 +99,7 @@ class Team:
             first = ir.select(is_whole, number * self._head_size, 0) + self._first
             source = start + ir.i64(first * ir.select(is_narrow, 2, 4))
             ir.ptx("ld.global.v4.b32", *weights[:4], ir.pointer(source))
-            with ir.when(ir.select(is_narrow, 0, 1) > 0):
+            with ir.when(do.is_false(is_narrow)):
                 ir.ptx("ld.global.v4.b32", *weights[4:], ir.pointer(source + CHUNK_BYTES))
         return weights
 
@@ -112,7 +115,7 @@ class Team:
         return ir.choose(kind, [*self._rotary.widths, 0])
 
     def _has_narrow_norm(self, kind: Value) -> Value:
-        return ir.choose(kind, [norm.is_narrow for norm in self._rotary.norms]) > 0
+        return ir.choose(kind, [norm.is_narrow for norm in self._rotary.norms])
 
     def angles(self, position: Value) -> Angles:
         """It only starts the loads."""
@@ -120,12 +123,15 @@ class Team:
         cosines, sines = (do.floats(name, CHUNK_ELEMENTS, 0) for name in ("cosines", "sines"))
         half = rotary.turned >> 1
         in_halves = self._first - ir.select(self._first >= half, half, 0)
-        first = ir.select(rotary.interleaved > 0, self._first >> 1, in_halves)
+        first = ir.select(rotary.is_interleaved, self._first >> 1, in_halves)
         is_inside = ir.all_of(position >= 0, position < rotary.table_rows)
         row = ir.i64(position) * ir.i64(rotary.turned)
         address = ir.variable("angles", rotary.table + (row + ir.i64(first)) * 4, "int64")
         is_read = ir.all_of(is_inside, self._first < rotary.turned)
-        for start, is_wanted in ((0, is_read), (4, ir.all_of(is_read, rotary.interleaved <= 0))):
+        for start, is_wanted in (
+            (0, is_read),
+            (4, ir.all_of(is_read, do.is_false(rotary.is_interleaved))),
+        ):
             with ir.when(is_wanted):
                 for registers, column in ((cosines, start), (sines, half + start)):
                     source = ir.pointer(address + ir.i64(column * 4))
@@ -133,26 +139,28 @@ class Team:
         one = ir.variable("one", ir.select(is_inside, ir.f32(1), do.not_a_number()), "float32")
         return Angles(cosines, sines, one)
 
-    def token_squares(self, kind: Value, first_head: Value, head_stride: Value) -> Value:
+    def token_squares(self, kind: Value, array: Heads, outer: Value, token: Value) -> Value:
         """The lane's sum of squares over a token's heads, where one norm takes them together."""
         (squares,) = do.floats("token_squares", 1, 0)
         width = ir.variable("width", self._norm_width(kind))
         with ir.when(ir.all_of(width > self._head_size, self.is_inside)):
-            address = ir.variable("address", first_head, "int64")
+            address = array.at(outer, token, 0)
             with ir.loop("element", 0, width, self._head_size):
                 values = widen_chunk(self._dtype, self._load_chunk(address, self.is_inside))
                 ir.assign(squares, do.add(squares, _squares(values)))
-                ir.assign(address, address + head_stride)
+                ir.assign(address, address + ir.i64(array.strides[2]) * CHUNK_BYTES)
         return squares
 
-    def turn(self, head: Head, weights: list[Value], angles: Angles, token_squares: Value) -> None:
+    def turn(
+        self, head: Head, weights: list[Value], angles: Angles, token_squares: Callable[[], Value]
+    ) -> None:
         """Replaces the words of a query or a key. The whole warp must call it."""
         values = ir.registers("values", CHUNK_ELEMENTS, "float32")
         ir.assign_all(values, widen_chunk(self._dtype, head.words))
-        with ir.when(self._rotary.has_norms > 0):
+        with ir.when(self._rotary.has_norms):
             self._normalize(head, weights, values, token_squares)
         ir.either(
-            self._rotary.interleaved > 0,
+            self._rotary.is_interleaved,
             lambda: self._turn_pairs(values, angles),
             lambda: self._turn_halves(values, angles),
         )
@@ -160,12 +168,16 @@ class Team:
             ir.assign_all(head.words, narrow_pairs(self._dtype, values))
 
     def _normalize(
-        self, head: Head, weights: list[Value], values: list[Value], token_squares: Value
+        self,
+        head: Head,
+        weights: list[Value],
+        values: list[Value],
+        token_squares: Callable[[], Value],
     ) -> None:
         width = ir.variable("width", self._norm_width(head.kind))
         own = _squares(values)
         total = ir.variable(
-            "squares", ir.select(width > self._head_size, token_squares, own), "float32"
+            "squares", ir.select(width > self._head_size, token_squares(), own), "float32"
         )
         for distance in _DISTANCES:
             if isinstance(self._lanes, int) and distance >= self._lanes:

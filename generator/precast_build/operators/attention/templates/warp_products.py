@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from precast_build.operators.attention.signature import Format
-from precast_build.operators.attention.templates import copies
 from precast_build.operators.attention.templates import instructions as do
+from precast_build.operators.attention.templates.copies import Layout
 from precast_build.operators.attention.templates.operands import narrow_pairs
 from precast_build.operators.attention.tiling import CHUNK_BYTES, WARP_KEYS
 from precast_build.operators.fixed import fp8
@@ -40,14 +40,19 @@ class WarpProducts:
         """`queries` is the shared address of the warp's rows."""
         self._format, self._lane = format, lane
         self._spans = format.row_bytes // _SPAN_BYTES
-        row, column = lane & 15, (lane >> 4) * CHUNK_BYTES
+        self._layout = Layout.dense(format.row_bytes)
+        row, chunk = lane & 15, lane >> 4
+        self._in_values = do.held(self._layout.offset(row, chunk))
+        self._in_keys = do.held(self._layout.offset((lane & 7) + chunk * 8, (lane >> 3) & 1))
+        in_queries = row * query_pitch(format) + chunk * CHUNK_BYTES
         if format.has_fp8_cache:
-            row, column = lane >> 2, (lane & 3) * 8
-        self._queries = ir.variable("queries", queries + row * query_pitch(format) + column)
+            in_queries = (lane >> 2) * query_pitch(format) + (lane & 3) * 8
+        self._queries = do.held(queries + in_queries)
         self.sums = do.floats("sums", format.head_size // 2, 0)
 
     def scores(self, keys: Value, tiles: int) -> list[Value]:
         format, scores = self._format, do.floats("scores", 8 * tiles, 0)
+        keys = ir.variable("keys", keys + self._in_keys)
         depth = 2 // format.cache_bytes  # the instructions that a span takes
         for span in range(self._spans):
             queries = [self._query_fragment(span * depth + part) for part in range(depth)]
@@ -55,16 +60,15 @@ class WarpProducts:
                 words = do.load_matrices(self._span_address(keys, tile, span))
                 for part, fragment in enumerate(queries):
                     for block in range(2):  # of eight keys
-                        right = words[block::2]
+                        right = words[2 * block :][:2]
                         if format.has_fp8_cache:
                             right = fp8.widen(format.cache, format.dtype, right[part])
                         sums = scores[8 * tile + 4 * block :][:4]
                         _multiply(format.dtype, sums, fragment, right)
         return scores
 
-    def _span_address(self, tiles: Value, tile: int, span: int) -> Value:
-        layout = copies.shuffled(tiles, self._format.row_bytes)
-        return layout(self._lane & 15, tile * WARP_KEYS, self._lane >> 4, 2 * span)
+    def _span_address(self, own: Value, tile: int, span: int) -> Value:
+        return self._layout.moved(own, tile * WARP_KEYS, 2 * span)
 
     def _query_fragment(self, number: int) -> list[Value]:
         address = self._queries + number * _SPAN_BYTES
@@ -78,6 +82,7 @@ class WarpProducts:
         """With an FP8 cache this product is in float16, to which codes widen fastest."""
         format = self._format
         dtype = "float16" if format.has_fp8_cache else format.dtype
+        values = ir.variable("values", values + self._in_values)
         for tile in range(len(weights) // 8):
             left = narrow_pairs(dtype, weights[8 * tile :][:8])
             for span in range(self._spans):
