@@ -416,3 +416,18 @@ def test_wrong_arguments_of_a_call(device):
     ]:
         with pytest.raises(InputError, match=message):
             layer.matmul(**good | arguments)
+
+
+def test_a_split_of_k_sums_all_of_it_and_adds_the_bias_once(device):
+    options = {"M": M, "N": N, "K": K, "W_dtype": "int4", "with_bias": True}
+    matmul = bitblas.MatmulWithSplitK(bitblas.MatmulConfigWithSplitK(**options, k_split=3))
+    codes, values = random_weight("int4")
+    a, bias = (torch.randint(-2, 3, shape).half() for shape in ((M, K), (N,)))
+    stored = matmul.transform_weight(codes.to(device))
+    y = matmul(a.to(device), stored, bias=bias.to(device))
+    assert_equal(y, a.double() @ values.T + bias, device)
+    assert (matmul.k_split, matmul.K) == (3, K)
+    with pytest.raises(InputError, match="k_split is 0"):
+        bitblas.MatmulConfigWithSplitK(**options, k_split=0)
+    with pytest.raises(InputError, match=r"pass a .*MatmulConfigWithSplitK"):
+        bitblas.MatmulWithSplitK(bitblas.MatmulConfig(**options))

@@ -6,14 +6,20 @@ import torch
 
 from precast._spec.errors import InputError
 from precast.bitblas import quantization
+from precast.bitblas._attention import FlashAtten, FlashAttenConfig
 from precast.bitblas._config import MatmulConfig
 from precast.bitblas._linear import Linear
 from precast.bitblas._matmul import Matmul
+from precast.bitblas._split import MatmulConfigWithSplitK, MatmulWithSplitK
 
 __all__ = [
+    "FlashAtten",
+    "FlashAttenConfig",
     "Linear",
     "Matmul",
     "MatmulConfig",
+    "MatmulConfigWithSplitK",
+    "MatmulWithSplitK",
     "auto_detect_nvidia_target",
     "quantization",
     "set_log_level",

@@ -45,13 +45,13 @@ class MatmulConfig:
     optimize_stratety: Any = 0  # BitBLAS spells it so
 
     def __post_init__(self) -> None:
-        _check_choice("A_dtype", self.A_dtype, _A_DTYPES)
-        _check_choice("W_dtype", self.W_dtype, _W_DTYPES)
+        check_choice("A_dtype", self.A_dtype, _A_DTYPES)
+        check_choice("W_dtype", self.W_dtype, _W_DTYPES)
         for name, value in self._normal_forms().items():
             object.__setattr__(self, name, value)
-        _check_choice("out_dtype", self.out_dtype, FLOAT_RESULTS + INTEGER_RESULTS)
-        _check_choice("layout", self.layout, ("nt", "nn"))
-        _check_choice("zeros_mode", self.zeros_mode, ("original", "rescale", "quantized"))
+        check_choice("out_dtype", self.out_dtype, FLOAT_RESULTS + INTEGER_RESULTS)
+        check_choice("layout", self.layout, ("nt", "nn"))
+        check_choice("zeros_mode", self.zeros_mode, ("original", "rescale", "quantized"))
         self._check_combination()
 
     @property
@@ -77,10 +77,10 @@ class MatmulConfig:
         is_grouped = self.group_size not in (None, -1)
         fast_decoding = self._decodes_fast() if self.fast_decoding is None else self.fast_decoding
         return {
-            "M": tuple(_positive(size, "M") for size in m) if is_range else _positive(m, "M"),
-            "N": _positive(self.N, "N"),
-            "K": _positive(self.K, "K"),
-            "group_size": _positive(self.group_size, "group_size") if is_grouped else -1,
+            "M": tuple(positive(size, "M") for size in m) if is_range else positive(m, "M"),
+            "N": positive(self.N, "N"),
+            "K": positive(self.K, "K"),
+            "group_size": positive(self.group_size, "group_size") if is_grouped else -1,
             "with_bias": bool(self.with_bias),
             "with_scaling": bool(self.with_scaling),
             "with_zeros": bool(self.with_zeros),
@@ -113,12 +113,12 @@ class MatmulConfig:
             )
 
 
-def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise UnsupportedError(f"{name} {value!r} is not supported: use {', '.join(choices)}")
 
 
-def _positive(value: object, name: str) -> int:
+def positive(value: object, name: str) -> int:
     if (size := as_int(value, name)) < 1:
         raise InputError(f"{name} is {size}: pass a positive integer")
     return size

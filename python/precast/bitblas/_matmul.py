@@ -120,9 +120,9 @@ class Matmul:
         """As in BitBLAS, the tensors that are given count in order, so a third may be the bias."""
         config = self.config
         scale, zeros, bias = _in_their_places(config, scale, zeros, bias)
-        _check_presence(A, "A", True)
+        check_presence(A, "A", True)
         check_type(A, "A", self._a_types)
-        _check_presence(bias, "bias", config.with_bias, "with_bias")
+        check_presence(bias, "bias", config.with_bias, "with_bias")
         if bias is not None and bias.dtype not in self._bias_types:
             bias = self._converted_bias(bias)
         self._check_presences(W, scale, zeros, A.device)
@@ -173,10 +173,10 @@ class Matmul:
 
     def _check_presences(self, stored: Any, scale: Any, zeros: Any, device: Any) -> None:
         config = self.config
-        _check_presence(stored, "W", True)
-        _check_presence(scale, "scale", config.with_scaling, "with_scaling")
-        _check_presence(zeros, "zeros", config.with_zeros, "with_zeros")
-        _check_presence(self.lut, "lut", config.W_dtype == "nf4", "W_dtype")
+        check_presence(stored, "W", True)
+        check_presence(scale, "scale", config.with_scaling, "with_scaling")
+        check_presence(zeros, "zeros", config.with_zeros, "with_zeros")
+        check_presence(self.lut, "lut", config.W_dtype == "nf4", "W_dtype")
         if stored.device != device:
             raise InputError(f"A is on {device}, but W is on {stored.device}: move one of them")
 
@@ -244,7 +244,7 @@ def _in_their_places(config: MatmulConfig, *tensors: Any) -> tuple[Any, ...]:
     return tuple(moved.get(place) for place in range(len(tensors)))
 
 
-def _check_presence(tensor: Any, name: str, is_wanted: bool | None, field: str = "") -> None:
+def check_presence(tensor: Any, name: str, is_wanted: bool | None, field: str = "") -> None:
     if not is_wanted:
         if tensor is not None:
             raise InputError(f"{name} is given, but the config has no use for it: set {field}")
