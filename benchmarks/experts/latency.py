@@ -18,12 +18,13 @@ CHECKED_LOAD = Load(16)
 
 
 def _growth(format: str, layer: str) -> float:
-    """The prepared bytes, with any biases, over those of the codes and scales."""
+    """The prepared bytes over those of the codes and scales. Neither counts any biases."""
     problem = Problem(format, LAYERS[layer], [CHECKED_LOAD])
     up, down = portable(problem, problem.up), portable(problem, problem.down)
-    experts = precast.prepare_experts(up, down, **settings(problem))
-    problem.checked_ways(contender_of(experts), CHECKED_LOAD)
-    return experts.nbytes / (up.nbytes + down.nbytes)
+    options = settings(problem)
+    problem.checked_ways(contender_of(precast.prepare_experts(up, down, **options)), CHECKED_LOAD)
+    options |= {"gate_up_bias": None, "down_bias": None}
+    return precast.prepare_experts(up, down, **options).nbytes / (up.nbytes + down.nbytes)
 
 
 def _host_time() -> dict[str, float]:
