@@ -4,6 +4,7 @@ vLLM's wheel has no attention kernel for a CPU, so torch's takes its place.
 """
 
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -37,6 +38,14 @@ def _attend(layer, query, key, value, *arguments, **keywords):
     return attend(query, key, value, layer.head_size)
 
 
+@functools.cache
+def own_attention():
+    """The method that `as_rank` replaces."""
+    from vllm.model_executor.layers.attention import Attention
+
+    return Attention.forward
+
+
 def _route(router, hidden_states, router_logits, *arguments, **keywords):
     """The logits are the weights themselves, so that a test chooses the routing."""
     weights, ids = router_logits.float().topk(router.top_k)
@@ -54,6 +63,7 @@ def as_rank(rank, world, folder):
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
+    own_attention()
     with (
         mock.patch.object(type(current_platform), "check_and_update_config"),  # it wants Triton
         mock.patch("torch.accelerator.empty_cache"),

@@ -13,7 +13,7 @@ from precast._operators.rope.rotary import Rotary
 from precast._operators.rope.vectors import run_with_vectors
 from precast._spec.errors import InputError, UnsupportedError
 
-_LARGEST_HEAD, _HEAD_MULTIPLE, _TURNED_MULTIPLE = 256, 8, 16
+_LARGEST_HEAD, _HEAD_MULTIPLE, TURNED_MULTIPLE = 256, 8, 16
 _COPIED = ("v", "q_norm", "k_norm")
 _KEPT = ("q", "k", "k_cache", "v_cache", "table")
 
@@ -47,10 +47,10 @@ def _plan(gpu: int, forms: Forms) -> tuple[Kernels, tuple[str, ...]]:
 
 
 def check_table_width(arrays: Arrays) -> None:
-    if (width := arrays["table"].shape[1]) % _TURNED_MULTIPLE:
+    if (width := arrays["table"].shape[1]) % TURNED_MULTIPLE:
         raise UnsupportedError(
             f"table turns {width} elements of a head, and a GPU's kernels turn multiples of "
-            f"{_TURNED_MULTIPLE}: rotate with your array library, and call attention without rotary"
+            f"{TURNED_MULTIPLE}: rotate with your array library, and call attention without rotary"
         )
 
 

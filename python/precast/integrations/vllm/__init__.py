@@ -1,6 +1,7 @@
-"""The vLLM plug-in, which `quantization="precast"` selects. Its modules are private.
+"""The vLLM plug-in. Its modules are private.
 
-Only `_config`, `_method`, `_expert_method` and `_frames` import vLLM.
+`quantization="precast"` selects its linear layers and experts. `attention_backend="precast"`
+selects its attention, and the small kernels with it.
 """
 
 import logging
@@ -13,10 +14,14 @@ def register() -> None:
     try:
         from vllm.model_executor.layers.quantization import register_quantization_config
 
+        from precast.integrations.vllm._attention.naming import register_backend
         from precast.integrations.vllm._config import NAME, PrecastConfig
     except ImportError as error:  # vLLM would not start, even for those who do not use Precast
         logging.getLogger("vllm.precast").warning(
-            'quantization="precast" is not available with this vLLM (%s): use vLLM 0.35', error
+            'quantization="precast" and attention_backend="precast" are not available with this '
+            "vLLM (%s): use vLLM 0.35",
+            error,
         )
         return
     register_quantization_config(NAME)(PrecastConfig)
+    register_backend()

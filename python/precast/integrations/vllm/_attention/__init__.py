@@ -1,0 +1,1 @@
+"""The attention backend. `layer` and `tables` need no vLLM."""
