@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from pathlib import Path
@@ -11,12 +12,14 @@ from typing import Any
 import torch
 from torch._inductor import ir, lowering
 from torch.fx.passes import split_module as splitting
+from torch.profiler import ProfilerActivity, profile
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from engines.jobs import FOLDER_VARIABLE, Folder
 
 _LAUNCH_CYCLES = 10**6  # for which the GPU idles, so that it never waits for the host in a graph
+_LISTED_REPLAY = 100  # which comes after those of any prompt's pieces
 
 
 class Extension:
@@ -42,6 +45,27 @@ class Extension:
         torch.cuda.CUDAGraph.replay = self._plain_replay
         torch.cuda.synchronize()
         return [start.elapsed_time(end) for start, end in self._graph_events]
+
+    def begin_listing_kernels(self) -> None:
+        """The profiler will watch one step: from a later graph's replay until the next one's."""
+        self._plain_replay = replay = torch.cuda.CUDAGraph.replay
+        self._profile = profile(activities=[ProfilerActivity.CUDA])
+        switches = {_LISTED_REPLAY: self._profile.start, _LISTED_REPLAY + 1: self._profile.stop}
+        replays = itertools.count()
+
+        def watched(graph: Any) -> None:
+            if switch := switches.get(next(replays)):
+                torch.cuda.synchronize()
+                switch()
+            replay(graph)
+
+        torch.cuda.CUDAGraph.replay = watched
+
+    def end_listing_kernels(self) -> list[tuple[str, float, float]]:
+        """Gives each kernel's name, start and end, in microseconds."""
+        torch.cuda.CUDAGraph.replay = self._plain_replay
+        events = (event for event in self._profile.events() if event.device_type.name == "CUDA")
+        return [(event.name, event.time_range.start, event.time_range.end) for event in events]
 
 
 def _expert_kernels(model: Any) -> list[str]:

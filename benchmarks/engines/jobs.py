@@ -17,6 +17,8 @@ from engines.shapes import Shape, shape_of
 FOLDER_VARIABLE = "PRECAST_BENCHMARK_JOB"  # tells an engine's processes their job's folder
 KERNELS: dict[str, dict[str, str]] = {
     "precast": {"quantization": "precast"},
+    "whole": {"quantization": "precast", "attention_backend": "precast"},
+    "attention": {"attention_backend": "precast"},  # around vLLM's own linear layers
     "vllm": {},  # its own choice
     "humming": {"linear_backend": "humming", "moe_backend": "humming"},
     "triton": {"moe_backend": "triton"},  # for compressed-tensors; vLLM refuses it for GPTQ

@@ -27,8 +27,12 @@ _SMALL = (
     "mistral:actorder:precast",
     "moe:w4a16:precast",
 )
-GROUPS = {"dense": _DENSE, "experts": tuple(f"30b:w4a16:{name}" for name in KERNELS)}
-# These fill most of an 80 GB card, and so do the two groups together.
+GROUPS = {
+    "dense": _DENSE,
+    "experts": tuple(f"30b:w4a16:{name}" for name in ("precast", "vllm", "humming", "triton")),
+    "decoder": ("8b:gptq:whole", "8b:gptq:humming", "mistral:fp8block:whole"),
+}
+# These fill most of an 80 GB card, and so do the first two groups together.
 USUAL_JOBS = (*_DENSE, "8b:float:precast", *_SMALL)
 USUAL_SECONDS = 900
 WORKER = "engines.worker"

@@ -13,6 +13,7 @@ from typing import Any
 from vllm import LLM, SamplingParams
 
 from engines.jobs import CHECKED_PROMPTS, FOLDER_VARIABLE, KERNELS, Folder, Job, random_prompts
+from engines.steps import describe_step
 
 BATCHES, DECODED_AFTER, DECODED_TOKENS = (1, 16, 64), 128, 128
 PREFILLS = {128: 15, 1024: 9, 4096: 3}  # how often a round times each length
@@ -70,6 +71,14 @@ class Engine:
             (times,) = self.llm.collective_rpc("end_timing_graphs")
         return float(statistics.median(times))
 
+    def step_kernels(self, batch: int) -> list[str]:
+        self.llm.collective_rpc("begin_listing_kernels")
+        try:
+            self.seconds(batch, DECODED_AFTER, DECODED_TOKENS)
+        finally:
+            (kernels,) = self.llm.collective_rpc("end_listing_kernels")
+        return describe_step(kernels)
+
 
 def time_layers(engine: Engine, folder: Folder) -> None:
     """A model of few layers may wait for the host in each step, which hides its kernels' speed."""
@@ -79,7 +88,15 @@ def time_layers(engine: Engine, folder: Folder) -> None:
         traceback.print_exc()
 
 
-def time_in_turns(job: Job, engine: Engine, folder: Folder) -> None:
+def list_kernels(engine: Engine, folder: Folder) -> None:
+    """It comes last, since a process that has been profiled launches more slowly."""
+    try:
+        folder.record(step_kernels={batch: engine.step_kernels(batch) for batch in BATCHES})
+    except Exception:  # The other figures are still wanted.
+        traceback.print_exc()
+
+
+def time_in_turns(engine: Engine, folder: Folder) -> None:
     """The figures are recorded after each round, since time may run out before the last."""
     rates: dict[int, list[float]] = {batch: [] for batch in BATCHES}
     prefills: dict[int, list[float]] = {length: [] for length in PREFILLS}
@@ -98,8 +115,10 @@ def time_in_turns(job: Job, engine: Engine, folder: Folder) -> None:
                 tokens_per_second={batch: statistics.median(rates[batch]) for batch in BATCHES},
                 prefill_ms={length: statistics.median(prefills[length]) for length in PREFILLS},
             )
-            if round == 0 and job.shape.experts:
+            if round == 0:
                 time_layers(engine, folder)
+    with folder.alone("listing"):
+        list_kernels(engine, folder)
 
 
 def main() -> None:
@@ -109,7 +128,7 @@ def main() -> None:
     engine = Engine(job, sys.argv[2], "engines.hooks.Extension")
     folder.record(**engine.answers())
     if job.is_timed:
-        time_in_turns(job, engine, folder)
+        time_in_turns(engine, folder)
     folder.mark("done")
 
 

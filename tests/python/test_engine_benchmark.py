@@ -39,3 +39,12 @@ def test_an_engines_failure_loses_nothing_else(supervisor, tmp_path):
 def test_an_unknown_engine_is_refused_before_any_starts(supervisor, name):
     with pytest.raises(ValueError, match="is no engine: use dense or experts, or SIZE"):
         supervisor.jobs_of(["dense", name])
+
+
+def test_a_steps_kernels_are_charged_from_end_to_end(supervisor):
+    kernels = [("norm", 1, 12), ("product", 0, 10), ("copy", 15, 16), ("product", 17, 30)]
+    assert importlib.import_module("engines.steps").describe_step(kernels) == [
+        "24 us, 2 launches, 0 early: product",
+        "2 us, 1 launches, 1 early: norm",
+        "4 us, 1 launches, 0 early: copy",
+    ]
