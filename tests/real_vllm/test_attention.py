@@ -132,6 +132,7 @@ def test_a_rewritten_model(tmp_path, calls, case):
     assert len(calls) == 4 * LAYERS, "each layer's cache is written by its one call"
     assert [call["max_queries"] for call in calls[::LAYERS]] == [30, 39, 1, 8]
     if rotations:
+        assert len({id(call["rotary"].table) for call in calls}) == 1
         assert all((call["rotary"].q_norm is not None) == (family == "qwen3") for call in calls)
 
 

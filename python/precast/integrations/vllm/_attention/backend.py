@@ -107,9 +107,9 @@ class PrecastBuilder(backend.AttentionMetadataBuilder):  # type: ignore[misc]
             )
         return Batch(
             query_starts=step.query_start_loc[: step.num_reqs + 1],
-            lengths=step.seq_lens,
-            page_table=step.block_table_tensor,
-            slots=step.slot_mapping,
+            lengths=step.seq_lens[: step.num_reqs],
+            page_table=step.block_table_tensor[: step.num_reqs],
+            slots=step.slot_mapping[: step.num_actual_tokens],
             positions=step.positions,
             max_queries=max(step.max_query_len, 1),
             causal=step.causal,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -167,7 +168,17 @@ def may_take_one_launch(max_queries: int, sequences: int, heads: int, kv_heads: 
 
 def _counts_tokens(positions: Tensor, batch: Batch) -> bool:
     """Whether these are vLLM's own positions, which `attention` can find from the lengths."""
-    return batch.positions is not None and positions.data_ptr() == batch.positions.data_ptr()
+    if batch.positions is not None and positions.data_ptr() == batch.positions.data_ptr():
+        return True
+    _warn_of_own_positions()
+    return False
+
+
+@functools.cache
+def _warn_of_own_positions() -> None:
+    logging.getLogger("vllm.precast").warning(
+        "The model makes its own positions, so RoPE takes launches of its own in each layer"
+    )
 
 
 @functools.cache
