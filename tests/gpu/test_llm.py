@@ -111,6 +111,18 @@ def test_each_kind_of_checkpoint(kind, tmp_path):
         assert np.linalg.norm(logits - alike) < 0.7 * np.linalg.norm(right - alike)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "gpt_oss"])
+def test_a_gguf_file(model_type, tmp_path):
+    pytest.importorskip("gguf")
+    from support.gguf_models import write_model
+
+    every_expert = {"num_experts_per_tok": 4} if model_type == "gpt_oss" else {}
+    twin = twin_of(model_type, head_dim=64, **every_expert)
+    path = write_model(tmp_path / "model.gguf", twin, "Q4_0")
+    models = (precast.llm.load(path, device, dtype="float16") for device in (DEVICE, "cpu"))
+    assert error_of(*(model.logits(PROMPT) for model in models), "float16") < ROUNDINGS
+
+
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     """Its folder and its twin."""

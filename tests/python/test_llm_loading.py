@@ -20,6 +20,7 @@ from support.language_models import (
     edit_tensors,
     write_json,
     write_llama,
+    write_tokenizer,
 )
 from support.quantized_models import KINDS, Model
 
@@ -159,11 +160,10 @@ def test_a_missing_or_damaged_file_is_named(name, folder):
         load(folder)
 
 
-def test_gguf_is_refused_by_name(tmp_path):
-    (tmp_path / "model.gguf").write_bytes(b"GGUF")
-    for path in (tmp_path, tmp_path / "model.gguf"):
-        with pytest.raises(UnsupportedError, match="holds a GGUF model"):
-            load(path)
+def test_another_folders_tokenizer_and_template(folder, tmp_path_factory):
+    write_tokenizer(other := tmp_path_factory.mktemp("other"), chat_template="<turn>")
+    (folder / "tokenizer.json").unlink()
+    assert load(folder, tokenizer=other).encode("a") == [2]
 
 
 def test_files_from_an_editor_on_windows(folder):

@@ -6,7 +6,7 @@ from tokenizers import decoders, models
 
 import precast
 from precast.llm._detokenizer import Detokenizer
-from precast.llm._tokenizer import Tokenizer
+from precast.llm._tokenizer import read_tokenizer
 from support.language_models import (
     END,
     START,
@@ -107,7 +107,7 @@ def test_saved_truncation_and_padding_are_not_applied(library, tmp_path):
 
 
 def pieces_of(folder, ids, continued=(), stop=(), keeps=False):
-    text, pieces = Detokenizer(Tokenizer(folder), continued, stop, keeps), []
+    text, pieces = Detokenizer(read_tokenizer(folder), continued, stop, keeps), []
     for token in ids:
         if not text.has_stopped:
             pieces.append(text.add(token))

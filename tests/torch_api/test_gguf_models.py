@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.modeling_gguf_pytorch_utils import LlamaTensorProcessor
 
 from precast import UnsupportedError, load_checkpoint
+from precast._cli import main
 from precast.integrations.transformers import from_pretrained
 from precast.torch import Linear
 from support.gguf_files import (
@@ -70,10 +71,12 @@ def float_file(tmp_path_factory):
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    vocabulary = AutoTokenizer.from_pretrained(SMOLLM2).get_vocab()
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    vocabulary, special = tokenizer.get_vocab(), tokenizer.added_tokens_decoder
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    writer.add_token_types([3 if number in special else 1 for number in range(len(vocabulary))])
     folder = Path(hf_hub_download(SMOLLM2, "tokenizer.json")).parent
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
@@ -129,7 +132,7 @@ def dequantized(tensors):
 @pytest.mark.parametrize(
     ("mixture", "types"), [("Q4_K_M", {"Q4_K", "Q5_0", "Q6_K", "Q8_0"}), ("Q8_0", {"Q8_0"})]
 )
-def test_a_model_from_llama_cpp(float_file, tmp_path, mixture, types):
+def test_a_model_from_llama_cpp(float_file, tmp_path, mixture, types, capsys):
     whole = tmp_path / "whole.gguf"
     subprocess.run(["llama-quantize", float_file, whole, mixture], check=True)
     split = ["llama-gguf-split", "--split-max-tensors", "100", whole, tmp_path / "part"]
@@ -144,6 +147,11 @@ def test_a_model_from_llama_cpp(float_file, tmp_path, mixture, types):
     for tensor in matrices:
         values = layers[tensor.name.removesuffix(".weight")].dequantize()
         assert_array_equal(values, values_of(tensor.data, tensor.tensor_type.name), strict=True)
+
+    for options in ([], ["--tokenizer", SMOLLM2]):
+        arguments = ["--device", "cpu", "--prompt", "What is the capital of France?", *options]
+        assert main(["generate", str(tmp_path / "part-00001-of-00003.gguf"), *arguments]) == 0
+        assert capsys.readouterr().out == "The capital of France is Paris.\n"
 
     ours, right = perplexity(with_layers(layers)), perplexity(dequantized(tensors))
     print(f"{mixture}: a perplexity of {ours:.3f}, and of {right:.3f} once dequantised")

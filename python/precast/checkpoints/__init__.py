@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from precast._spec.errors import UnsupportedError
@@ -30,8 +31,10 @@ def load_checkpoint(path: str | os.PathLike[str]) -> Checkpoint | GgufCheckpoint
     from precast.checkpoints._files import gguf_file
 
     file = gguf_file(as_path(path))
-    if file is None:
-        return Checkpoint(path)
+    return Checkpoint(path) if file is None else _open_gguf(file)
+
+
+def _open_gguf(file: Path) -> GgufCheckpoint:
     try:
         from precast.checkpoints._gguf.checkpoint import GgufCheckpoint
     except ImportError as error:

@@ -28,6 +28,7 @@ def load(
     cache_dtype: Any = None,
     cache_tokens: int | None = None,
     max_batch: int = 16,
+    tokenizer: str | os.PathLike[str] | None = None,
     generation_config: bool = True,
     revision: str | None = None,
     progress: bool | None = None,
@@ -35,7 +36,7 @@ def load(
     """A model with its tokenizer. `device` is "cuda", "cuda:N" or "cpu", which is slow.
 
     Args:
-        path: The model's folder, a safetensors file in it, or its name on the Hugging Face Hub.
+        path: The model's folder, a safetensors file in it, its name on the Hub, or a GGUF file.
         weights: A weight type, such as "int4", to which a float checkpoint's layers are rounded.
         group_size: The columns that share a scale, for `weights`. -1 is one scale a row.
         head: A weight type, such as "int8", to which a float head is rounded.
@@ -43,6 +44,7 @@ def load(
         cache_dtype: That type or "fp8_e4m3". Left out, it is what the checkpoint declares.
         cache_tokens: The most tokens that one call keeps in its cache at a time.
         max_batch: The most prompts that run together. The others wait for their turn.
+        tokenizer: A folder or a name on the Hub, whose tokenizer and chat template to use.
         generation_config: Whether the model's own sampling settings are the defaults.
         revision: A branch, tag or commit on the Hub.
         progress: Whether to show a bar while loading. Left out, a terminal gets one.
@@ -60,7 +62,15 @@ def load(
     place = _place_of(device)
     from precast.llm._loading import load_model
 
-    return load_model(path, place, options, generation_config, revision, progress)
+    return load_model(
+        path,
+        place,
+        options,
+        tokenizer=tokenizer,
+        applies_generation_config=generation_config,
+        revision=revision,
+        progress=progress,
+    )
 
 
 def _place_of(device: Any) -> Place:

@@ -20,14 +20,19 @@ SCALE_SUFFIXES = (
 )
 
 
+def checked_cache_type(asked: str | None, dtype: str) -> str:
+    if asked not in (None, dtype, FP8):
+        raise InputError(f"cache_dtype is {asked}, but the model is {dtype}: use that, or {FP8}")
+    return asked or dtype
+
+
 def settings_and_cache_type(
     folder: Path, asked: str | None, dtype: str
 ) -> tuple[Settings | None, str]:
     """The quantisation settings, and the activation type of the cache."""
-    if asked not in (None, dtype, FP8):
-        raise InputError(f"cache_dtype is {asked}, but the model is {dtype}: use that, or {FP8}")
+    undeclared = checked_cache_type(asked, dtype)
     try:
-        return find_settings(folder), asked or dtype
+        return find_settings(folder), undeclared
     except UnsupportedError as refusal:
         settings = find_settings(folder, applies=(KV_CACHE,))  # which raises for any other cause
         assert settings is not None

@@ -82,6 +82,10 @@ def read_template(folder: Path, tokenizer: Tokenizer) -> ChatTemplate | None:
     stated = tokenizer.settings.get("chat_template")
     if stated is None:
         stated = read_optional_json(folder / "chat_template.json").get("chat_template")
+    return stated_template(stated, tokenizer, folder)
+
+
+def stated_template(stated: Any, tokenizer: Tokenizer, place: Path) -> ChatTemplate | None:
     if stated is None:
         return None
     if isinstance(stated, list):
@@ -91,7 +95,7 @@ def read_template(folder: Path, tokenizer: Tokenizer) -> ChatTemplate | None:
         )
     if not isinstance(stated, str):
         raise InputError(
-            f"the chat_template in {folder} is neither text nor a list with one named default: "
+            f"the chat_template in {place} is neither text nor a list with one named default: "
             "correct it"
         )
     return ChatTemplate(stated, tokenizer)

@@ -21,14 +21,14 @@ _NUMBERS = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
 _FOR_STREAM = (*_NUMBERS, "max_tokens", "stop", "chat", "keep_special_tokens")
 _FOR_LOAD = (
     *("weights", "group_size", "head", "dtype", "cache_dtype", "cache_tokens", "max_batch"),
-    *("generation_config", "revision"),
+    *("tokenizer", "generation_config", "revision"),
 )
 
 
 def add_generate(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_generate)
     add = parser.add_argument
-    add("model", help="a model's folder, or its name on the Hugging Face Hub")
+    add("model", help="a model's folder, its name on the Hugging Face Hub, or a GGUF file")
     add("--prompt", action="append", required=True, help="repeat it for a batch; - reads stdin")
     add("--device", default="cuda", help="cuda, cuda:N or cpu, which is slow (cuda)")
     form = parser.add_mutually_exclusive_group()
@@ -61,6 +61,7 @@ def add_generate(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="leave out the model's own sampling settings",
     )
+    add("--tokenizer", help="a folder or Hub name whose tokenizer and chat template to use")
     add("--revision", help="a branch, tag or commit on the Hub")
 
 

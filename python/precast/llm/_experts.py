@@ -15,8 +15,10 @@ from precast.llm._source import Matrix, Source
 
 
 def load_experts(source: Source, name: str, decoder: Decoder, device: str) -> PreparedExperts:
-    is_stacked = source.has_layer(f"{name}.gate_up_proj")
-    matrices, arguments = (_stacks if is_stacked else _one_by_one)(source, name, decoder)
+    read = _stacks if source.has_layer(f"{name}.gate_up_proj") else _one_by_one
+    if source.has_layer(f"{name}.up_proj"):
+        read = _three_stacks
+    matrices, arguments = read(source, name, decoder)
     # The experts' operator has one activation type, and no static scales.
     declared = {m.inputs and (m.inputs.dtype, m.inputs.group_size) for m in matrices}
     activation, group_size = next(iter(declared)) or (source.dtype, None)
@@ -51,6 +53,25 @@ def _stacks(source: Source, name: str, decoder: Decoder) -> tuple[list[Matrix], 
         "gate_up_bias": gate_up.bias,
         "down_bias": down.bias,
         "interleaved": is_gpt_oss,
+    }
+
+
+def _three_stacks(
+    source: Source, name: str, decoder: Decoder
+) -> tuple[list[Matrix], dict[str, Any]]:
+    assert decoder.mixture is not None
+    count, inner, hidden = decoder.mixture.experts, decoder.mixture.inner, decoder.hidden
+    shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+    gate, up, down = (
+        source.matrix(f"{name}.{part}_proj", (count, *shape), has_bias=decoder.family.is_gpt_oss)
+        for part, shape in shapes.items()
+    )
+    halves = [np.zeros((count, inner)) if item.bias is None else item.bias for item in (gate, up)]
+    return [gate, up, down], {
+        "gate_up": (gate.weight, up.weight),
+        "down": down.weight,
+        "gate_up_bias": None if gate.bias is None and up.bias is None else np.hstack(halves),
+        "down_bias": down.bias,
     }
 
 

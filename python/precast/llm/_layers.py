@@ -94,7 +94,8 @@ def read_weights(
             f"{room / 2**30:.2f}: free some memory, or use weights of fewer bits"
         )
     count = len(decoder.blocks)
-    fitting = max(_MOST_BYTES_AT_ONCE * count // (source.file_bytes + 1), 1)
+    file_bytes = sum(item.size for item in source.stored())
+    fitting = max(_MOST_BYTES_AT_ONCE * count // (file_bytes + 1), 1)
     readers = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_READERS, fitting))
     with place.loading() as loader:
         reader = _Reader(decoder, source, place, loader, cache_dtype)

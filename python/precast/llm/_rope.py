@@ -22,6 +22,7 @@ class Rope:
     frequencies: tuple[float, ...]
     amplitude: float
     context: int  # the tokens that it is meant for
+    is_interleaved: bool = False
 
     def table(self, positions: int) -> NDArray[np.float32]:
         """Angles are float64, since float32 is off by a hundredth at position 131,071."""

@@ -116,7 +116,13 @@ class Plan:
         yield from _products(x, layer.qkv, qkv)
         heads = qkv.reshape(tokens, -1, decoder.head_size)
         keys = slice(decoder.heads, decoder.heads + decoder.kv_heads)
-        angles = buffers.angles[block.rope]
+        rotary = Rotary(
+            buffers.angles[block.rope],
+            interleaved=block.rope.is_interleaved,
+            q_norm=layer.q_norm,
+            k_norm=layer.k_norm,
+            eps=decoder.eps,
+        )
         yield partial(
             attention,
             heads[:, : keys.start],
@@ -133,7 +139,7 @@ class Plan:
             v_scale=layer.v_scale,
             new_k=heads[:, keys],
             new_v=heads[:, keys.stop :],
-            rotary=Rotary(angles, q_norm=layer.q_norm, k_norm=layer.k_norm, eps=decoder.eps),
+            rotary=rotary,
             max_queries=self._size.queries,
             read_ahead=self._size.queries == 1,
         )

@@ -1,4 +1,4 @@
-"""A model's tokenizer, from its tokenizer.json."""
+"""A model's tokenizer, and how it is read from a tokenizer.json."""
 
 from __future__ import annotations
 
@@ -30,30 +30,36 @@ def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() or path.is_symlink() else {}
 
 
+def read_tokenizer(folder: Path) -> Tokenizer:
+    if not (path := folder / "tokenizer.json").exists():
+        raise InputError(
+            f"{path} is missing: copy the model's there, or write it with transformers' "
+            "AutoTokenizer.from_pretrained(model).save_pretrained(folder)"
+        )
+    text = read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # which is all that the library raises
+        raise InputError(
+            f"{path} cannot be read ({error}): download it again, or upgrade tokenizers"
+        ) from error
+    # A file may keep these from training, and they would silently change a prompt.
+    backend.no_truncation()
+    backend.no_padding()
+    settings = read_optional_json(folder / "tokenizer_config.json")
+    named = _named_tokens(read_optional_json(folder / "special_tokens_map.json"))
+    return Tokenizer(backend, settings, named | _named_tokens(settings))
+
+
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        if not (path := folder / "tokenizer.json").exists():
-            raise InputError(
-                f"{path} is missing: copy the model's there, or write it with transformers' "
-                "AutoTokenizer.from_pretrained(model).save_pretrained(folder)"
-            )
-        text = read_text(path)
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # which is all that the library raises
-            raise InputError(
-                f"{path} cannot be read ({error}): download it again, or upgrade tokenizers"
-            ) from error
-        # A file may keep these from training, and they would silently change a prompt.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+    def __init__(
+        self, backend: Any, settings: dict[str, Any], named_tokens: dict[str, str]
+    ) -> None:
+        self._tokenizer, self.settings, self.named_tokens = backend, settings, named_tokens
         added = self._tokenizer.get_added_tokens_decoder()
         special = {number: token.content for number, token in added.items() if token.special}
         self.special_ids: frozenset[int] = frozenset(special)
         self.special_texts: tuple[str, ...] = tuple(special.values())
-        self.settings = read_optional_json(folder / "tokenizer_config.json")
-        self.named_tokens = _named_tokens(read_optional_json(folder / "special_tokens_map.json"))
-        self.named_tokens |= _named_tokens(self.settings)
 
     @property
     def end_token(self) -> int | None:

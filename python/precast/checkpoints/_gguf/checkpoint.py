@@ -33,7 +33,7 @@ class GgufCheckpoint(LayerMapping):
 
     def __init__(self, path: Path) -> None:
         parts = open_parts(path)
-        self._path = path
+        self._path, self._first_part = path, parts[0]
         self.metadata = parts[0].header.metadata
         if self.metadata.get(Keys.General.TYPE) == GGUFType.ADAPTER:
             raise UnsupportedError(
@@ -91,6 +91,13 @@ class GgufCheckpoint(LayerMapping):
                 "if it is a layer's weight, look the layer up and call its dequantize"
             )
         return home.read(name).view(_ARRAYS[tensor.type_name]).reshape(tensor.shape)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: part.header.tensors[name] for name, part in self._homes.items()}
+
+    def _list(self, key: str) -> list[Any]:
+        """One of the arrays that `metadata` leaves out. It is empty if the file has none."""
+        return self._first_part.read_list(key)
 
     def _weight_of(self, name: str) -> Tensor:
         if name in self._weights:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from precast._spec.errors import InputError
 from precast.checkpoints._files import GGUF_PART_NAME
-from precast.checkpoints._gguf.header import Header
+from precast.checkpoints._gguf.header import Header, Value
 from precast.checkpoints._tensors import stamp_of
 
 
@@ -32,6 +32,13 @@ class GgufFile:
             if file.readinto(data.data) != tensor.size or stamp_of(self.path) != self._stamp:
                 raise InputError(f"{self.path} has changed since it was opened: load it again")
         return data
+
+    def read_list(self, key: str) -> list[Value]:
+        with self._opened() as file:
+            items = self.header.read_array(key, self.path, file)
+        if stamp_of(self.path) != self._stamp:
+            raise InputError(f"{self.path} has changed since it was opened: load it again")
+        return items
 
     def split_setting(self, key: str) -> int:
         value = self.header.metadata.get(key, 0)

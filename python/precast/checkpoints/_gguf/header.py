@@ -59,7 +59,7 @@ class Header:
         cursor = _Cursor(path, file)
         _check_format(cursor)
         tensor_count = cursor.count(_SMALLEST_TENSOR)
-        self.metadata = _read_metadata(cursor)
+        self.metadata, self._array_places = _read_metadata(cursor)
         self.tensors: dict[str, Tensor] = {}
         for _ in range(tensor_count):
             tensor = _read_tensor(cursor)
@@ -70,6 +70,17 @@ class Header:
             raise cursor.damaged("its alignment is not a power of two")
         self.data_start = _padded(cursor.position, alignment)
         self._check_places(cursor, alignment)
+
+    def read_array(self, key: str, path: Path, file: BinaryIO) -> list[Value]:
+        """From the same file, opened again."""
+        if key not in self._array_places:
+            return []
+        cursor = _Cursor(path, file)
+        cursor.skip(self._array_places[key])
+        if (layout := _NUMBERS.get(cursor.number(_UINT32))) is not None:
+            data = cursor.take(cursor.number(_UINT64) * layout.size)
+            return [number for (number,) in layout.iter_unpack(data)]
+        return [cursor.text() for _ in range(cursor.count(_UINT64.size))]
 
     def _check_places(self, cursor: "_Cursor", alignment: int) -> None:
         """Tensors follow one another closely, so most damage to a shape or a type shows here."""
@@ -130,6 +141,9 @@ class _Cursor:
         self._require(count * smallest_item)
         return count
 
+    def text(self) -> str:
+        return self.take(self.number(_UINT64)).decode(errors="replace")
+
     def name(self) -> str:
         length = self.number(_UINT64)
         if length > _LONGEST_NAME:
@@ -155,8 +169,10 @@ def _check_format(cursor: _Cursor) -> None:
         )
 
 
-def _read_metadata(cursor: _Cursor) -> dict[str, Value]:
+def _read_metadata(cursor: _Cursor) -> tuple[dict[str, Value], dict[str, int]]:
+    """The numbers and strings, and where each array starts."""
     metadata: dict[str, Value] = {}
+    places = {}
     keys = set()
     for _ in range(cursor.count(_SMALLEST_PAIR)):
         key, value_type = cursor.name(), cursor.number(_UINT32)
@@ -166,12 +182,13 @@ def _read_metadata(cursor: _Cursor) -> dict[str, Value]:
         if value_type in _NUMBERS:
             metadata[key] = cursor.number(_NUMBERS[value_type])
         elif value_type == GGUFValueType.STRING:
-            metadata[key] = cursor.take(cursor.number(_UINT64)).decode(errors="replace")
+            metadata[key] = cursor.text()
         elif value_type == GGUFValueType.ARRAY:
+            places[key] = cursor.position
             _skip_array(cursor, key)
         else:
             raise cursor.damaged(f"{key!r} has the unknown type {value_type}")
-    return metadata
+    return metadata, places
 
 
 def _skip_array(cursor: _Cursor, key: str) -> None:

@@ -1,0 +1,1 @@
+"""A model in a GGUF file: its config, its tokenizer and its tensors."""
