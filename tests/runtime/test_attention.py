@@ -128,6 +128,14 @@ def test_rope_is_one_launch_that_allocates_nothing(gpu, launches_of):
     assert launches_of("rope", turning(0)) == []
 
 
+def test_an_operand_may_be_empty(launches_of):
+    no_keys = {name: ndarray(CACHE, (PAGES, 0, KV_HEADS, SIZE)) for name in "kv"}
+    assert launches_of("attention", batch() | no_keys)
+    call = {name: turning()[name] for name in ("q", "k", "positions", "rotary")}
+    for name in "qk":
+        assert launches_of("rope", call | {name: heads(4, 0, 0)})
+
+
 def test_a_scale_may_have_no_axes(launches_of):
     caches = {f"{name}_cache": cache(half, dtype="float8_e5m2") for half, name in enumerate("kv")}
     caches["v_cache"] = replace(caches["v_cache"], address=OUT)

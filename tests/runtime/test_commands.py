@@ -86,7 +86,7 @@ def test_check_runs_every_kernel_for_the_card(machine, gpu, architecture):
         lines.append(f"{host.name}: {len(schedules_of(hosts[host]))} kernels ok")
         guests += sorted(set(hosts[host].request.guests) - {host})
     lines += [f"{guest.name}: ok" for guest in guests]
-    others = ["llm: 3 kernels ok", "rms_norm: 2 kernels ok", "sample: 1 kernels ok"]
+    others = ["llm: 4 kernels ok", "rms_norm: 2 kernels ok", "sample: 1 kernels ok"]
     assert result.stdout.splitlines() == [*lines, *others, f"Precast works on {gpu.name}."]
     assert result.returncode == 0
     shipped = {program.name for program, _ in units_of(lineups)}

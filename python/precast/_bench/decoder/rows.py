@@ -66,6 +66,9 @@ def part_trials(dtype: str, part: str) -> Iterator[Trial]:
         arrays = {"table": (9 * _floats("float32", 11, 203)).astype(dtype)}
         arrays |= {"rows": np.array([10, 0, -1, 3, 3], np.int32), "out": poison((5, 203), dtype)}
         scalars, written = {"scale": 1}, ["out"]
+    elif part == "transpose":
+        arrays = {"x": np.arange(37 * 203, dtype=dtype).reshape(37, 203)}
+        arrays["out"], scalars, written = poison((203, 37), dtype), {}, ["out"]
     elif part == "route":
         arrays = {"logits": _floats(dtype, 5, 61)}
         arrays |= {"ids": poison((5, 3), "int32"), "weights": poison((5, 3), dtype)}
