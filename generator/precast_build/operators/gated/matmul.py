@@ -7,22 +7,13 @@ rounded as the plain matmul would store them, so the results have the bits of th
 from __future__ import annotations
 
 from precast_build.operators.gated.activation import FUNCTIONS
-from precast_build.operators.matmul.layout import CHUNK_BYTES, SPAN_BYTES, Layout
 from precast_build.operators.matmul.problem import Format
 from precast_build.operators.matmul.schedule import Schedule
-from precast_build.operators.matmul.templates import overlap
-from precast_build.operators.matmul.templates.context import Arguments, Work
 from precast_build.operators.matmul.templates.epilogue import Output, RowTerms
-from precast_build.operators.matmul.templates.matmul import _Grid, _multiply
-from precast_build.operators.matmul.templates.multipliers import Mma, Sums
-from precast_build.operators.matmul.templates.pipelines import (
-    AsyncCopyPipeline,
-    Cursor,
-    TmaPipeline,
-)
+from precast_build.operators.matmul.templates.matmul import Outputs, matmul
+from precast_build.operators.matmul.templates.multipliers import Sums
 from precast_build.operators.matmul.templates.position import Position, at_token
 from precast_build.operators.matmul.templates.reduction import ReducedOutput
-from precast_build.operators.matmul.templates.wgmma import give_first_turn
 from precast_build.targets.cuda import ir, numbers
 from precast_build.targets.cuda.ir import Value
 
@@ -70,70 +61,5 @@ class _ReducedPaired(_Pairing, ReducedOutput):
             super()._collect(corner, count, plain)
 
 
-class _PairingGrid(_Grid):
-    def output(self, work: Work) -> Output:
-        if self._schedule.reduces:
-            return _ReducedPaired(self.context, work, self.split)
-        return _Paired(self.context, work)
-
-
 def gated_matmul(format: Format, schedule: Schedule) -> ir.Function:
-    with ir.function() as kernel:
-        arguments = Arguments(kernel, format, schedule)
-        template = _with_producer_warps if schedule.uses_tma else _with_async_copies
-        template(kernel, format, schedule, arguments)
-    return kernel
-
-
-def _with_async_copies(
-    kernel: ir.Function, format: Format, schedule: Schedule, arguments: Arguments
-) -> None:
-    x = kernel.parameter("x")
-    grid = _PairingGrid(kernel, format, schedule, arguments)
-    context = grid.context
-    with grid.work() as work:
-        overlap.prefetch_first_steps(context, work)
-        overlap.await_previous_kernel()
-        pipeline = AsyncCopyPipeline(context, x, work)
-        output, mma = grid.output(work), Mma(context)
-        cursor = Cursor(context, context.slice, schedule.k_slices)
-        with pipeline.steps(cursor):
-            mma.step(cursor.slot)
-        output.write(mma.sums)
-
-
-def _with_producer_warps(
-    kernel: ir.Function, format: Format, schedule: Schedule, arguments: Arguments
-) -> None:
-    row_bytes = arguments.k // Layout(format).column_multiple * CHUNK_BYTES
-    box = [SPAN_BYTES, arguments.tile_tokens]
-    x_map = kernel.tensor_map("x", [row_bytes, arguments.m], [arguments.x_stride], box)
-    grid = _PairingGrid(kernel, format, schedule, arguments)
-    context, registers = grid.context, grid.context.registers
-    pipeline = TmaPipeline(context, x_map)
-
-    def produce() -> None:
-        producer = context.thread.warp - schedule.consumer_warps
-        pipeline.open(producer)
-        if registers.borrows:
-            ir.ptx("setmaxnreg.dec.sync.aligned.u32", registers.producer)
-        overlap.await_previous_kernel()
-        pipeline.produce(producer, grid.work)
-
-    def consume() -> None:
-        if registers.borrows:
-            ir.ptx("setmaxnreg.inc.sync.aligned.u32", registers.consumer)
-        if not schedule.persistent:
-            with grid.work() as work:
-                overlap.prefetch_first_steps(context, work)
-        pipeline.await_opening()
-        overlap.await_previous_kernel()
-        cursor = Cursor(context, context.slice, schedule.k_slices)
-        if schedule.template == "wgmma":
-            give_first_turn(context)
-        with grid.work() as work:
-            early = None if registers.are_scarce else grid.output(work)
-            sums = _multiply(context, pipeline, work, cursor)
-            (early or grid.output(work)).write(sums)
-
-    ir.either(context.thread.warp >= schedule.consumer_warps, produce, consume)
+    return matmul(format, schedule, Outputs(_Paired, _ReducedPaired))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from precast_build.operators.matmul.layout import CHUNK_BYTES, SPAN_BYTES, Layout
 from precast_build.operators.matmul.problem import Format
@@ -31,12 +32,22 @@ from precast_build.targets.cuda import ir
 BAND_TOKENS = 1024  # persistent blocks cross all of N within such a band, whose x stays in L2
 
 
-def matmul(format: Format, schedule: Schedule) -> ir.Function:
+class Outputs(NamedTuple):
+    """The parts that write a kernel's sums."""
+
+    whole: type[Output] = Output  # where each warp walks all of K
+    reduced: type[ReducedOutput] = ReducedOutput
+
+
+_PRODUCTS = Outputs()
+
+
+def matmul(format: Format, schedule: Schedule, outputs: Outputs = _PRODUCTS) -> ir.Function:
     with ir.function() as kernel:
         if schedule.uses_tma:
-            _with_producer_warps(kernel, format, schedule)
+            _with_producer_warps(kernel, format, schedule, outputs)
         else:
-            _with_async_copies(kernel, format, schedule)
+            _with_async_copies(kernel, format, schedule, outputs)
     return kernel
 
 
@@ -98,13 +109,15 @@ class _Grid:
             first_tile = ir.variable("first_tile", row_tile * schedule.tiles)
             yield Work(first_token, first_tile, ir.i32(0), self._steps)
 
-    def output(self, work: Work) -> Output:
+    def output(self, work: Work, outputs: Outputs) -> Output:
         if self._schedule.reduces:
-            return ReducedOutput(self.context, work, self.split)
-        return Output(self.context, work)
+            return outputs.reduced(self.context, work, self.split)
+        return outputs.whole(self.context, work)
 
 
-def _with_async_copies(kernel: ir.Function, format: Format, schedule: Schedule) -> None:
+def _with_async_copies(
+    kernel: ir.Function, format: Format, schedule: Schedule, outputs: Outputs
+) -> None:
     x = kernel.parameter("x")
     grid = _Grid(kernel, format, schedule, Arguments(kernel, format, schedule))
     context = grid.context
@@ -112,14 +125,16 @@ def _with_async_copies(kernel: ir.Function, format: Format, schedule: Schedule) 
         overlap.prefetch_first_steps(context, work)
         overlap.await_previous_kernel()
         pipeline = AsyncCopyPipeline(context, x, work)
-        output, mma = grid.output(work), Mma(context)
+        output, mma = grid.output(work, outputs), Mma(context)
         cursor = Cursor(context, context.slice, schedule.k_slices)
         with pipeline.steps(cursor):
             mma.step(cursor.slot)
         output.write(mma.sums)
 
 
-def _with_producer_warps(kernel: ir.Function, format: Format, schedule: Schedule) -> None:
+def _with_producer_warps(
+    kernel: ir.Function, format: Format, schedule: Schedule, outputs: Outputs
+) -> None:
     arguments = Arguments(kernel, format, schedule)
     x_map = kernel.tensor_map(
         "x",
@@ -151,9 +166,9 @@ def _with_producer_warps(kernel: ir.Function, format: Format, schedule: Schedule
         if schedule.template == "wgmma":
             give_first_turn(context)
         with grid.work() as work:
-            output = None if context.registers.are_scarce else grid.output(work)
+            output = None if context.registers.are_scarce else grid.output(work, outputs)
             sums = _multiply(context, pipeline, work, cursor)
-            (output or grid.output(work)).write(sums)
+            (output or grid.output(work, outputs)).write(sums)
 
     ir.either(context.thread.warp >= schedule.consumer_warps, produce, consume)
 
