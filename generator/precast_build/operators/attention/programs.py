@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from precast_build.core.program import Module, Program
@@ -30,7 +31,7 @@ class Attending(Program):
         from precast_build.operators.attention.templates.portable import portable_kernel
 
         templates = {
-            "decoding": (decoding_kernel, self.format),
+            "decoding": (partial(decoding_kernel, is_hopper=self.is_hopper), self.format),
             "prompts": (hopper_kernel if self.is_hopper else portable_kernel, self.format),
         }
         return _module(self.name, templates)

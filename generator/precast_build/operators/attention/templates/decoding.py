@@ -31,12 +31,14 @@ from precast_build.spec.expression import Expression
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
+# Shared memory that keeps a third block off an SM, where an early start would otherwise put it.
+_THIRD_OF_HOPPER = 76 * 1024
 _UNCUT_STEPS = 3  # An item of no more is done sooner than its parts could be merged.
 _PARTS_WORTH_A_STEP = 80  # rows of parts that are merged in the time of one step
 
 
 class _Decoding:
-    def __init__(self, kernel: ir.Function, format: Format) -> None:
+    def __init__(self, kernel: ir.Function, format: Format, least_bytes: int) -> None:
         self._format, self._step_keys = format, step_keys(format)
         self._warps, self._threads = decoding_warps(format), decoding_warps(format) * WARP
         parameters = Parameters(kernel)
@@ -49,7 +51,7 @@ class _Decoding:
         scratch = parameters.wide("scratch")
 
         rings_bytes = self._warps * ring_bytes(format)
-        shared_bytes = rings_bytes + WARP_ROWS * query_pitch(format)
+        shared_bytes = max(rings_bytes + WARP_ROWS * query_pitch(format), least_bytes)
         grid = [self._arguments.kv_heads.value, self._teams.value]
         thread = kernel.enter(grid, self._threads, shared_bytes, DECODING_BLOCKS_PER_SM)
         self._thread, self._queries = thread, thread.shared + rings_bytes
@@ -142,10 +144,11 @@ class _Decoding:
     def _attend(self, piece: Piece, keys: Keys) -> None:
         format, lane = self._format, self._thread.lane
         ring = Ring(format, piece, keys, self._thread)
+        self._staging.start(piece, ring, self._thread, self._queries)
         softmax = Softmax(format, piece.sequence, piece.kv_head, piece.first_row, lane)
         products = WarpProducts(format, self._queries, lane)
         result = self._merger.prepare(piece)
-        self._staging.run(piece, keys, ring, self._thread, self._queries)
+        self._staging.finish(piece, keys, ring)
         with ring.steps() as (key_tile, value_tile):
             scores = products.scores(key_tile, tiles=1)
             factor = softmax.scale(scores)
@@ -157,5 +160,5 @@ class _Decoding:
         self._merger.merge(piece, result)
 
 
-def decoding_kernel(kernel: ir.Function, format: Format) -> None:
-    _Decoding(kernel, format).run()
+def decoding_kernel(kernel: ir.Function, format: Format, is_hopper: bool) -> None:
+    _Decoding(kernel, format, _THIRD_OF_HOPPER if is_hopper else 0).run()

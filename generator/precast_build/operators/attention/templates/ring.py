@@ -7,7 +7,7 @@ copied together, since they are often neighbours in memory.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from precast_build.operators.attention.signature import Format
@@ -56,21 +56,24 @@ def ring_bytes(format: Format) -> int:
 
 class Ring:
     def __init__(self, format: Format, piece: Piece, keys: Keys, thread: ir.Thread) -> None:
-        """It starts to fill every stage."""
+        """It starts to look up the first pages."""
         self._format, self._piece, self._keys, self._thread = format, piece, keys, thread
-        self._stages, self._step_keys = _stages(format), step_keys(format)
+        self.stages, self._step_keys = _stages(format), step_keys(format)
         self._base = ir.variable("ring", thread.shared + thread.warp * ring_bytes(format))
         self._stage = ir.variable("stage", self._base)
         self.first_key = ir.variable("first_key", keys.begin + thread.warp * WARP_KEYS)
         self._own_key = do.held(thread.lane & (WARP_KEYS - 1))
-        *places, self._coming = (self._find(ahead) for ahead in range(self._stages + 1))
+        *self._places, self._coming = (self._find(ahead) for ahead in range(self.stages + 1))
         self._half = piece.sequence.arguments.cache.half(thread.lane >= WARP_KEYS)
         self._copier = Copier(format.row_bytes, Layout.dense(format.row_bytes), thread.lane)
         # For each stage, a bit for each key that it has.
-        self._present = [ir.variable("present", ir.u32(0), "uint32") for _ in places]
-        for stage, place in enumerate(places):
-            with ir.when(self._has_step(stage)):
-                self._fill(place, self._base + stage * _stage_bytes(format), self._present[stage])
+        self._present = [ir.variable("present", ir.u32(0), "uint32") for _ in self._places]
+
+    def start(self) -> None:
+        """Fills every stage. The first has no branch, which would keep work behind its pages."""
+        for stage, (place, present) in enumerate(zip(self._places, self._present, strict=True)):
+            with ir.when(self._has_step(stage)) if stage else nullcontext():
+                self._fill(place, self._base + stage * _stage_bytes(self._format), present)
             ir.ptx("cp.async.commit_group")
 
     @property
@@ -94,7 +97,7 @@ class Ring:
 
     def has_loaded(self, place: Value) -> Value:
         """Whether the place is among those with which the block's rings begin."""
-        return place - self._keys.begin < self._stages * self._step_keys
+        return place - self._keys.begin < self.stages * self._step_keys
 
     def address_of(self, place: Value, is_value: Value, byte: Value) -> Value:
         """Of a byte of such a key or its value."""
@@ -110,16 +113,17 @@ class Ring:
     def steps(self) -> Iterator[tuple[Value, Value]]:
         """Gives the shared addresses of each step's keys and values."""
         with ir.count_while("step", self._has_step(0)):
-            ir.ptx("cp.async.wait_group", self._stages - 1)
+            ir.ptx("cp.async.wait_group", self.stages - 1)
             ir.sync_warp()
             yield self._stage, self._stage + tile_bytes(self._format)
             ir.assign_all(self._present[:-1], self._present[1:])
-            with ir.when(self._has_step(self._stages)):
+            with ir.when(self._has_step(self.stages)):
                 ir.sync_warp()
                 self._fill(self._coming, self._stage, self._present[-1])
-                self._coming.become(self._find(self._stages + 1))
+                self._coming.become(self._find(self.stages + 1))
             ir.ptx("cp.async.commit_group")
             following = self._stage + _stage_bytes(self._format)
-            is_inside = following < self._base + self._stages * _stage_bytes(self._format)
+            is_inside = following < self._base + self.stages * _stage_bytes(self._format)
             ir.assign(self._stage, ir.select(is_inside, following, self._base))
             ir.assign(self.first_key, self.first_key + self._step_keys)
+        ir.ptx("cp.async.wait_group", 0)  # A warp that had no step has still been clearing a stage.

@@ -92,9 +92,15 @@ class Scan:
         exists = number < arguments.sequences
         length = arguments.lengths.fetch(number, otherwise=arguments.capacity, wanted=exists)
         start = arguments.key_starts.fetch(number, otherwise=0, wanted=exists)
+        edges = [
+            arguments.query_starts.fetch(
+                ir.minimum(number + side, arguments.sequences), otherwise=0
+            )
+            for side in range(2)
+        ]
         ir.assign(self._queries, ir.select(exists, arguments.tokens, 0))
         with ir.when(arguments.query_starts.is_given):
-            self._read_query_starts(number)
+            self._read_query_starts(edges)
         ir.assign(self._length, do.clamp(arguments.lengths.value(length), 0, FAR))
         ir.assign(self._start, do.clamp(arguments.key_starts.value(start), 0, FAR))
         own = Sequence(
@@ -111,13 +117,9 @@ class Scan:
         ir.assign(self._next, self._next + WARP)
         return own
 
-    def _read_query_starts(self, number: Value) -> None:
+    def _read_query_starts(self, fetched: list[list[Value]]) -> None:
         """Where the starts fall back, as after padding with zeros, a sequence has no queries."""
         arguments, starts = self._arguments, self._arguments.query_starts
-        fetched = [
-            starts.fetch(ir.minimum(number + side, arguments.sequences), otherwise=0)
-            for side in range(2)
-        ]
         first, stop = (do.clamp(starts.value(words), 0, arguments.tokens) for words in fetched)
         first = ir.variable("first", ir.maximum(first, self._edge))
         stop = ir.variable("stop", stop)

@@ -25,7 +25,7 @@ from precast_build.operators.attention.templates.turning import (
     team_lanes,
 )
 from precast_build.operators.attention.templates.warp_products import query_pitch
-from precast_build.operators.attention.tiling import WARP, decoding_warps
+from precast_build.operators.attention.tiling import CHUNK_BYTES, WARP, decoding_warps
 from precast_build.operators.fixed.conditions import is_given
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
@@ -46,27 +46,33 @@ class Staging:
         with parameters.rare():
             self._new = [tokens_of(parameters, name) for name in ("new_k", "new_v")]
 
-    def run(self, piece: Piece, keys: Keys, ring: Ring, thread: ir.Thread, queries: Value) -> None:
+    def start(self, piece: Piece, ring: Ring, thread: ir.Thread, queries: Value) -> None:
+        """It starts the ring too: after queries that are only copied, or they would wait for it."""
         format, lanes = self._format, team_lanes(self._format.head_size)
         self._team = Team(self._rotary, format.dtype, format.head_size, lanes, thread)
         self._teams, self._queries = self._threads // lanes, queries
-        ir.either(
-            self._appends, lambda: self._stage_all(piece, keys, ring), lambda: self._copy(piece)
-        )
+        with ir.when(do.is_false(self._appends)):
+            self._copy_queries(piece)
+        ir.ptx("cp.async.commit_group")
+        ring.start()
+
+    def finish(self, piece: Piece, keys: Keys, ring: Ring) -> None:
+        with ir.when(self._appends):
+            self._stage_all(piece, keys, ring)
+        ir.ptx("cp.async.wait_group", ring.stages)
         ir.sync_threads(0, self._threads)
 
-    def _store_query(self, number: Value, words: list[Value]) -> None:
-        self._team.store("shared", self._queries + number * query_pitch(self._format), words)
+    def _query_row(self, number: Value) -> Value:
+        return self._queries + number * query_pitch(self._format)
 
-    def _copy(self, piece: Piece) -> None:
+    def _copy_queries(self, piece: Piece) -> None:
         team = self._team
-        with (
-            ir.when(team.is_inside),
-            ir.loop("row", team.number, piece.rows, self._teams) as number,
-        ):
+        stop, in_row = ir.select(team.is_inside, piece.rows, 0), team.chunk * CHUNK_BYTES
+        with ir.loop("row", team.number, stop, self._teams) as number:
             row = Row.of(piece.sequence, piece.kv_head, piece.first_row + number)
-            head = team.load(ir.i32(QUERY), row.address_in(piece.sequence.arguments.q))
-            self._store_query(number, head.words)
+            source = ir.pointer(row.address_in(piece.sequence.arguments.q) + ir.i64(in_row))
+            target = ir.u32(self._query_row(number) + in_row)
+            ir.ptx("cp.async.cg.shared.global", target, source, CHUNK_BYTES)
 
     def _stage_all(self, piece: Piece, keys: Keys, ring: Ring) -> None:
         """A *job* is one head: first the rows, and then a key and a value for each new token."""
@@ -113,7 +119,7 @@ class Staging:
                 lambda: team.token_squares(job.kind, array, sequence.number, token),
             )
         with ir.when(ir.equal(job.kind, QUERY)):
-            self._store_query(job.number, head.words)
+            team.store("shared", self._query_row(job.number), head.words)
         with ir.when(patches_ring):  # What the slots held before must have arrived.
             ir.ptx("cp.async.wait_group", 0)
             ir.sync_threads(0, self._threads)
