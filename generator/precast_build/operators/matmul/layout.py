@@ -20,7 +20,8 @@ make a *span*. The instructions give a lane rows r and r + 8; the layout puts we
 
 A weight is `((level - zero) * scale + offset) * row scale`. The float32 row scale is a per-channel
 format's whole scale. It also holds every constant factor, and the power of two that keeps narrow
-scales and decoded weights clear of overflow and underflow.
+scales and decoded weights clear of overflow and underflow. Where a block has a single
+scale, all rows have the same row scale, and it is kept once, after the first block's scale.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ CHUNK_WORDS = CHUNK_BYTES // 4
 FRAGMENT_BYTES = 32
 FRAGMENTS_PER_SPAN = SPAN_BYTES // FRAGMENT_BYTES
 TABLE_BYTES = 32
+SHARED_ROW_SCALE = 4  # its place among the first block's terms
 
 
 class ScaleType(IntEnum):
@@ -204,11 +206,19 @@ class Layout:
             return self.code_bytes, self.term_bytes
         return (self.block_bytes,)
 
+    @property
+    def row_scale_stride(self) -> int:
+        """In bytes. It is 0 where all rows have the same."""
+        return 0 if self.scale_type == ScaleType.TILE_FLOAT32 else 4
+
     def row_scales_offset(self, tiles: Any, steps: Any) -> Any:
+        if not self.row_scale_stride:
+            return tiles * self.code_bytes + SHARED_ROW_SCALE
         return tiles * steps * self.block_bytes
 
     def total_bytes(self, rows: Any, columns: Any) -> Any:
         tiles = ceil_div(rows, TILE_ROWS)
         steps = ceil_div(columns, self.step_columns)
         table_bytes = TABLE_BYTES * (self.coding.method == "table")
-        return self.row_scales_offset(tiles, steps) + tiles * (TILE_ROWS * 4) + table_bytes
+        row_scale_bytes = tiles * (TILE_ROWS * self.row_scale_stride)
+        return tiles * steps * self.block_bytes + row_scale_bytes + table_bytes

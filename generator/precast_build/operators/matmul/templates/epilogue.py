@@ -99,7 +99,8 @@ class Output:
         scale = ir.variable("row_scale", ir.f32(0), "float32")
         bias = ir.variable("row_bias", ir.u32(0), "uint32")
         with ir.when(row < arguments.n):
-            ir.ptx("ld.global.f32", scale, ir.pointer(arguments.row_scales + ir.i64(row) * 4))
+            offset = ir.i64(row) * self._context.layout.row_scale_stride
+            ir.ptx("ld.global.f32", scale, ir.pointer(arguments.row_scales + offset))
             with ir.when(arguments.bias > 0):
                 address = ir.pointer(arguments.bias + ir.i64(row) * arguments.bias_stride)
                 ir.either(

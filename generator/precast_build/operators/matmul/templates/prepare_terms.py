@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from precast_build.operators.matmul.layout import TABLE_BYTES, TILE_ROWS, WARP, ScaleType
+from precast_build.operators.matmul.layout import (
+    SHARED_ROW_SCALE,
+    TABLE_BYTES,
+    TILE_ROWS,
+    WARP,
+    ScaleType,
+)
 from precast_build.operators.matmul.templates.portable import Portable
 from precast_build.spec.weight_types import FLOAT_ZEROS, INTEGER_ZEROS
 from precast_build.targets.cuda import ir, numbers
@@ -99,8 +105,12 @@ class _Terms:
             self._write_table(table, ir.equal(tile + tile_row, 0), lane),
             _power_of_two(settings.gain - settings.headroom),
         )
-        with ir.when(ir.equal(lane, 0)):
-            address = row_scales + ir.i64(tile * TILE_ROWS + tile_row) * 4
+        number, is_shared = tile * TILE_ROWS + tile_row, self._has_tile_scales()
+        first_terms = source.step_address(0) + ir.i64(source.tiles) * ir.i64(settings.code_bytes)
+        address = ir.select(
+            is_shared, first_terms + SHARED_ROW_SCALE, row_scales + ir.i64(number) * 4
+        )
+        with ir.when(ir.equal(lane + ir.select(is_shared, number, 0), 0)):
             ir.store("global", address, [row_scale], "float32")
 
     def _scale(self, index: Value) -> Value:
@@ -161,12 +171,15 @@ class _Terms:
         store(in_byte, 1, terms, ir.u32(above_base >> settings.scale_shift))
         store(ir.all_of(is_narrow, ir.equal(settings.scale_shift, 0)), 2, terms, narrow)
         store(ir.equal(kind, int(ScaleType.FLOAT32)), 4, terms, numbers.as_bits(scale))
-        is_first = ir.all_of(ir.equal(kind, int(ScaleType.TILE_FLOAT32)), ir.equal(tile_row, 0))
+        is_first = ir.all_of(self._has_tile_scales(), ir.equal(tile_row, 0))
         store(is_first, 4, terms, numbers.as_bits(scale))
         zeros = terms + ir.i64(settings.zeros_offset)
         store(settings.zeros >= INTEGER_ZEROS, 1, zeros, zero)
         offsets = zeros + ir.i64(settings.step_groups * TILE_ROWS)
         store(ir.equal(settings.zeros, FLOAT_ZEROS), 2, offsets, narrow >> ir.u32(16))
+
+    def _has_tile_scales(self) -> Value:
+        return ir.equal(self._settings.scale_type, int(ScaleType.TILE_FLOAT32))
 
     def _is_float16(self) -> Value:
         return ir.equal(self._settings.scale_type, int(ScaleType.FLOAT16))

@@ -52,7 +52,8 @@ class Entry:
             team, half = ir.divide(run, HALVES)
             row = ir.variable("row", rows.tile(team, half) * TILE_ROWS + within)
             nearest = ir.i64(ir.minimum(row, arguments.n - 1))
-            scale = rows.matrix(half) + arguments.row_scales_offset + nearest * 4
+            scale = rows.matrix(half) + arguments.row_scales_offset
+            scale += nearest * self._context.layout.row_scale_stride
             bias = arguments.bias + (rows.matrix_number(half) * ir.i64(arguments.n) + nearest) * 4
             has_bias = arguments.bias > 0
             with ir.when(place < schedule.rows):
