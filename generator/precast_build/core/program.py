@@ -42,6 +42,8 @@ class Program(ABC):
     excusable_error: ClassVar[type[BuildError]] = BuildError
     # Whether an image may have a stack frame, as CUDA's sinf has for rare inputs.
     allows_stack: ClassVar[bool] = True
+    # The bytes of spills that a kernel may have, where those would lie outside its inner loops.
+    spill_allowance: ClassVar[int] = 0
 
     @property
     @abstractmethod

@@ -12,6 +12,8 @@ from precast_build.operators.attention.signature import Format
 from precast_build.spec.dtypes import HALF_TYPES
 
 DECODING, PROMPTS = range(2)  # the launches of `Attending`
+# Some versions of ptxas keep a few values of the search for work on the stack.
+_SPILL_ALLOWANCE = 128
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Attending(Program):
     is_hopper: bool
 
     allows_stack = False
+    spill_allowance = _SPILL_ALLOWANCE
 
     @property
     def name(self) -> str:
@@ -45,6 +48,7 @@ class Storing(Program):
     """`rope`'s kernel and attention's appending one, for each 16-bit type."""
 
     allows_stack = False
+    spill_allowance = _SPILL_ALLOWANCE
 
     @property
     def name(self) -> str:

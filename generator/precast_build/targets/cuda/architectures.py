@@ -55,6 +55,7 @@ class Architecture:
             instruction=program.required_instruction(module, self.name),
             flags=module.flags,
             allows_stack=program.allows_stack,
+            spill_allowance=program.spill_allowance,
         )
 
     def check_images(self, images: Iterable[tuple[str, bytes]]) -> None:

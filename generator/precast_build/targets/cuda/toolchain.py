@@ -98,7 +98,7 @@ def compile_cubin(
     instruction: str | None,
     flags: Sequence[str] = (),
     allows_stack: bool = False,
-    allows_spills: bool = False,
+    spill_allowance: float = 0,
     headers: Mapping[str, str] | None = None,
     header_folder: str = ".",
 ) -> bytes:
@@ -119,7 +119,7 @@ def compile_cubin(
         report = _run_nvcc(what, folder, *flags, target, "kernel.cu", "-o", "kernel.cubin")
         slow = "spill" if allows_stack else "stack frame|spill"
         sizes = re.findall(rf"(\d+) bytes (?:{slow})", report)
-        if any(map(int, sizes)) and not allows_spills:
+        if any(int(size) > spill_allowance for size in sizes):
             raise SlowCodeError(
                 f"{what} spills registers", f"give its schedule smaller tiles\n{report}"
             )

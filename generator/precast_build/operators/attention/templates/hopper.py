@@ -28,7 +28,8 @@ from precast_build.targets.cuda import ir, numbers
 from precast_build.targets.cuda.ir import Value
 
 _CONSUMERS, _THREADS = CONSUMER_WARPS * WARP, (CONSUMER_WARPS + SLOTS) * WARP
-_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 224, 56
+_CONSUMER_REGISTERS = {64: 208, 96: 216, 128: 224, 256: 232}  # by head size
+_ALL_REGISTERS = 3 * 168  # of one thread from each warpgroup
 _FIRST_TURN_BARRIER = 1
 _DEPTH = 16  # of one instruction
 _EIGHT_ROWS_BYTES = 8 * PANEL_ROW_BYTES
@@ -237,8 +238,10 @@ def hopper_kernel(kernel: ir.Function, format: Format) -> None:
         producer.open()
     ir.sync_threads(0, _THREADS)
 
+    registers = _CONSUMER_REGISTERS[format.head_size]
+
     def produce() -> None:
-        ir.ptx("setmaxnreg.dec.sync.aligned.u32", _PRODUCER_REGISTERS)
+        ir.ptx("setmaxnreg.dec.sync.aligned.u32", _ALL_REGISTERS - 2 * registers)
         do.await_previous_kernel()
         items = Items(arguments, thread, blocks, HOPPER_ROWS, memory.locker(thread.index))
         producer.run(items)
@@ -248,7 +251,7 @@ def hopper_kernel(kernel: ir.Function, format: Format) -> None:
         )
 
     def consume() -> None:
-        ir.ptx("setmaxnreg.inc.sync.aligned.u32", _CONSUMER_REGISTERS)
+        ir.ptx("setmaxnreg.inc.sync.aligned.u32", registers)
         consumer = _Consumer(format, arguments, memory, thread)
         do.await_previous_kernel()
         consumer.run(Items(arguments, thread, blocks, HOPPER_ROWS, memory.locker(thread.index)))

@@ -6,6 +6,7 @@ TVM assumes that an int32 made from a uint32 is not negative, so signed values a
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from ctypes import c_float
 
 from precast_build.operators.attention.tiling import WARP
 from precast_build.targets.cuda import ir
@@ -30,7 +31,9 @@ Join = Callable[[Value, Value], Value]
 
 
 def _float(instruction: str, *operands: Value) -> Value:
-    values = (ir.f32(item) if isinstance(item, int | float) else item for item in operands)
+    values = (
+        ir.f32(c_float(item).value) if isinstance(item, int | float) else item for item in operands
+    )
     return ir.compute(f"{instruction}.f32", "float32", *values)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -110,7 +111,7 @@ class CudaProgram(Program):
                 instruction=None,
                 flags=module.flags,
                 allows_stack=True,
-                allows_spills=self.allows_spills,
+                spill_allowance=math.inf if self.allows_spills else 0,
                 headers={f"{_FOLDER}/{path}": text for path, text in self.sources.headers},
                 header_folder=str(main_folder),
             )
