@@ -229,7 +229,8 @@ FAKE(cuModuleGetFunction, (CUfunction * function, CUmodule module, const char* n
      if (!module->parameter_sizes.count(name)) return CUDA_ERROR_NOT_FOUND;
      *function = new CUfunc_st{name, module})
 FAKE(cuFuncGetAttribute, (int* bytes, CUfunction_attribute, CUfunction), true, *bytes = static_bytes)
-FAKE(cuFuncSetAttribute, (CUfunction function, CUfunction_attribute, int bytes), true,
+FAKE(cuFuncSetAttribute, (CUfunction function, CUfunction_attribute attribute, int bytes), true,
+     if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_SUCCESS;
      if (bytes + static_bytes > current()->shared_bytes) return CUDA_ERROR_INVALID_VALUE;
      function->shared_limit = bytes)
 FAKE(cuOccupancyMaxActiveBlocksPerMultiprocessor, (int* blocks, CUfunction, int, size_t), true,

@@ -39,6 +39,10 @@ class Function {
   // An empty grid launches nothing.
   virtual void launch(const Values& values, Start start, void* stream) const = 0;
 
+  // Lets other kernels' blocks have all the fast memory that its own leave. For a kernel that
+  // starts early, and needs little of the cache that has the same memory.
+  virtual void leave_room() const = 0;
+
   // How many processors such a launch can fill, if its grid is large enough.
   virtual int64_t usable_processors(const Values& values) const = 0;
 };

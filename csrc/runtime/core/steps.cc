@@ -8,9 +8,16 @@
 namespace precast {
 namespace {
 
+constexpr int64_t kLittleSharedMemory = 48 * 1024;  // A kernel with no more may rely on L1.
+
 void evaluate(const Step& step, const Values& values, Values& results) {
   for (size_t slot = 0; slot < step.values.size(); ++slot)
     results[slot] = step.values[slot](values);
+}
+
+bool asks_for_shared_memory(const Kernel& kernel) {
+  const bool is_constant = kernel.shared_bytes.reads_only([](size_t) { return false; });
+  return is_constant && kernel.shared_bytes(Values{}) > kLittleSharedMemory;
 }
 
 class Launch final : public LoadedStep {
@@ -18,7 +25,9 @@ class Launch final : public LoadedStep {
   Launch(const std::shared_ptr<const Pack>& pack, const Step& step, const Device& device)
       : step_(step),
         function_(device.load(pack, *step.kernel)),
-        may_start_early_(device.has_dependent_launch) {}
+        may_start_early_(device.has_dependent_launch) {
+    if (may_start_early_ && !step.is_spread && asks_for_shared_memory(*step.kernel)) function_.leave_room();
+  }
 
   void run(const Values& values, int64_t, int64_t, void* stream) const override {
     Values own;

@@ -39,6 +39,7 @@ std::vector<Option> Plan::load_options(const std::optional<Pin>& pin) const {
     const Kernel& row = *schedule.kernel;
     if (row.shared_bytes(Slots(row.scope).values(product_)) > device_.shared_bytes) continue;
     const LoadedKernel kernel(pack_, row, device_);
+    if (product_.dependent) kernel.leave_room();
     for (int64_t split = 1; split <= schedule.max_split; ++split) {
       if (pin && pin->split != split) continue;
       const int64_t usable = kernel.usable_processors(split);

@@ -61,6 +61,8 @@ class LoadedKernel {
     function_->launch(slots_.values(variables), start, stream);
   }
 
+  void leave_room() const { function_->leave_room(); }
+
   // How many processors clusters of `split` blocks can fill.
   int64_t usable_processors(int64_t split) const;
 

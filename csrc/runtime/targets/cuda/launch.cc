@@ -136,6 +136,15 @@ class CudaFunction final : public Function {
     }
   }
 
+  // An SM divides its memory between L1 and shared memory as its first block asks, and keeps that
+  // division until it is empty.
+  void leave_room() const override {
+    const Driver& api = driver();
+    api.check(api.cuFuncSetAttribute(handle_, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                                     CU_SHAREDMEM_CARVEOUT_MAX_SHARED),
+              "dividing shared memory");
+  }
+
   // A cluster cannot span groups of SMs, so clusters leave some idle.
   int64_t usable_processors(const Values& values) const override {
     const Configuration configuration(kernel_, values, nullptr);

@@ -28,9 +28,9 @@ def tokens_of(parameters: Parameters, name: str) -> Heads:
 
 class Cache:
     def __init__(self, parameters: Parameters, names: tuple[str, str], element_bytes: Any) -> None:
-        self._halves = [
+        self.keys, self.values = (
             Heads.declare(parameters, name, byte_strides(name, element_bytes)) for name in names
-        ]
+        )
         self.k_scale, self.v_scale = Scales(parameters, "k"), Scales(parameters, "v")
         self._pages = parameters.integer("pages")
         self.page_size = Divisor(parameters, "page_size")
@@ -40,7 +40,7 @@ class Cache:
 
     def half(self, is_value: Value) -> Heads:
         """The keys or the values."""
-        return Heads.chosen(ir.select(is_value, 1, 0), self._halves)
+        return Heads.chosen(ir.select(is_value, 1, 0), [self.keys, self.values])
 
 
 class Arguments:

@@ -6,6 +6,7 @@ has already loaded their slots.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 from precast_build.operators.attention.signature import Format
@@ -20,6 +21,7 @@ from precast_build.operators.attention.templates.turning import (
     KEY,
     NOTHING,
     QUERY,
+    Norm,
     Rotary,
     Team,
     team_lanes,
@@ -112,12 +114,8 @@ class Staging:
         page = target.page()
         in_cache = half.at(page, target.offset, job.head)
         with ir.when(self._rotary.is_given):
-            team.turn(
-                head,
-                weights,
-                angles,
-                lambda: team.token_squares(job.kind, array, sequence.number, token),
-            )
+            squares = partial(team.token_squares, job.kind, array, sequence.number, token)
+            team.turn(head, angles, lambda: Norm(weights, squares()))
         with ir.when(ir.equal(job.kind, QUERY)):
             team.store("shared", self._query_row(job.number), head.words)
         with ir.when(patches_ring):  # What the slots held before must have arrived.

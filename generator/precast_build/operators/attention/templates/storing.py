@@ -30,18 +30,19 @@ from precast_build.operators.attention.templates.turning import (
     QUERY,
     VALUE,
     Head,
+    Norm,
     Rotary,
     Team,
     team_lanes,
 )
 from precast_build.operators.attention.tiling import FAR
 from precast_build.spec.dtypes import DTYPE_CODES
-from precast_build.spec.expression import Expression
+from precast_build.spec.expression import Expression, ceil_div, combine
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
-_THREADS = 256
-_HEADS_AT_ONCE = 3  # for each team, which keeps enough loads on their way
+_THREADS = 128
+_HEADS_AT_ONCE = {QUERY: 4, KEY: 1, VALUE: 1}  # that a team loads in one round
 
 
 @dataclass
@@ -66,7 +67,11 @@ class _Storing:
         self._rotary = Rotary(parameters)
         self._head_size = parameters.integer("head_size")
         self._lanes = parameters.integer("lanes", team_lanes(Expression("head_size")))
-        self._teams = parameters.integer("teams", _THREADS // team_lanes(Expression("head_size")))
+        teams = _THREADS // team_lanes(Expression("head_size"))
+        self._teams = parameters.integer("teams", teams)
+        of_queries = ceil_div(Expression("q_count"), teams * _HEADS_AT_ONCE[QUERY])
+        rounds = combine("max", of_queries, ceil_div(Expression("k_count"), teams))
+        self._rounds = parameters.integer("rounds", rounds)
         self._cache_type = parameters.integer("cache_type")
         self._counts = [parameters.integer(f"{name}_count") for name in "qkv"]  # of heads
         self.blocks = parameters.integer("blocks")
@@ -85,36 +90,42 @@ class _Storing:
             for kind, source in zip((QUERY, KEY), self._sources, strict=False):
                 ir.assign(squares[kind], team.token_squares(kind, source, outer, number))
             ir.sync_threads(0, _THREADS)  # All have read the token before any head is replaced.
-        ends = [counts[0], counts[0] + counts[1], sum(counts)]
-        with ir.loop("first", 0, ends[-1], self._teams * _HEADS_AT_ONCE) as first:
+        with ir.loop("round", 0, self._rounds) as round:
             loaded = []
-            for turn in range(_HEADS_AT_ONCE):
-                job = first + team.number + turn * self._teams
-                kind = ir.variable("kind", sum(ir.select(job >= end, 1, 0) for end in ends))
-                head = ir.variable("head", job - ir.choose(kind, [0, *ends[:2]]))
-                address = Heads.chosen(kind, self._sources).at(outer, number, head)
-                loaded.append((team.load(team.own_kind(kind), address), head))
-            angles, slot = team.angles(token.position()), token.slot()
-            for item, head in loaded:
-                with ir.when(do.in_any_lane(item.kind < VALUE)):
-                    weights = team.load_weights(item.kind, head)
-                    team.turn(item, weights, angles, partial(ir.choose, item.kind, squares))
-                self._store(item, head, token, *slot)
+            for kind, at_once in _HEADS_AT_ONCE.items():
+                for turn in range(at_once):
+                    head = (round * at_once + turn) * self._teams + team.number
+                    head = ir.variable("head", head)
+                    own_kind = team.own_kind(ir.select(head < counts[kind], kind, NOTHING))
+                    address = self._sources[kind].at(outer, number, head)
+                    loaded.append((kind, head, team.load(own_kind, address)))
+            angles, (page, offset) = team.angles(token.position()), token.slot()
+            for kind, head, item in loaded:
+                exists = item.kind < NOTHING
+                if kind != VALUE:
+                    with ir.when(ir.all_of(self._rotary.is_given, do.in_any_lane(exists))):
+                        team.turn(item, angles, partial(self._norm, item, head, squares[kind]))
+                if kind < len(self._targets):
+                    with ir.when(exists):
+                        team.store(
+                            "global", self._targets[kind].at(outer, number, head), item.words
+                        )
+                if kind != QUERY:
+                    with ir.when(ir.all_of(exists, self._cache.has(page))):
+                        self._store(item, kind, head, page, offset)
 
-    def _store(self, item: Head, head: Value, token: _Token, page: Value, offset: Value) -> None:
+    def _norm(self, item: Head, head: Value, token_squares: Value) -> Norm:
+        return Norm(self._team.load_weights(item.kind, head), token_squares)
+
+    def _store(self, item: Head, kind: int, head: Value, page: Value, offset: Value) -> None:
         team, cache = self._team, self._cache
-        for kind, target in enumerate(self._targets):
-            with ir.when(ir.equal(item.kind, kind)):
-                team.store("global", target.at(token.outer, token.number, head), item.words)
-        with ir.when(ir.all_of(item.kind > QUERY, item.kind < NOTHING, cache.has(page))):
-            is_value = ir.equal(item.kind, VALUE)
-            address = cache.half(is_value).at(page, offset, head)
-            with ir.when(ir.equal(self._cache_type, DTYPE_CODES[self._dtype])):
-                team.store("global", address, item.words)
-            for name in FP8_CACHES:
-                with ir.when(ir.equal(self._cache_type, DTYPE_CODES[name])):
-                    scale = ir.select(is_value, cache.v_scale.load(head), cache.k_scale.load(head))
-                    team.store("global", address, team.stored_words(item.words, name, scale))
+        address = (cache.values if kind == VALUE else cache.keys).at(page, offset, head)
+        with ir.when(ir.equal(self._cache_type, DTYPE_CODES[self._dtype])):
+            team.store("global", address, item.words)
+        for name in FP8_CACHES:
+            with ir.when(ir.equal(self._cache_type, DTYPE_CODES[name])):
+                scale = (cache.v_scale if kind == VALUE else cache.k_scale).load(head)
+                team.store("global", address, team.stored_words(item.words, name, scale))
 
 
 def rope_kernel(kernel: ir.Function, dtype: str) -> None:
@@ -123,7 +134,7 @@ def rope_kernel(kernel: ir.Function, dtype: str) -> None:
     cache = Cache(parameters, ("k_cache", "v_cache"), Expression("cache_bytes"))
     positions, slots = Indices(parameters, "positions"), Indices(parameters, "slots")
     storing = _Storing(parameters, dtype, cache, sources, targets=sources[:2])
-    (number,) = storing.enter(kernel, resident_blocks=3).block
+    (number,) = storing.enter(kernel, resident_blocks=5).block
     position, slot = (array.fetch(number, otherwise=FAR) for array in (positions, slots))
 
     def find_slot() -> tuple[Value, Value]:
@@ -140,7 +151,7 @@ def appending_kernel(kernel: ir.Function, dtype: str) -> None:
     arguments = Arguments(parameters, Expression("cache_bytes"))
     sources = [arguments.q, tokens_of(parameters, "new_k"), tokens_of(parameters, "new_v")]
     storing = _Storing(parameters, dtype, arguments.cache, sources, targets=[arguments.y])
-    thread = storing.enter(kernel, resident_blocks=2)
+    thread = storing.enter(kernel, resident_blocks=4)
     scan = Scan(arguments, thread.lane, lambda sequence: sequence.queries)
     unit = ir.variable("unit", thread.block[0])
     with ir.count_while("turn", ir.any_of(unit < scan.total, scan.has_more())):

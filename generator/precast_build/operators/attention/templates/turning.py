@@ -61,6 +61,12 @@ class Angles:
 
 
 @dataclass
+class Norm:
+    weights: list[Value]  # from `Team.load_weights`
+    token_squares: Value  # from `Team.token_squares`
+
+
+@dataclass
 class Head:
     """A lane's part of one head, while it is being loaded."""
 
@@ -151,14 +157,12 @@ class Team:
                 ir.assign(address, address + ir.i64(array.strides[2]) * CHUNK_BYTES)
         return squares
 
-    def turn(
-        self, head: Head, weights: list[Value], angles: Angles, token_squares: Callable[[], Value]
-    ) -> None:
+    def turn(self, head: Head, angles: Angles, norm: Callable[[], Norm]) -> None:
         """Replaces the words of a query or a key. The whole warp must call it."""
         values = ir.registers("values", CHUNK_ELEMENTS, "float32")
         ir.assign_all(values, widen_chunk(self._dtype, head.words))
         with ir.when(self._rotary.has_norms):
-            self._normalize(head, weights, values, token_squares)
+            self._normalize(head, values, norm())
         ir.either(
             self._rotary.is_interleaved,
             lambda: self._turn_pairs(values, angles),
@@ -167,17 +171,11 @@ class Team:
         with ir.when(head.kind < VALUE):
             ir.assign_all(head.words, narrow_pairs(self._dtype, values))
 
-    def _normalize(
-        self,
-        head: Head,
-        weights: list[Value],
-        values: list[Value],
-        token_squares: Callable[[], Value],
-    ) -> None:
+    def _normalize(self, head: Head, values: list[Value], norm: Norm) -> None:
         width = ir.variable("width", self._norm_width(head.kind))
         own = _squares(values)
         total = ir.variable(
-            "squares", ir.select(width > self._head_size, token_squares(), own), "float32"
+            "squares", ir.select(width > self._head_size, norm.token_squares, own), "float32"
         )
         for distance in _DISTANCES:
             if isinstance(self._lanes, int) and distance >= self._lanes:
@@ -187,8 +185,8 @@ class Team:
         with ir.when(width > 0):
             share = do.reciprocal(ir.cast("float32", width))
             factor = do.reciprocal_root(do.multiply_add(total, share, self._rotary.eps))
-            narrow = widen_chunk(self._dtype, weights)
-            for value, bits, widened in zip(values, weights, narrow, strict=True):
+            narrow = widen_chunk(self._dtype, norm.weights)
+            for value, bits, widened in zip(values, norm.weights, narrow, strict=True):
                 wide = numbers.as_float(bits)
                 weight = ir.select(self._has_narrow_norm(head.kind), widened, wide)
                 ir.assign(value, do.multiply(do.multiply(value, factor), weight))
