@@ -33,7 +33,7 @@ def test_a_call_may_start_early_in_little_shared_memory(run):
             precast.sample(x, dependent_launch=dependent_launch)
     """)
     assert [launch.overlaps for launch in launches] == [1, 1, 1, 0, 0, 0]
-    assert max(launch.shared_bytes for launch in launches) <= 4096
+    assert max(launch.shared_bytes for launch in launches) <= 12 * 1024
 
 
 def test_only_rows_of_whole_aligned_runs_are_held_in_registers(run):

@@ -41,6 +41,16 @@ def test_draws(dtype, spread, filters):
     assert_as_reference(logits, temperature=0.8, seed=2**40 + 1, counter=2**33 + 5, **filters)
 
 
+@pytest.mark.parametrize("cluster", [40, 512, 513])
+@pytest.mark.parametrize("top_p", [0, 0.6, 1])
+def test_top_k_when_many_tokens_reach_the_kth_chunks_likeliest(cluster, top_p):
+    """Up to 512 of them are shortlisted. Here the last of them is alone in chunk k."""
+    logits = np.full((3, 1500), -9, np.float32)
+    logits[:, : cluster - 1] = floats(3, cluster - 1, dtype=np.float32)
+    logits[:, 1400], top_k = -8, (cluster - 2) // 256 + 2
+    assert_as_reference(logits, temperature=3.0, top_k=top_k, top_p=top_p, seed=cluster)
+
+
 def test_more_chunks_than_a_block_has_threads():
     logits = floats(1, 140_000) * bfloat16(0.1)
     logits[0, [131_100, 139_999, 4]] = 20, 20, 19.5
@@ -65,7 +75,7 @@ def test_more_chunks_than_a_block_has_threads():
     ],
 )
 def test_draws_at_the_edges(row, settings):
-    logits = np.full((6, 300), -np.inf, np.float32)
+    logits = np.full((6, 800), -np.inf, np.float32)
     logits[:, 60 : 60 + 70 * len(row) : 70] = row  # so that the last lies in another chunk
     assert_as_reference(logits, **{"temperature": 1.0, "seed": 3} | settings)
 

@@ -59,8 +59,12 @@ void st(Address address, Values... values) {
   auto* next = static_cast<Stored*>(at(address, sizeof(Stored) * sizeof...(values)));
   ((*next++ = values), ...);
 }
+inline void atom_shared_add_u32(uint32_t& d, uint32_t address, uint32_t value) {
+  auto& word = *static_cast<uint32_t*>(at(address, 4));
+  d = std::exchange(word, word + value);
+}
 inline void red_shared_add_u32(uint32_t address, uint32_t value) {
-  *static_cast<uint32_t*>(at(address, 4)) += value;
+  atom_shared_add_u32(value, address, value);
 }
 inline void prefetch_global_L2(const void* address) {
   simulator::faults += !fake_is_allocated(reinterpret_cast<uintptr_t>(address), 1);
@@ -115,6 +119,9 @@ inline void ex2_approx_ftz_f32(float& d, float a) { d = result(std::exp2(a)); }
 inline void lg2_approx_ftz_f32(float& d, float a) { d = result(std::log2(a)); }
 inline void cvt_rni_s32_f32(int32_t& d, float a) {
   d = std::isnan(a) ? 0 : std::clamp<double>(std::nearbyint(a), INT32_MIN, INT32_MAX);
+}
+inline void cvt_rni_u32_f32(uint32_t& d, float a) {
+  d = std::isnan(a) ? 0 : std::clamp<double>(std::nearbyint(a), 0, UINT32_MAX);
 }
 
 template <typename Half>

@@ -49,7 +49,7 @@ class NormKernels(_Kernels):
 
 @dataclass(frozen=True)
 class SamplingKernels(_Kernels):
-    kernels = ("summarize", "choose")
+    kernels = ("summarize_greedy", "summarize", "choose")
 
     @property
     def name(self) -> str:
@@ -58,7 +58,7 @@ class SamplingKernels(_Kernels):
     def emit(self) -> Module:
         from precast_build.operators.decoder.templates.sampling import choose, summarize
 
-        return self._lower(summarize(), choose())
+        return self._lower(summarize(may_draw=False), summarize(may_draw=True), choose())
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from precast_build.operators.decoder.signatures import (
     strided,
 )
 from precast_build.operators.decoder.sizes import CHUNK, DRAW_BYTES, TOP_BYTES
-from precast_build.operators.fixed.conditions import stride
+from precast_build.operators.fixed.conditions import is_given, is_positive, stride
 from precast_build.operators.fixed.kinds import FixedRequest, fixed_variant
 from precast_build.operators.variant import Variant
 from precast_build.spec.dtypes import DTYPE_CODES, OPERAND_BYTES
@@ -80,8 +80,16 @@ class SamplingRequest(FixedRequest):
             id_bytes=OPERAND_BYTES[self.result],
             id_stride=stride("ids", 0),
         )
-        calls = script(
-            kernels.call("summarize", **values), choice, scratch=chunks * (DRAW_BYTES + TOP_BYTES)
-        )
-        needs = f"vocabulary <= {MOST_COLUMNS}"
-        return [fixed_variant("chunks", calls, is_too_wide(_VOCABULARY), needs)]
+        scratch_bytes = chunks * (DRAW_BYTES + TOP_BYTES)
+        # A float's bits have its sign.
+        draws = is_positive(is_positive(Expression("temperature")) + is_given("row_temperature"))
+        forms = {"greedy": ("summarize_greedy", draws), "drawing": ("summarize", 1 - draws)}
+        return [
+            fixed_variant(
+                name,
+                script(kernels.call(first, **values), choice, scratch=scratch_bytes),
+                unfit + is_too_wide(_VOCABULARY),
+                f"vocabulary <= {MOST_COLUMNS}",
+            )
+            for name, (first, unfit) in forms.items()
+        ]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Hashable
 from typing import Any
 
 from precast._arrays.libraries import about_to_write, library_of
@@ -24,10 +23,11 @@ def gpu_norm(
     group_size: object,
     dependent_launch: bool,
 ) -> Any:
-    options = eps, out_dtype, group_size
-    if not all(isinstance(option, Hashable) for option in options):
-        read_arguments(arrays, *options)  # which says what is wrong with it
-    kernels, checked_eps = _plan(forms_of(arrays), gpu, *options)
+    try:
+        kernels, checked_eps = _plan(forms_of(arrays), gpu, eps, out_dtype, group_size)
+    except TypeError:  # The cache cannot hash an argument such as a list.
+        read_arguments(arrays, eps, out_dtype, group_size)  # which says what is wrong with it
+        raise
     scalars = {"eps": checked_eps, "dependent_launch": int(bool(dependent_launch))}
     if (static_scale := arrays.get("static_scale")) is not None and not static_scale.shape:
         arrays["static_scale"] = static_scale[None]

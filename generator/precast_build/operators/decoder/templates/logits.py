@@ -24,6 +24,14 @@ def joined(high: Value, low: Value) -> Value:
     return ir.cast("uint64", high) << ir.u64(32) | ir.cast("uint64", low)
 
 
+def _first_largest(values: list[Value]) -> tuple[Value, Value]:
+    """The value and its index."""
+    largest, index = functools.reduce(floats.larger, values), ir.i32(len(values) - 1)
+    for at in reversed(range(len(values) - 1)):
+        index = ir.select(values[at] >= largest, at, index)
+    return largest, ir.variable("index", index)
+
+
 class Token(NamedTuple):
     key: Value  # of its logit
     place: Value  # the complement of its id, so that the lower id is ahead
@@ -152,11 +160,11 @@ class Logits:
 
     def likeliest(self, chunk: Value, values: list[Value]) -> Token:
         """Of the whole chunk."""
-        largest, index = functools.reduce(floats.larger, values), ir.i32(RUN - 1)
-        for at in reversed(range(RUN - 1)):
-            index = ir.select(values[at] >= largest, at, index)
-        place = ir.variable("place", ~ir.u32(self._run(chunk) * RUN + index), "uint32")
-        return Token(*warp_largest(Token(floats.key_of(largest), place)))
+        largest, index = _first_largest(values)
+        return Token(*warp_largest(Token(floats.key_of(largest), self._place(chunk, index))))
+
+    def _place(self, chunk: Value, index: Value) -> Value:
+        return ir.variable("place", ~ir.u32(self._run(chunk) * RUN + index), "uint32")
 
     def exponent(self, value: Value, top: Value) -> Value:
         """The logarithm, to base 2, of a token's chance over that of one whose logit is `top`."""
@@ -166,11 +174,16 @@ class Logits:
     def draw(self, chunk: Value, values: list[Value], top: Value, floor: Value = None) -> Draw:
         """The winner of the chunk's tokens that stand at `floor` or above, scored against `top`."""
         exponents = [self.exponent(value, top) for value in values]
-        scores, best = self._noise.added_to(self._run(chunk), exponents), Draw.none()
-        for score, token in zip(scores, self.tokens(chunk, values), strict=True):
-            is_kept = ir.boolean(True) if floor is None else token.standing >= floor
-            best.take_if_better(Draw(floats.key_of(score), token.place, token.key), is_kept)
-        return Draw(*warp_largest(best))
+        scores = self._noise.run_scores(self._run(chunk), exponents)
+        if floor is not None:
+            for score, token in zip(scores, self.tokens(chunk, values), strict=True):
+                ir.assign(score, ir.select(token.standing >= floor, score, floats.minus_infinity()))
+        score, index = _first_largest(scores)
+        key = floats.key_of(ir.choose(index, values))
+        return Draw(*warp_largest(Draw(floats.key_of(score), self._place(chunk, index), key)))
+
+    def score(self, token: Token, top: Value) -> Value:
+        return self._noise.token_score(~token.place, self.exponent(floats.value_of(token.key), top))
 
     def _summary(self, plane: Value, chunk: Value, size: int) -> Value:
         return plane + (self._first_chunk + ir.i64(chunk)) * size

@@ -45,13 +45,24 @@ def _wait(word: Value) -> Value:
     return ir.select(u < ir.f32(_SERIES_END), floats.multiply(series, u), far)
 
 
+def _score(exponent: Value, word: Value) -> Value:
+    return floats.subtract(exponent, floats.log2(_wait(word)))
+
+
 class Noise:
     def __init__(self, seed: Value, stream: Value, counter: Value) -> None:
         self._key, self._rest = _halves(seed), [ir.u32(stream), *_halves(counter)]
 
-    def added_to(self, run: Value, exponents: list[Value]) -> list[Value]:
-        """The tokens' scores. Like the exponents, they are to base 2."""
-        blocks = (ir.u32(run * (RUN // _WORDS) + at) for at in range(RUN // _WORDS))
-        words = [word for block in blocks for word in _philox([block, *self._rest], self._key)]
-        pairs = zip(exponents, words, strict=True)
-        return [floats.subtract(exponent, floats.log2(_wait(word))) for exponent, word in pairs]
+    def _words(self, block: Value) -> list[Value]:
+        return _philox([ir.u32(block), *self._rest], self._key)
+
+    def run_scores(self, run: Value, exponents: list[Value]) -> list[Value]:
+        """Like the exponents, scores are to base 2."""
+        blocks = (run * (RUN // _WORDS) + at for at in range(RUN // _WORDS))
+        words = [word for block in blocks for word in self._words(block)]
+        return list(map(_score, exponents, words))
+
+    def token_score(self, token: Value, exponent: Value) -> Value:
+        block, index = ir.divide(ir.i32(token), _WORDS)
+        word = ir.variable("word", ir.choose(index, self._words(block)), "uint32")
+        return _score(exponent, word)

@@ -12,7 +12,7 @@ from precast_build.operators.decoder.sizes import HALF_WARP, HELD_RUNS, MOST_THR
 from precast_build.operators.decoder.templates import floats
 from precast_build.operators.decoder.templates.quantizer import Quantizer, largest_magnitude
 from precast_build.operators.decoder.templates.rows import Row
-from precast_build.operators.decoder.templates.teams import Team, half_warp_lanes, warp_largest
+from precast_build.operators.decoder.templates.teams import Team, half_warp_largest
 from precast_build.operators.matmul.templates.overlap import await_previous_kernel
 from precast_build.spec.dtypes import DTYPE_CODES
 from precast_build.spec.expression import ceil_div
@@ -32,7 +32,7 @@ def held_norm(dtype: str) -> ir.Function:
     """For rows of whole aligned runs that fit the team's registers. It loads everything at once."""
     with ir.function() as kernel:
         norm = _Norm(kernel, dtype, has_vectors=True)
-        runs = [norm.member + turn * norm.team_size for turn in range(HELD_RUNS)]
+        runs = [ir.variable("run", norm.member + n * norm.team_size) for n in range(HELD_RUNS)]
         loaded = [norm.load(run) for run in runs]
         weights = norm.weights(runs)
         squares = floats.variable("squares", 0)
@@ -88,26 +88,30 @@ class _Norm:
         # A team without a row still takes part in its warp's shuffles.
         self._own_width = ir.variable("own_width", ir.select(row < all_rows, self._width, 0))
         self._has_residual = self._arrays["residual"][0] > 0
+        # All that needs no operand's values comes before the wait.
+        self._is_wide = ir.equal(self._result, DTYPE_CODES[dtype])
+        sizes = {"x": 2, "residual": 2, "y": ir.select(self._is_wide, ir.i64(2), ir.i64(1))}
+        self._starts = {name: self._start(name, size) for name, size in sizes.items()}
         self._x, self._residual = self._row("x", 2), self._row("residual", 2)
         self._inverse_width = floats.reciprocal(ir.cast("float32", self._width))
         self._prefetch_weight()
         await_previous_kernel()
 
-    def _start(self, name: str, element_bytes: int) -> Value:
+    def _start(self, name: str, element_bytes: Value) -> Value:
         address, outer_stride, row_stride, _ = self._arrays[name]
         offset = ir.i64(self._outer) * outer_stride + ir.i64(self._inner) * row_stride
-        return address + offset * element_bytes
+        return ir.variable("start", address + offset * element_bytes, "int64")
 
     def _row(self, name: str, element_bytes: int) -> Row:
-        address, *_, stride = self._arrays[name]
-        width = ir.variable("columns", ir.select(address > 0, self._own_width, 0))
-        start = self._start(name, element_bytes)
-        return Row(start, width, element_bytes, stride, self._has_vectors)
+        width, stride = self._own_width, self._arrays[name][3]
+        if name == "residual":
+            width = ir.variable("columns", ir.select(self._has_residual, width, 0))
+        return Row(self._starts[name], width, element_bytes, stride, self._has_vectors)
 
     @property
     def sums(self) -> Row:
         """What is normalised, once `add` has passed over it."""
-        start = ir.select(self._has_residual, self._start("residual", 2), self._start("x", 2))
+        start = ir.select(self._has_residual, self._starts["residual"], self._starts["x"])
         stride = ir.select(self._has_residual, self._arrays["residual"][3], self._arrays["x"][3])
         return Row(start, self._own_width, 2, stride)
 
@@ -164,11 +168,7 @@ class _Norm:
         return [numbers.narrow_pair(self._dtype, low, high) for low, high in pairs]
 
     def write(self, sweep: Sweep) -> None:
-        ir.either(
-            ir.equal(self._result, DTYPE_CODES[self._dtype]),
-            lambda: self._write_words(sweep),
-            lambda: self._write_codes(sweep),
-        )
+        ir.either(self._is_wide, lambda: self._write_words(sweep), lambda: self._write_codes(sweep))
 
     def _write_words(self, sweep: Sweep) -> None:
         y = self._row("y", 2)
@@ -177,7 +177,7 @@ class _Norm:
 
     def _write_codes(self, sweep: Sweep) -> None:
         y, quantizer = self._row("y", 1), Quantizer(self._dtype, self._result)
-        inverse = floats.variable("inverse", 0)
+        inverse, lane = floats.variable("inverse", 0), self._thread.lane
 
         def fit(largest: Value, group: Value, is_writer: Value) -> None:
             scale = quantizer.scale_for(largest)
@@ -193,12 +193,15 @@ class _Norm:
             largest = ir.variable("largest", ir.u32(0), "uint32")
             for _, words in sweep():
                 ir.assign(largest, largest_magnitude(words, largest))
-            is_writer = ir.all_of(ir.equal(self.member, 0), self._own_width > 0)
-            fit(self._team.largest([largest])[0], 0, is_writer)
+            ir.either(
+                self.team_size > HALF_WARP,
+                lambda: ir.assign_all([largest], self._team.largest([largest])),
+                lambda: ir.assign(largest, half_warp_largest(largest, lane)),
+            )
+            fit(largest, 0, ir.all_of(ir.equal(self.member, 0), self._own_width > 0))
         for run, words in sweep():
             with ir.when(self._is_by_group > 0):
-                own = largest_magnitude(words, ir.u32(0))
-                (largest,) = warp_largest([own], half_warp_lanes(self._thread))
+                largest = half_warp_largest(largest_magnitude(words, ir.u32(0)), lane)
                 is_writer = ir.all_of(ir.equal(run % HALF_WARP, 0), run * RUN < self._own_width)
                 fit(largest, run // HALF_WARP, is_writer)
             y.store(run, quantizer.codes(words, inverse))

@@ -1,10 +1,11 @@
-"""Finds where the k highest of a block's 64-bit standings end, a byte at a time."""
+"""Finds where the k likeliest of some tokens end, a byte of their standings at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from precast_build.operators.decoder.sizes import WARP
+from precast_build.operators.decoder.templates.logits import Token
 from precast_build.operators.decoder.templates.teams import Team
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
@@ -21,8 +22,8 @@ class Ranks:
         self._thread = thread
         self._counts, self._verdict = team.reserve(_BINS * 4), team.reserve(16)
 
-    def raise_floor(self, floor: Value, k: Value, standings: Callable[[], Iterator[Value]]) -> None:
-        """Of the standings, which all differ, exactly k are then at `floor` or above."""
+    def raise_floor(self, floor: Value, k: Value, tokens: Iterator[Token]) -> None:
+        """Of the tokens, which are a loop on the GPU, exactly k are then at `floor` or above."""
         thread = self._thread
         with ir.when(thread.index < _BINS):
             ir.store("shared", self._counts + thread.index * 4, [ir.u32(0)])
@@ -32,7 +33,7 @@ class Ranks:
         surplus = ir.variable("surplus", ir.u32(1), "uint32")
         with ir.count_while("turn", surplus > ir.u32(0)) as turn:
             shift = ir.variable("shift", ir.cast("uint64", 64 - _BITS - turn * _BITS), "uint64")
-            for standing in standings():
+            for standing in (token.standing for token in tokens):
                 digit = ir.variable("digit", (standing ^ prefix) >> shift, "uint64")
                 with ir.when(ir.all_of(standing >= floor, digit < ir.u64(_BINS))):
                     address = ir.u32(self._counts + ir.i32(digit) * 4)

@@ -17,6 +17,7 @@ from precast_build.operators.decoder.sizes import WARP
 from precast_build.operators.decoder.templates import floats
 from precast_build.operators.decoder.templates.logits import Arguments, Draw, Logits, Token
 from precast_build.operators.decoder.templates.ranks import Ranks
+from precast_build.operators.decoder.templates.shortlist import ENTRY_BYTES, Shortlist
 from precast_build.operators.decoder.templates.teams import Team, warp_sum
 from precast_build.operators.matmul.templates.overlap import await_previous_kernel
 from precast_build.spec.expression import ceil_div
@@ -25,10 +26,11 @@ from precast_build.targets.cuda.ir import Value
 
 _SUMMARY_WARPS = 8
 _CHOICE_THREADS = 512
-_SHARED_BYTES = 3072
+_SHARED_BYTES = _CHOICE_THREADS * ENTRY_BYTES + 3072
 
 
-def summarize() -> ir.Function:
+def summarize(may_draw: bool) -> ir.Function:
+    """The kernel that cannot draw needs half the registers, and so has more loads in flight."""
     with ir.function() as kernel:
         arguments, rows = Arguments(kernel), kernel.parameter("rows", "int32")
         row_blocks = ceil_div(arguments.chunks, _SUMMARY_WARPS)
@@ -45,15 +47,20 @@ def summarize() -> ir.Function:
             likeliest = logits.likeliest(chunk, values)
             with ir.when(ir.equal(thread.lane, 0)):
                 logits.store_top(chunk, likeliest)
-            with ir.when(logits.is_random()):
-                logits.prepare_to_draw()
-                top = floats.value_of(likeliest.key)
-                chances = [floats.exp2(logits.exponent(value, top)) for value in values]
-                mass = warp_sum(functools.reduce(floats.add, chances))
-                draw = logits.draw(chunk, values, top)
-                with ir.when(ir.equal(thread.lane, 0)):
-                    logits.store_draw(chunk, draw, mass)
+            if may_draw:
+                with ir.when(logits.is_random()):
+                    _summarize_draw(logits, thread, chunk, values, floats.value_of(likeliest.key))
     return kernel
+
+
+def _summarize_draw(
+    logits: Logits, thread: ir.Thread, chunk: Value, values: list[Value], top: Value
+) -> None:
+    logits.prepare_to_draw()
+    chances = [floats.exp2(logits.exponent(value, top)) for value in values]
+    mass, draw = warp_sum(functools.reduce(floats.add, chances)), logits.draw(chunk, values, top)
+    with ir.when(ir.equal(thread.lane, 0)):
+        logits.store_draw(chunk, draw, mass)
 
 
 def choose() -> ir.Function:
@@ -90,9 +97,11 @@ class _Choice:
         with ir.when(ir.all_of(logits.is_random(), is_finite)):
             logits.prepare_to_draw()
             self._floor = ir.variable("floor", ir.u64(0), "uint64")
+            top_p, is_drawn = floats.smaller(top_p, 1), ir.variable("is_drawn", 0)
             with ir.when(ir.all_of(top_k > 0, top_k < ir.i64(self._vocabulary))):
-                self._keep_top_k(ir.i32(top_k))
-            self._draw_within(floats.smaller(top_p, 1), place)
+                self._apply_top_k(ir.i32(top_k), top_p, place, is_drawn)
+            with ir.when(ir.equal(is_drawn, 0)):
+                self._draw_within(top_p, place)
         return ~place
 
     def _own_chunks(self) -> Iterator[Value]:
@@ -125,22 +134,24 @@ class _Choice:
                 ir.assign_all(best, top)
         return Token(*self._team.largest(best))
 
-    def _keep_top_k(self, k: Value) -> None:
-        """The k likeliest tokens all lie in the k chunks with the likeliest tops."""
-        logits, ranks = self._logits, Ranks(self._thread, self._team)
+    def _tokens_near_floor(self) -> Iterator[Token]:
+        """A loop over the tokens of every chunk that reaches the floor."""
+        for chunk in self._shared_chunks(self._reaches_floor):
+            yield from self._logits.tokens(chunk, self._logits.load(chunk))
 
-        def of_tops() -> Iterator[Value]:
-            for chunk in self._own_chunks():
-                yield logits.load_top(chunk).standing
+    def _apply_top_k(self, k: Value, top_p: Value, place: Value, is_drawn: Value) -> None:
+        """It draws the winner's `place` from a shortlist, or else raises the floor to token k.
 
-        def of_tokens() -> Iterator[Value]:
-            for chunk in self._shared_chunks(self._reaches_floor):
-                for token in logits.tokens(chunk, logits.load(chunk)):
-                    yield token.standing
-
+        The k likeliest tokens all lie in the k chunks with the likeliest tops.
+        """
+        logits, floor, ranks = self._logits, self._floor, Ranks(self._thread, self._team)
         with ir.when(k < self._chunks):
-            ranks.raise_floor(self._floor, k, of_tops)
-        ranks.raise_floor(self._floor, k, of_tokens)
+            ranks.raise_floor(floor, k, map(logits.load_top, self._own_chunks()))
+            shortlist = Shortlist(self._thread, self._team, _CHOICE_THREADS, logits)
+            with ir.when(shortlist.fill(self._tokens_near_floor(), floor, self._top)):
+                ir.assign_all([place, is_drawn], [shortlist.draw(k, top_p, self._top), ir.i32(1)])
+        with ir.when(ir.equal(is_drawn, 0)):
+            ranks.raise_floor(floor, k, self._tokens_near_floor())
 
     def _draw_within(self, top_p: Value, place: Value) -> None:
         """Sets the winner's `place`. Without top-p, the first winner stands."""

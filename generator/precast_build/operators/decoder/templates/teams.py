@@ -28,17 +28,21 @@ def warp_sum(value: Value) -> Value:
     return floats.add(half, _from_lane_apart(half, HALF_WARP))
 
 
-def half_warp_lanes(thread: ir.Thread) -> Value:
-    return ir.u32((1 << HALF_WARP) - 1) << ir.u32(thread.lane & HALF_WARP)
+def half_warp_largest(word: Value, lane: Value) -> Value:
+    """A reduction over only some lanes would make the warp diverge, so this takes two over all."""
+    is_lower, zero = lane < HALF_WARP, ir.u32(0)
+    (lower,) = warp_largest([ir.select(is_lower, word, zero)])
+    (upper,) = warp_largest([ir.select(is_lower, zero, word)])
+    return ir.variable("largest", ir.select(is_lower, lower, upper), "uint32")
 
 
-def warp_largest(words: Sequence[Value], lanes: Value = ir.ALL_LANES) -> list[Value]:
+def warp_largest(words: Sequence[Value]) -> list[Value]:
     """The words of the lane whose first is the largest. Later words break ties."""
     found: list[Value] = []
     for word in words:
         if found:
             word = ir.select(ir.all_of(*map(ir.equal, words, found)), word, ir.u32(0))
-        found.append(ir.compute("redux_sync.max.u32", "uint32", word, ir.u32(lanes)))
+        found.append(ir.compute("redux_sync.max.u32", "uint32", word, ir.u32(ir.ALL_LANES)))
     return found
 
 
@@ -78,10 +82,8 @@ class Team:
         return total
 
     def largest(self, words: Sequence[Value]) -> list[Value]:
-        """As `warp_largest`."""
-        thread = self._thread
-        lanes = ir.select(self._size > HALF_WARP, ir.u32(ir.ALL_LANES), half_warp_lanes(thread))
-        found = warp_largest(words, lanes)
+        """As `warp_largest`, for a team of whole warps."""
+        thread, found = self._thread, warp_largest(words)
         with ir.when(self._size > WARP):
             planes = [self.reserve(WARP * 4) for _ in words]
             with ir.when(ir.equal(thread.lane, 0)):
