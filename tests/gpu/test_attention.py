@@ -73,6 +73,15 @@ def test_one_sequence_that_is_split_over_the_gpu(batch_of, length, window):
     batch_of(sizes=((4, length),), window=window, sinks="float32", spare_rows=9).check()
 
 
+@with_every_format
+@pytest.mark.parametrize("window", [None, 1500])
+@pytest.mark.parametrize("sizes", [((200, 20_000),), ((150, 513), (1, 7000), (170, 4000))], ids=str)
+def test_few_rows_of_a_prompt_whose_keys_are_cut_into_pieces(device, format, sizes, window):
+    options = {"window": window, "sinks": "float32", "spare_rows": 9, "turn": Turn()}
+    batch = Batch(device, format, sizes, **options)
+    assert_same_bits(batch.check(), batch.run())
+
+
 def test_a_long_prompt_with_llamas_heads(device, format):
     Batch(device, format, ((1100, 1500),), kv_heads=8, is_packed=False).check()
 

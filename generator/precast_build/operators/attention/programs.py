@@ -13,7 +13,9 @@ from precast_build.spec.dtypes import HALF_TYPES
 
 DECODING, PROMPTS = range(2)  # the launches of `Attending`
 # Some versions of ptxas keep a few values of the search for work on the stack.
-_SPILL_ALLOWANCE = 128
+_SPILL_ALLOWANCE = 256
+
+_Template = tuple[Callable[..., None], Any]  # with what it takes after the kernel
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Attending(Program):
         from precast_build.operators.attention.templates.hopper import hopper_kernel
         from precast_build.operators.attention.templates.portable import portable_kernel
 
-        templates = {
+        templates: dict[str, _Template] = {
             "decoding": (partial(decoding_kernel, is_hopper=self.is_hopper), self.format),
             "prompts": (hopper_kernel if self.is_hopper else portable_kernel, self.format),
         }
@@ -70,7 +72,7 @@ class Storing(Program):
         return _module(self.name, templates)
 
 
-def _module(name: str, templates: Mapping[str, tuple[Callable[..., None], Any]]) -> Module:
+def _module(name: str, templates: Mapping[str, _Template]) -> Module:
     from precast_build.targets.cuda import ir
     from precast_build.targets.cuda.lowering import lower_together
 

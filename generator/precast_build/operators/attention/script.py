@@ -27,10 +27,11 @@ from precast_build.spec.expression import Expression, ceil_div, combine
 _PROCESSORS = Expression("processors")
 _ALL_TOKENS = BATCH * TOKENS
 _APPENDING_BLOCKS = 12  # for each SM
+_MOST_PIECES = 16
 _DEPENDENT = "dependent_launch"
 
-# The decoding kernel reads the keys again for every 16 rows, and the other leaves SMs idle if it
-# has few items. This is where they take about as long.
+# The decoding kernel reads the keys again for every 16 rows, but it cuts its work more finely.
+# So it takes more rows where there are few sequences.
 FEW_ROWS = combine("max", _PROCESSORS * 8 // combine("max", SEQUENCES * KV_HEADS, 1), 32)
 
 # What only a call that appends has. A kernel gets 0 for each in any other.
@@ -88,6 +89,10 @@ def may_mix() -> Any:
 
 def attention_scripts(format: Format, appends: bool, is_hopper: bool) -> dict[str, Script]:
     program = Attending(format, is_hopper)
+    warps = tiling.HOPPER_ROWS // WARP_ROWS if is_hopper else tiling.portable_warps(format)
+    items = combine("max", _most_tiles(warps * WARP_ROWS) * KV_HEADS, 1)
+    most_cuts = combine("min", CAPACITY // tiling.LEAST_PIECE_KEYS, _MOST_PIECES) * _may_cut()
+    cuts = combine("max", combine("min", _PROCESSORS // items, most_cuts), 1)
     # A float that a call lacks is never read, but must be the name of one that it has.
     nothing_new: dict[str, Any] = dict.fromkeys(_APPENDING_NAMES, 0) | {"eps": "scale"}
 
@@ -96,19 +101,21 @@ def attention_scripts(format: Format, appends: bool, is_hopper: bool) -> dict[st
         return _call(program, programs.DECODING, values | own)
 
     def prompts(few_rows: Any, values: dict[str, Any]) -> Call:
-        rows = tiling.HOPPER_ROWS if is_hopper else tiling.portable_warps(format) * WARP_ROWS
-        blocks = combine("max", combine("min", _most_tiles(rows) * KV_HEADS, _PROCESSORS), 1)
-        return _call(program, programs.PROMPTS, values | {"few_rows": few_rows, "blocks": blocks})
+        blocks = combine("min", items * cuts, _PROCESSORS)
+        own = {"few_rows": few_rows, "blocks": blocks, "cuts": cuts}
+        return _call(program, programs.PROMPTS, values | own)
 
     first = (_appending(format),) if appends else ()
     afterwards = nothing_new | (_turned_queries() if appends else {})
-    scratch = str(_teams(format)["teams"] * KV_HEADS * tiling.part_bytes(format))
+    of_decoding = _teams(format)["teams"] * KV_HEADS * tiling.part_bytes(format)
+    of_prompts = is_positive(cuts - 1) * _PROCESSORS * (warps * tiling.warp_part_bytes(format))
     both = prompts(FEW_ROWS, afterwards), decoding(FEW_ROWS, afterwards)
-    return {
-        "decode": Script((decoding(FAR, {} if appends else nothing_new),), scratch, _DEPENDENT),
-        "mixed": Script((*first, *both), scratch, _DEPENDENT),
-        "prompt": Script((*first, prompts(0, afterwards)), "0", _DEPENDENT),
+    scripts = {
+        "decode": ((decoding(FAR, {} if appends else nothing_new),), of_decoding),
+        "mixed": ((*first, *both), combine("max", of_decoding, of_prompts)),
+        "prompt": ((*first, prompts(0, afterwards)), of_prompts),
     }
+    return {name: Script(calls, str(size), _DEPENDENT) for name, (calls, size) in scripts.items()}
 
 
 def _turned_queries() -> dict[str, Any]:

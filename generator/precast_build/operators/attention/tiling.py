@@ -21,6 +21,7 @@ WIDEST_HEAD = WARP * CHUNK_ELEMENTS
 DECODING_BLOCKS_PER_SM = 2
 FLAG_BYTES = 16
 HOPPER_ROWS = 128
+LEAST_PIECE_KEYS = 512  # of a prompt
 
 
 def decoding_warps(format: Format) -> int:
@@ -40,6 +41,11 @@ def part_row_bytes(format: Format) -> int:
 def part_bytes(format: Format) -> int:
     """What one decoding block has of the scratch."""
     return WARP_ROWS * part_row_bytes(format) + FLAG_BYTES
+
+
+def warp_part_bytes(format: Format) -> int:
+    """What one warp that has a piece of a prompt has of the scratch."""
+    return WARP * (format.head_size * 2 + CHUNK_BYTES) + FLAG_BYTES
 
 
 def portable_warps(format: Format) -> int:

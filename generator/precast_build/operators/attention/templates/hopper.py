@@ -18,9 +18,10 @@ from precast_build.operators.attention.templates.hopper_memory import (
     Memory,
     swizzled,
 )
-from precast_build.operators.attention.templates.items import Item, Items
+from precast_build.operators.attention.templates.items import Division, Item, Items
 from precast_build.operators.attention.templates.operands import Heads
 from precast_build.operators.attention.templates.parameters import Parameters
+from precast_build.operators.attention.templates.pieces import Pieces
 from precast_build.operators.attention.templates.sequences import Row, zero_spare_tokens
 from precast_build.operators.attention.templates.softmax import Finish, Softmax, of_half
 from precast_build.operators.attention.tiling import HOPPER_ROWS, WARP, WARP_ROWS
@@ -28,7 +29,7 @@ from precast_build.targets.cuda import ir, numbers
 from precast_build.targets.cuda.ir import Value
 
 _CONSUMERS, _THREADS = CONSUMER_WARPS * WARP, (CONSUMER_WARPS + SLOTS) * WARP
-_CONSUMER_REGISTERS = {64: 208, 96: 216, 128: 224, 256: 232}  # by head size
+_CONSUMER_REGISTERS = {64: 208, 96: 216, 128: 224, 256: 224}  # by head size
 _ALL_REGISTERS = 3 * 168  # of one thread from each warpgroup
 _FIRST_TURN_BARRIER = 1
 _DEPTH = 16  # of one instruction
@@ -77,7 +78,7 @@ class _Consumer:
     def _attend(self, items: Items) -> None:
         format, memory, thread = self._format, self._memory, self._thread
         item = items.coming.copy()
-        first_key, steps = item.steps(HOPPER_ROWS, memory.keys)
+        first_key, steps, _ = item.steps()
         softmax = Softmax(format, item.sequence, item.kv_head, self._first_row(item), thread.lane)
         queries = _descriptor(memory.queries(self._buffer) + self._team * 64 * PANEL_ROW_BYTES)
         ir.ptx("cp.async.wait_all")
@@ -85,8 +86,8 @@ class _Consumer:
 
         present = self._start_scores(queries)
         self._pass_turn()
-        items.advance()
         if memory.query_buffers > 1:
+            items.advance()
             self._copy_queries(items, self._buffer ^ 1)
         self._await_products(0, self._scores)
         factor = self._ready_scores(softmax, first_key, present)
@@ -108,11 +109,12 @@ class _Consumer:
         self._await_turn()
         self._start_values(self._step)
         self._pass_turn()
-        self._store(item, softmax)
+        self._finish(item, softmax)
         ir.assign(self._step, self._step + 1)
         if memory.query_buffers > 1:
             ir.assign(self._buffer, self._buffer ^ 1)
         else:
+            items.advance()
             self._copy_queries(items, self._buffer)
 
     def _first_row(self, item: Item) -> Value:
@@ -197,6 +199,18 @@ class _Consumer:
             rows = self._rows_in(self._arguments.q, items.coming)
             self._copier().start(*rows, self._own_rows(buffer), WARP_ROWS)
 
+    def _finish(self, item: Item, softmax: Softmax) -> None:
+        pieces = Pieces(self._format, item.division.scratch, self._thread, CONSUMER_WARPS)
+        others = item.steps().pieces - 1
+        self._await_products(0, self._sums)
+        self._release(_VALUES, self._step)
+
+        def store() -> None:
+            pieces.absorb(others, softmax, self._sums)
+            self._store(item, softmax)
+
+        ir.either(item.piece > 0, lambda: pieces.hand_over(softmax, self._sums), store)
+
     def _store(self, item: Item, softmax: Softmax) -> None:
         """The results pass through their queries' place, so that stores are of whole lines."""
         format, lane = self._format, self._thread.lane
@@ -207,8 +221,6 @@ class _Consumer:
             finishes.append(Finish(format, self._arguments, row, item.kv_head))
             finishes[-1].take(softmax.peaks[half], total)
         rows, base = self._rows_in(self._arguments.y, item), self._own_rows(self._buffer)
-        self._await_products(0, self._sums)
-        self._release(_VALUES, self._step)
         layout = swizzled(self._memory.query_panel_bytes)
         first = do.held(base + layout.offset(lane & 15, lane >> 4))
         for number in range(len(self._sums) // 8):
@@ -229,7 +241,8 @@ class _Consumer:
 def hopper_kernel(kernel: ir.Function, format: Format) -> None:
     parameters = Parameters(kernel)
     arguments, memory = Arguments(parameters, format.cache_bytes), Memory(format)
-    blocks = parameters.integer("blocks")
+    division = Division(parameters, HOPPER_ROWS, memory.keys)
+    blocks = division.blocks
     maps = None if format.has_fp8_cache else TensorMaps(parameters, format, memory.keys)
     thread = kernel.enter([blocks], _THREADS, memory.size)
     memory.base = thread.shared
@@ -243,7 +256,7 @@ def hopper_kernel(kernel: ir.Function, format: Format) -> None:
     def produce() -> None:
         ir.ptx("setmaxnreg.dec.sync.aligned.u32", _ALL_REGISTERS - 2 * registers)
         do.await_previous_kernel()
-        items = Items(arguments, thread, blocks, HOPPER_ROWS, memory.locker(thread.index))
+        items = Items(arguments, division, thread, memory.locker(thread.index))
         producer.run(items)
         warp = thread.block[0] * SLOTS + thread.warp - CONSUMER_WARPS
         zero_spare_tokens(
@@ -254,6 +267,6 @@ def hopper_kernel(kernel: ir.Function, format: Format) -> None:
         ir.ptx("setmaxnreg.inc.sync.aligned.u32", registers)
         consumer = _Consumer(format, arguments, memory, thread)
         do.await_previous_kernel()
-        consumer.run(Items(arguments, thread, blocks, HOPPER_ROWS, memory.locker(thread.index)))
+        consumer.run(Items(arguments, division, thread, memory.locker(thread.index)))
 
     ir.either(thread.warp >= CONSUMER_WARPS, produce, consume)

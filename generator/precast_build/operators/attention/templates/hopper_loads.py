@@ -23,7 +23,7 @@ from precast_build.operators.attention.templates.hopper_memory import (
 from precast_build.operators.attention.templates.items import Item, Items
 from precast_build.operators.attention.templates.operands import byte_strides
 from precast_build.operators.attention.templates.parameters import Parameters
-from precast_build.operators.attention.tiling import CHUNK_BYTES, HOPPER_ROWS, WARP, WARP_KEYS
+from precast_build.operators.attention.tiling import CHUNK_BYTES, WARP, WARP_KEYS
 from precast_build.operators.fixed import fp8
 from precast_build.operators.fixed.conditions import choose, is_given, is_positive
 from precast_build.spec.expression import Expression, combine
@@ -103,7 +103,7 @@ class Producer:
         step = ir.variable("step", self._slot & 1)  # the next of its own, within the item
         phase = ir.variable("phase", 1)
         with ir.count_while("item", items.has_more()):
-            origin, steps = items.coming.steps(HOPPER_ROWS, keys)
+            origin, steps, _ = items.coming.steps()
             with ir.count_while("turn", step < steps):
                 self._fill(items.coming, origin + step * keys, phase)
                 ir.assign(step, step + 2)

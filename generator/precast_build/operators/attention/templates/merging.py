@@ -1,15 +1,11 @@
-"""Joins unfinished results: first those of a block's warps, and then those of several blocks.
-
-Blocks hand their *parts* over in scratch, which nobody has cleared. So a part's flag is a 64-bit
-pattern that no other data holds, and its reader wipes it for the next launch. A block waits only
-for blocks of lower numbers, which have started before it, and which write their parts first.
-"""
+"""Joins the decoding kernel's unfinished results: a block's warps', and then several blocks'."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from precast_build.operators.attention.signature import Format
+from precast_build.operators.attention.templates import flags
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.sequences import Row, Sequence
 from precast_build.operators.attention.templates.softmax import NO_PEAK, Finish, Softmax
@@ -25,7 +21,6 @@ from precast_build.operators.attention.tiling import (
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
-_WRITTEN = 0x7FD35A1C_7FA9E6B7  # Each half is a NaN that no instruction makes.
 _RUN = 4  # the columns of one thread
 _FEW_PARTS, _MANY_PARTS = 3, 16  # that are loaded at once
 
@@ -104,7 +99,7 @@ class Merger:
         return self._scratch + ir.i64(number * part_bytes(self._format))
 
     def _flag(self, number: Value) -> Value:
-        return ir.pointer(self._part(number + 1) - FLAG_BYTES)
+        return self._part(number + 1) - FLAG_BYTES
 
     def show(self, piece: Piece, softmax: Softmax, products: WarpProducts) -> None:
         thread = self._thread
@@ -134,15 +129,11 @@ class Merger:
         with ir.when(piece.is_later):
             ir.sync_threads(0, self._threads)
             with ir.when(ir.equal(self._thread.index, 0)):
-                ir.ptx("st.release.gpu.global.b64", self._flag(piece.part), ir.u64(_WRITTEN))
+                flags.raise_flag(self._flag(piece.part))
 
     def _await_later_parts(self, piece: Piece) -> None:
         with ir.loop("later", self._thread.index, piece.later_parts, self._threads) as later:
-            flag = self._flag(piece.part + 1 + later)
-            seen = ir.variable("seen", ir.u64(0), "uint64")
-            with ir.count_while("poll", (seen ^ ir.u64(_WRITTEN)) > ir.u64(0)):
-                ir.ptx("ld.acquire.gpu.global.b64", seen, flag)
-            ir.ptx("st.relaxed.gpu.global.b64", flag, ir.u64(0))
+            flags.await_flag(self._flag(piece.part + 1 + later))
 
     def _absorb_later_parts(
         self, piece: Piece, run: Run, result: _Unfinished, at_once: int

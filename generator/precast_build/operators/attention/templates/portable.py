@@ -10,8 +10,9 @@ from precast_build.operators.attention.signature import Format
 from precast_build.operators.attention.templates import instructions as do
 from precast_build.operators.attention.templates.arguments import Arguments, Place
 from precast_build.operators.attention.templates.copies import Copier, Layout
-from precast_build.operators.attention.templates.items import LOCKER_BYTES, Item, Items
+from precast_build.operators.attention.templates.items import LOCKER_BYTES, Division, Item, Items
 from precast_build.operators.attention.templates.parameters import Parameters
+from precast_build.operators.attention.templates.pieces import Pieces
 from precast_build.operators.attention.templates.sequences import Row, zero_spare_tokens
 from precast_build.operators.attention.templates.softmax import Finish, Softmax
 from precast_build.operators.attention.templates.warp_products import (
@@ -34,10 +35,11 @@ class _Prompts:
     def __init__(self, kernel: ir.Function, format: Format) -> None:
         parameters = Parameters(kernel)
         self._format, self._arguments = format, Arguments(parameters, format.cache_bytes)
-        self._blocks = parameters.integer("blocks")
         self._warps = portable_warps(format)
         self._tiles = self._warps // 2  # of keys, in a step
         self._keys, self._rows = self._tiles * WARP_KEYS, self._warps * WARP_ROWS
+        self._division = Division(parameters, self._rows, self._keys)
+        self._blocks = self._division.blocks
         self._tile_bytes = tile_bytes(format)
         queries = self._warps * self._tile_bytes
         present = queries + self._rows * query_pitch(format)
@@ -50,7 +52,7 @@ class _Prompts:
     def run(self) -> None:
         arguments, thread = self._arguments, self._thread
         do.await_previous_kernel()
-        items = Items(arguments, thread, self._blocks, self._rows, self._locker)
+        items = Items(arguments, self._division, thread, self._locker)
         with ir.count_while("item", items.has_more()):
             self._attend(items.coming)
             items.advance()
@@ -61,7 +63,7 @@ class _Prompts:
         format, thread, sequence = self._format, self._thread, item.sequence
         first_row = ir.variable("first_row", item.first_row + thread.warp * WARP_ROWS)
         self._copy_queries(item, first_row)
-        first_key, steps = item.steps(self._rows, self._keys)
+        first_key, steps, piece_count = item.steps()
         first, stop = sequence.reach()
         copies_keys, copies_values = thread.warp < self._tiles, thread.warp >= self._tiles
         own_key = (thread.warp & (self._tiles - 1)) * WARP_KEYS + (thread.lane & (WARP_KEYS - 1))
@@ -104,7 +106,13 @@ class _Prompts:
             with ir.when(ir.all_of(copies_keys, step + 1 < steps)):
                 copy(first_key + self._keys)
             products.add_values(thread.shared + self._tiles * self._tile_bytes, scores)
-        self._store(item, first_row, softmax, products)
+        pieces = Pieces(format, self._division.scratch, thread, self._warps)
+
+        def store() -> None:
+            pieces.absorb(piece_count - 1, softmax, products.sums)
+            self._store(item, first_row, softmax, products)
+
+        ir.either(item.piece > 0, lambda: pieces.hand_over(softmax, products.sums), store)
 
     def _await_copies(self) -> None:
         ir.ptx("cp.async.wait_all")

@@ -148,6 +148,16 @@ class Softmax:
         ir.assign_all(weights, narrow_pairs(self._format.dtype, powers))
         return [do.joined(do.add, of_half(powers, half), chains=2) for half in range(2)]
 
+    def absorb(self, peaks: list[Value], totals: list[Value]) -> list[Value]:
+        """Takes in those of other keys, and gives the weights of their sums. `shrink` must follow."""
+        weights = []
+        for half, (peak, total) in enumerate(zip(self.peaks, self.totals, strict=True)):
+            self._move_peak(half, do.larger(peak, peaks[half]))
+            weights.append(do.exp2(do.subtract(peaks[half], peak)))
+            own = do.multiply(total, self._shrinking[half])
+            ir.assign(total, do.multiply_add(totals[half], weights[half], own))
+        return weights
+
     def shrink(self, sums: list[Value]) -> None:
         first, second = self._shrinking
         with ir.when(do.in_any_lane(ir.any_of(first < ir.f32(1), second < ir.f32(1)))):
