@@ -1,4 +1,4 @@
-"""The `precast` command."""
+"""The `precast` command. Only those that need `_bench` import it, so the others start sooner."""
 
 from __future__ import annotations
 
@@ -11,11 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from precast import _driver, _native
-from precast._bench.check import check_operator
-from precast._bench.matmul.examiner import time_layer
-from precast._bench.measure import measure
-from precast._bench.named import time_operator
-from precast._bench.operators import checkers_of
 from precast._inventory import contents_of, operator_facts, pack_facts, print_pack
 from precast._operators.routines.operands import case_text
 from precast._packs.installed import installed_packs, known_packs, loadable_packs, named_pack
@@ -124,6 +119,9 @@ def _show(*lines: str) -> None:
 def _has_faults(
     pack: Pack, device: _driver.Device, formats: list[str], timeout: float, may_run_python: bool
 ) -> bool:
+    from precast._bench.check import check_operator
+    from precast._bench.operators import checkers_of
+
     failed = []
 
     def report(name: str, kernels: int, faults: list[str]) -> None:
@@ -139,6 +137,8 @@ def _has_faults(
 
 
 def _bench(arguments: argparse.Namespace) -> int:
+    from precast._bench.matmul.examiner import time_layer
+
     if arguments.operator is not None:
         return _bench_operator(arguments)
     if arguments.size:
@@ -154,6 +154,8 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 
 def _bench_operator(arguments: argparse.Namespace) -> int:
+    from precast._bench.named import time_operator
+
     if arguments.format or arguments.shape or arguments.m:
         raise InputError("--format, --shape and --m are for the matmul: use --size with --operator")
     names = [name for name, _ in arguments.size]
@@ -170,6 +172,8 @@ def _bench_operator(arguments: argparse.Namespace) -> int:
 
 
 def _measure(arguments: argparse.Namespace) -> int:
+    from precast._bench.measure import measure
+
     measure(arguments.pack, arguments.output, arguments.device, arguments.timeout)
     return 0
 

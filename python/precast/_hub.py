@@ -7,10 +7,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
-from huggingface_hub.utils import HFValidationError, validate_repo_id
-
 from precast._arrays.safetensors import as_path
 from precast._spec.errors import InputError
 from precast._spec.quantization import Settings, read_json
@@ -34,6 +30,11 @@ def locate(
     absent = f"{place} does not exist: pass a model's folder, or its name on the Hub"
     if not isinstance(path, str):
         raise InputError(absent)
+    # Imported here, since that takes a third of a second, and a local model does without it.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
+    from huggingface_hub.utils import HFValidationError, validate_repo_id
+
     try:
         validate_repo_id(path)
     except HFValidationError:

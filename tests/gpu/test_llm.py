@@ -1,5 +1,6 @@
 """`precast.llm` on a GPU, against transformers and against the CPU's references."""
 
+import copy
 import gc
 import itertools
 import subprocess
@@ -14,8 +15,6 @@ from support.gpu import require, torch
 pytest.importorskip("transformers", minversion="5")
 
 # isort: split
-from transformers import AutoModelForCausalLM
-
 import precast
 from precast import _driver
 from precast._arrays.device import Lane
@@ -82,8 +81,9 @@ def test_each_family(model_type, form, tmp_path, monkeypatch):
     if form == "gptq":
         save_as_gptq(twin, tmp_path)
     elif form == "floats":
-        twin.bfloat16().save_pretrained(tmp_path)
-        twin = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+        copy.deepcopy(twin).bfloat16().save_pretrained(tmp_path)
+        for parameter in twin.parameters():
+            parameter.copy_(parameter.bfloat16())
     else:
         twin.save_pretrained(tmp_path)
         round_layers(twin, "int4")
@@ -128,6 +128,7 @@ def llama(tmp_path_factory):
     """Its folder and its twin."""
     with torch.no_grad():
         twin = twin_of("llama", head_dim=128, max_position_embeddings=4096)
+        twin.lm_head.weight.normal_(0, 0.07)  # which four bits do not hold exactly
     twin.save_pretrained(folder := tmp_path_factory.mktemp("llama"))
     return folder, twin
 

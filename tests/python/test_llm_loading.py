@@ -10,7 +10,7 @@ from huggingface_hub.utils import filter_repo_objects
 from ml_dtypes import bfloat16
 
 import precast
-from precast import InputError, UnsupportedError, _hub
+from precast import InputError, UnsupportedError
 from precast._arrays.safetensors import SafetensorsFile
 from support.language_models import (
     HIDDEN,
@@ -251,7 +251,7 @@ def test_weights_are_downloaded_only_for_a_model_that_can_run(folder, monkeypatc
             shutil.copy(folder / file, snapshot)
         return snapshot
 
-    monkeypatch.setattr(_hub, "snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     edit_json(folder / "config.json", model_type="phi3")
     with pytest.raises(UnsupportedError, match="phi3"):
         load("maker/model")

@@ -21,7 +21,12 @@ CHANGES = {
 
 
 def twin_of(model_type, **changes):
-    return livened(tiny_model(model_type, **SIZES | CHANGES[model_type] | changes))
+    twin = livened(tiny_model(model_type, **SIZES | CHANGES[model_type] | changes))
+    for layer in twin.model.layers if model_type == "gpt_oss" else ():
+        # transformers 5.17 has these two built in, whatever the config says.
+        experts, config = layer.mlp.experts, twin.config
+        experts.alpha, experts.limit = config.swiglu_alpha, config.swiglu_limit
+    return twin
 
 
 def livened(model):

@@ -7,7 +7,6 @@ from huggingface_hub import _snapshot_download, constants
 from huggingface_hub.utils import filter_repo_objects
 
 import precast
-from precast import _hub
 from precast.integrations.transformers import from_pretrained
 from support.tiny_models import error, logits, tiny_model
 
@@ -34,7 +33,7 @@ def test_weights_are_downloaded_once(repository, tmp_path, monkeypatch):
             shutil.copy(remote / file, snapshot)
         return snapshot
 
-    monkeypatch.setattr(_hub, "snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert error(logits(from_pretrained(NAME, device="cpu")), logits(model)) < 0.02
     assert not (snapshot / "consolidated.safetensors").exists()
 
@@ -65,13 +64,13 @@ def test_a_model_that_is_not_cached_is_refused_offline(offline_cache):
 
 
 def test_a_slip_in_a_local_path_is_not_sent_to_the_hub(offline_cache, tmp_path, monkeypatch):
-    download, asked = _hub.snapshot_download, []
+    download, asked = _snapshot_download.snapshot_download, []
 
     def watched(name, **options):
         asked.append(not options["local_files_only"])
         return download(name, **options)
 
-    monkeypatch.setattr(_hub, "snapshot_download", watched)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", watched)
     (tmp_path / "models").mkdir()
     with pytest.raises(precast.InputError, match="models/typo does not exist"):
         from_pretrained("models/typo", device="cpu")

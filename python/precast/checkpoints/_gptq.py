@@ -72,6 +72,8 @@ class Gptq(Reader[integers.Gptq]):
     def _zero_points(
         self, words: NDArray[np.uint32], n: int, bits: int, scheme: Settings
     ) -> NDArray[np.uint8]:
+        if len(words) > 1 and (words == words[0]).all():  # as in every symmetric layer
+            return np.broadcast_to(self._zero_points(words[:1], n, bits, scheme), (len(words), n))
         version_1, middle = self.method.is_version_1(scheme), 2 ** (bits - 1)
         zeros = stream_fields(self._undo_offset(words, n, bits) if version_1 else words, n, bits)
         if scheme.flag("sym", default=True) and (zeros != middle).any():
