@@ -8,6 +8,7 @@ import pytest
 
 import precast
 from precast import InputError, UnsupportedError
+from precast._bench.decoder.attention import attention_trials
 from precast._bench.decoder.trial import REPEATS
 from precast._operators.attention.gpu import HEAD_SIZES
 from precast_build.operators.attention import signature
@@ -263,6 +264,13 @@ def test_check_names_a_bad_kernel_and_goes_on(machine, attention_pack, settings,
     done = machine.precast("check", "--pack", attention_pack, **settings)
     assert re.search(rf"^attention .* FAILED\n  mixed, .*{message}", done.stdout, re.MULTILINE)
     assert (done.returncode, "rope: 1 kernels ok" in done.stdout) == (1, True)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_check_would_pass_a_result_that_is_rounded_only_once(dtype):
+    for trial in attention_trials(True, dtype, dtype, 64):
+        exact, slack = trial.right["out"]
+        assert (abs(exact.astype(dtype).astype(float) - exact) <= slack).all()
 
 
 def test_the_page_for_c_has_every_name_in_its_order():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from precast._bench.decoder.trial import Array, Right, Trial, poison, within_a_step
@@ -99,8 +100,10 @@ def _right_attention(arrays: dict[str, Array], settings: Settings) -> dict[str, 
 
     exact = attend()
     sizes = attend(**{name: np.abs(arrays[name]) for name in ("v", "new_v") if name in arrays})
-    roundoff = UNIT_ROUNDOFF[arrays["q"].dtype.name] + _FLOAT32_ERROR
+    dtype = arrays["q"].dtype
+    roundoff = UNIT_ROUNDOFF[dtype.name] + _FLOAT32_ERROR
     slack = roundoff * (sizes["out"] + 2 * np.abs(exact["out"]))
+    slack += float(ml_dtypes.finfo(dtype).smallest_subnormal)  # The least results are coarser.
     return {"out": Right(exact["out"], slack), "k": Right(exact["k"]), "v": Right(exact["v"])}
 
 

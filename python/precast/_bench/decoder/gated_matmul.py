@@ -32,7 +32,8 @@ def gated_matmul_trials(row: PackedOperator, lane: Lane) -> Iterator[Trial]:
         x = random_x(2 * tile - 1, _K, random).astype(kind.activation)
         arrays = {"x": x, "weight": prepared, "out": poison((len(x), _INNER), x.dtype)}
         scalars, right = {"function": function_code(_FUNCTION)}, _right(x, weight, roundings)
-        yield Trial(variant.name, f"M = {len(x)}", arrays, scalars, {"out": right}, {"tile": tile})
+        sizes = {"inner": _INNER, "tile": tile}
+        yield Trial(variant.name, f"M = {len(x)}", arrays, scalars, {"out": right}, sizes)
 
 
 def _laid_out(pack: Pack, kind: WeightKind, weight: Parts, lane: Lane) -> Array:
