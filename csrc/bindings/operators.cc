@@ -1,6 +1,7 @@
 // The binding of a pack's operators.
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <optional>
@@ -23,6 +24,7 @@ struct OperandFacts {
   std::string name;
   bool is_output;
   uint32_t varying_axes;  // a bit for each axis whose size may change between a binding's calls
+  int lifted_rank;        // An array with so many axes gets a first axis of 1 too. Otherwise -1.
 };
 
 struct ScalarFacts {
@@ -32,10 +34,11 @@ struct ScalarFacts {
 
 // What a call passes, in a signature's order.
 struct Parameters {
-  Parameters(const std::vector<std::tuple<std::string, bool, uint32_t>>& operand_rows,
+  Parameters(const std::vector<std::tuple<std::string, bool, uint32_t, int>>& operand_rows,
              const std::vector<std::pair<std::string, bool>>& scalar_rows) {
-    for (const auto& [name, is_output, axes] : operand_rows) {
-      operands.push_back({name, is_output, axes});
+    for (const auto& [name, is_output, axes, lifted_rank] : operand_rows) {
+      if (lifted_rank >= PRECAST_MOST_AXES) raise(PRECAST_INTERNAL_ERROR, "too many axes to lift");
+      operands.push_back({name, is_output, axes, lifted_rank});
     }
     for (const auto& [name, is_float] : scalar_rows) scalars.push_back({name, is_float});
     if (operands.size() > PRECAST_MOST_OPERANDS || scalars.size() > PRECAST_MOST_SCALARS) {
@@ -122,6 +125,7 @@ class Arguments {
     if (!first) first = array;
     gpu = array.gpu();
     tensors_[index] = array.tensor;
+    if (array.tensor.ndim == parameters_.operands[index].lifted_rank) lift(index);
     operands[index] = &tensors_[index];
   }
 
@@ -131,7 +135,20 @@ class Arguments {
   int gpu;
 
  private:
+  // A view with that axis would take the array's library longer than a launch.
+  void lift(size_t index) {
+    precast_tensor& tensor = tensors_[index];
+    auto& [shape, strides] = lifted_[index];
+    shape[0] = strides[0] = 1;
+    std::copy_n(tensor.shape, tensor.ndim, shape + 1);
+    if (tensor.strides) std::copy_n(tensor.strides, tensor.ndim, strides + 1);
+    tensor.shape = shape;
+    tensor.strides = tensor.strides ? strides : nullptr;
+    ++tensor.ndim;
+  }
+
   const Parameters& parameters_;
+  int64_t lifted_[PRECAST_MOST_OPERANDS][2][PRECAST_MOST_AXES];  // shapes and strides
   precast_tensor tensors_[PRECAST_MOST_OPERANDS];
   precast_scalar scalars_[PRECAST_MOST_SCALARS];
 };
@@ -308,7 +325,7 @@ py::object call_caller(Caller& caller, PyObject* const* arguments) {
 
 void define_operators(py::module_& module) {
   py::class_<Parameters>(module, "Parameters")
-      .def(py::init<const std::vector<std::tuple<std::string, bool, uint32_t>>&,
+      .def(py::init<const std::vector<std::tuple<std::string, bool, uint32_t, int>>&,
                     const std::vector<std::pair<std::string, bool>>&>());
   py::class_<Binding> binding(module, "Binding");
   binding

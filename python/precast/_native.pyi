@@ -40,9 +40,10 @@ class Graph:
 
 class Parameters:
     def __init__(
-        self, operands: list[tuple[str, bool, int]], scalars: list[tuple[str, bool]], /
+        self, operands: list[tuple[str, bool, int, int]], scalars: list[tuple[str, bool]], /
     ) -> None:
-        """An operand has whether it is an output, and a bit for each axis that varies.
+        """An operand has whether it is an output, and a bit for each axis that varies. Last is
+        the number of axes at which an array gets a first axis of 1 too, or -1.
 
         A scalar has whether it is a float.
         """

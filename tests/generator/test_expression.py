@@ -45,6 +45,12 @@ def test_python_and_cxx_agree(evaluate_natively):
     assert tuple(map(int, evaluate_natively(texts))) == values
 
 
+def test_a_long_expression_with_parts_that_repeat_near_and_far(evaluate_natively):
+    parts = [f"M {number} * N {number % 7} - max +" for number in range(1500)]
+    text = " ".join(["x", *parts, *parts])
+    assert evaluate_natively([text]) == [str(evaluate(text, VARIABLES))]
+
+
 def test_the_dispatcher_refuses_what_it_cannot_compute(evaluate_natively):
     beyond = ["x x *", f"{2**63 - 1} 1 +", f"{-(2**63)} 1 -", "M 0 /", "M 0 %", f"{-(2**63)} -1 /"]
     assert evaluate_natively(beyond) == ["refused"] * len(beyond)

@@ -72,11 +72,7 @@ class ndarray:
         return _DTYPES[self.dtype][1] // 8
 
     def __getitem__(self, key):
-        """A new first axis, the first item, or a slice of a matrix's rows and perhaps columns."""
-        if key is None:
-            return replace(
-                self, shape=(1, *self.shape), strides=self.strides and (0, *self.strides)
-            )
+        """The first item, or a slice of a matrix's rows and perhaps columns."""
         if key == 0:
             return replace(self, shape=self.shape[1:], strides=self.strides and self.strides[1:])
         slices = key if isinstance(key, tuple) else (key, slice(None))

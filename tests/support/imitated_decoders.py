@@ -20,7 +20,7 @@ def _results(trial, *arguments):
         case "wrong":
             results["out"][3] *= -1
         case "unwritten":
-            results["out"][-1] = trial.arrays["out"][0, -1]
+            results["out"][-1] = trial.arrays["out"][-1]
         case "changes_input":
             results["lengths"] += 1
         case "unstable" if next(_calls) % 2:

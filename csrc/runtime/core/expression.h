@@ -29,9 +29,10 @@ class Scope {
   std::vector<std::string> names_;
 };
 
+// Generated text repeats many of its parts, so it is kept as a list of distinct operations.
 class Expression {
  public:
-  Expression(int64_t constant = 0) : tokens_{{Op::kConstant, constant}} {}
+  Expression(int64_t constant = 0) : constants_{constant} {}
 
   // Both throw std::invalid_argument unless the text leaves exactly one value. The first also
   // throws at a name that the scope lacks, and the second adds such a name.
@@ -40,9 +41,8 @@ class Expression {
 
   // Throws on overflow and on division by zero.
   int64_t operator()(const Values& values) const {
-    if (tokens_.size() > 1) return evaluate(values);
-    const Token& token = tokens_.front();
-    return token.op == Op::kConstant ? token.operand : values[token.operand];
+    if (!operations_.empty()) return evaluate(values);
+    return result_.source == kConstant ? constants_[result_.index] : values[result_.index];
   }
 
   // The slot, if the whole expression is one name.
@@ -50,27 +50,41 @@ class Expression {
 
   template <typename Predicate>
   bool reads_only(Predicate allows_slot) const {
-    for (const Token& token : tokens_) {
-      if (token.op == Op::kSlot && !allows_slot(static_cast<size_t>(token.operand))) return false;
+    const auto allows = [&](Term term) { return term.source != kSlot || allows_slot(term.index); };
+    for (const Operation& operation : operations_) {
+      if (!allows(operation.left) || !allows(operation.right)) return false;
     }
-    return true;
+    return allows(result_);
   }
 
  private:
-  enum class Op { kConstant, kSlot, kAdd, kSubtract, kMultiply, kDivide, kModulo, kMin, kMax };
-  struct Token {
+  enum class Op { kAdd, kSubtract, kMultiply, kDivide, kModulo, kMin, kMax };  // `apply` ranks them
+  enum Source : uint32_t { kConstant, kSlot, kEarlier };
+  struct Term {
+    Source source;
+    uint32_t index;  // among the constants, the slots or the operations
+
+    bool operator==(Term other) const { return source == other.source && index == other.index; }
+  };
+  struct Operation {
     Op op;
-    int64_t operand;  // a constant or a slot
+    Term left, right;
+
+    bool operator==(const Operation& other) const {
+      return op == other.op && left == other.left && right == other.right;
+    }
   };
   static constexpr size_t kMaxDepth = 32;
 
   template <typename SlotOf>
   static Expression parse(std::string_view postfix, SlotOf slot_of);
-  static std::optional<Token> nameless_token(std::string_view word);
+  static std::optional<Op> op_of(std::string_view word);
   static int64_t apply(Op op, int64_t left, int64_t right);
   int64_t evaluate(const Values& values) const;
 
-  std::vector<Token> tokens_;
+  std::vector<int64_t> constants_;
+  std::vector<Operation> operations_;
+  Term result_{kConstant, 0};
 };
 
 }  // namespace precast

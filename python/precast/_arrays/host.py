@@ -96,6 +96,8 @@ def describe_first(name: str, array: NDArray[Any], bad: NDArray[np.bool_], row: 
 
 
 def as_int(value: object, name: str) -> int:
+    if type(value) is int:  # Asking an abstract class takes much longer.
+        return value
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise InputError(f"{name} is {value!r}: pass an integer")
     return int(value)

@@ -20,6 +20,12 @@ from precast._spec.signature import INPUT, OUTPUT, Signature
 KINDS = ("attention", "rope", "rms_norm", "sample", "llm", "gated_activation", "gated_matmul")
 # A signature has a second operand for an array's other type, such as `wide_lengths` for int64.
 _PREFIXES = ("wide_", "narrow_")
+# Packed tokens lack the axis of the batch, and a single scale may have no axis.
+_LIFTED = {
+    "attention": ("q", "new_k", "new_v", "y", "k_scale", "v_scale"),
+    "rope": ("k_scale", "v_scale"),
+    "rms_norm": ("static_scale",),
+}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -64,7 +70,8 @@ class Kernels:
     def __init__(self, row: PackedOperator, sizes: Mapping[str, int] | None = None) -> None:
         """`sizes` are those that no operand's shape shows."""
         self.signature = signature = row.signature
-        self.operator = Operator(signature.name, row.pack.name, [row], dict(sizes or {}))
+        lifted = _LIFTED.get(signature.kind, ())
+        self.operator = Operator(signature.name, row.pack.name, [row], dict(sizes or {}), lifted)
         parameters = self.operator._names
         self._places = {name: place for place, name in enumerate(parameters)}
         outputs = [item.name for item in signature.operands if item.role == OUTPUT]

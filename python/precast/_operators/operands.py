@@ -113,7 +113,7 @@ def check_together(arrays: Arrays, *names: str) -> None:
 
 
 def as_number(value: object, name: str, least: float, most: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
         raise InputError(f"{name} is {value!r}: pass a number")
     if not (least <= float(value) <= most and math.isfinite(value)):
         span = f"of {least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"

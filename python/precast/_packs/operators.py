@@ -114,9 +114,12 @@ class Binding(_native.Binding):
 
 
 def parameters_of(
-    signatures: Iterable[Signature], open_sizes: Collection[str] = ()
+    signatures: Iterable[Signature], open_sizes: Collection[str] = (), lifted: Collection[str] = ()
 ) -> _native.Parameters:
-    """For signatures whose parameters have the same names. `open_sizes` vary between calls."""
+    """For signatures whose parameters have the same names. `open_sizes` vary between calls.
+
+    An operand among `lifted` may lack its first axis, which then has the size 1.
+    """
     alike = list(signatures)
     operands = []
     for same in zip(*(signature.operands for signature in alike), strict=True):
@@ -124,7 +127,9 @@ def parameters_of(
         for operand in same:
             axes = enumerate(map(names_in, operand.shape))
             varying_axes &= sum(1 << axis for axis, names in axes if {*names} & {*open_sizes})
-        operands.append((same[0].name, same[0].role == OUTPUT, varying_axes))
+        name, is_output = same[0].name, same[0].role == OUTPUT
+        lifted_rank = len(same[0].shape) - 1 if name in lifted else -1
+        operands.append((name, is_output, varying_axes, lifted_rank))
     scalars = [(scalar.name, scalar.dtype.startswith("float")) for scalar in alike[0].scalars]
     return _native.Parameters(operands, scalars)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from precast._bench.decoder.trial import Array, Right, Trial, poison, within_a_step
 from precast._operators.attention.arguments import Settings
-from precast._operators.attention.gpu import BY_TOKEN, scalars_of
+from precast._operators.attention.gpu import scalars_of
 from precast._operators.attention.reference import reference_attention
 from precast._operators.matmul.bounds import UNIT_ROUNDOFF
 from precast._operators.rope.gpu import rotary_scalars
@@ -41,7 +41,6 @@ def attention_trials(appends: bool, cache: str, dtype: str, head_size: int) -> I
             settings = settings._replace(rotary=Rotary(arrays["table"]))
         right = _right_attention(arrays, settings)
         arrays["out"] = poison(arrays["q"].shape, dtype)
-        arrays |= {name: arrays[name][None] for name in BY_TOKEN if name in arrays}
         text = "appending" if appends else "reading"
         yield Trial(variant, text, arrays, scalars_of(settings, head_size), right)
 

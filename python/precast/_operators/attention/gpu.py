@@ -9,32 +9,27 @@ from precast._operators.attention.arguments import Settings, check_arrays
 from precast._operators.kernels import Kernels, find_kernels, would_be_copied
 from precast._operators.matmul.activations import activation_name
 from precast._operators.operands import Arrays, Form, Forms, forms_of, new_array, type_of
-from precast._operators.rope.gpu import check_table_width, rotary_scalars, scales_without_axes
+from precast._operators.rope.gpu import check_table_width, rotary_scalars
 from precast._operators.rope.vectors import run_with_vectors
 from precast._spec.errors import UnsupportedError
 from precast._spec.signature import LARGEST_INT32
 
 HEAD_SIZES = (64, 96, 128, 256)  # those that a catalog may list
-BY_TOKEN = ("q", "new_k", "new_v", "out")
-_STRIDED = {*BY_TOKEN, "k", "v", "page_table"}
+_STRIDED = {"q", "k", "v", "new_k", "new_v", "out", "page_table"}
 _COPIED = ("q", "new_k", "new_v", "q_norm", "k_norm")
 _KEPT = ("k", "v", "out", "table")
 
 
 def gpu_attention(arrays: dict[str, Any], gpu: int, settings: Settings) -> Any:
-    kernels, lifted = _plan(gpu, forms_of(arrays))
+    kernels = _kernels_for(gpu, forms_of(arrays))
     q, out = arrays["q"], arrays.get("out")
     scalars = scalars_of(settings, q.shape[-1])
     if 0 in q.shape:
         return new_array(q, q.shape, type_of(q)) if out is None else out
-    for name in lifted:
-        arrays[name] = arrays[name][None]
     if settings.read_ahead and "new_k" in arrays and not _needs_copies(arrays):
         scalars["read_ahead"] = 1
     y = run_with_vectors(kernels, arrays, scalars, _COPIED, _KEPT)
-    if out is not None:
-        return out
-    return y[0] if "query_starts" in arrays else y
+    return y[0] if out is None and "query_starts" in arrays else y
 
 
 def _needs_copies(arrays: Arrays) -> bool:
@@ -60,8 +55,8 @@ def scalars_of(settings: Settings, head_size: int) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(gpu: int, forms: Forms) -> tuple[Kernels, tuple[str, ...]]:
-    """The kernels, and the arrays that they take with one more axis. It checks the call too."""
+def _kernels_for(gpu: int, forms: Forms) -> Kernels:
+    """It checks the call too."""
     arrays = {name: Form(dtype, shape) for name, dtype, shape in forms}
     check_arrays(arrays)
     if (size := arrays["q"].shape[-1]) not in HEAD_SIZES:
@@ -72,7 +67,7 @@ def _plan(gpu: int, forms: Forms) -> tuple[Kernels, tuple[str, ...]]:
         )
     if "table" in arrays:
         check_table_width(arrays)
-    kernels = find_kernels(
+    return find_kernels(
         "attention",
         gpu,
         appends="new_k" in arrays,
@@ -80,5 +75,3 @@ def _plan(gpu: int, forms: Forms) -> tuple[Kernels, tuple[str, ...]]:
         dtype=type_of(arrays["q"]),
         head_size=size,
     )
-    packed = [name for name in BY_TOKEN if name in arrays and "query_starts" in arrays]
-    return kernels, (*packed, *scales_without_axes(arrays))

@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,6 +86,7 @@ class Operator:
         source: str | None,
         candidates: list[PackedOperator],
         settings: dict[str, Any],
+        lifted: Collection[str] = (),
     ) -> None:
         self.name, self._source = name, source
         self._candidates, self._settings = candidates, settings
@@ -102,7 +103,7 @@ class Operator:
         self._defaults: Values = [None] * len(operands)
         self._defaults += [scalar.default and json.loads(scalar.default) for scalar in scalars]
         varying = set.intersection(*(binding.open_sizes(item, settings) for item in signatures))
-        self._caller = _native.Caller(parameters_of(signatures, varying))
+        self._caller = _native.Caller(parameters_of(signatures, varying, lifted))
         self._bind = functools.partial(binding.bind, self._candidates, settings)
         self._calls: dict[type, Call] = {}  # by the first array's type
 
@@ -214,7 +215,9 @@ class Operator:
     def _ready_tensors(self, values: Values, tensor_type: Any) -> None:
         for place in self._read:
             value = values[place]
-            if isinstance(value, tensor_type) and (value.is_neg() or value.storage_offset()):
+            if value is None or not isinstance(value, tensor_type):
+                continue
+            if value.is_neg() or value.storage_offset():
                 values[place] = as_stored(value, self._names[place])
         for place in self._updated:
             about_to_write(values[place], self._names[place])

@@ -29,8 +29,7 @@ def gpu_norm(
         read_arguments(arrays, eps, out_dtype, group_size)  # which says what is wrong with it
         raise
     scalars = {"eps": checked_eps, "dependent_launch": int(bool(dependent_launch))}
-    if (static_scale := arrays.get("static_scale")) is not None and not static_scale.shape:
-        arrays["static_scale"] = static_scale[None]
+    static_scale = arrays.get("static_scale")
     if len(arrays["x"].shape) in (2, 3):
         results = kernels.run(arrays, scalars)
     else:

@@ -19,19 +19,17 @@ _KEPT = ("q", "k", "k_cache", "v_cache", "table")
 
 
 def gpu_rope(arrays: dict[str, Any], gpu: int, rotary: Rotary, dependent_launch: bool) -> None:
-    kernels, lifted = _plan(gpu, forms_of(arrays))
+    kernels = _kernels_for(gpu, forms_of(arrays))
     scalars = rotary_scalars(rotary)
     scalars["dependent_launch"] = int(bool(dependent_launch))
     if arrays["q"].shape[0] == 0:
         return
-    for name in lifted:
-        arrays[name] = arrays[name][None]
     run_with_vectors(kernels, arrays, scalars, _COPIED, _KEPT)
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(gpu: int, forms: Forms) -> tuple[Kernels, tuple[str, ...]]:
-    """The kernels, and the arrays that they take with one more axis. It checks the call too."""
+def _kernels_for(gpu: int, forms: Forms) -> Kernels:
+    """It checks the call too."""
     arrays = {name: Form(dtype, shape) for name, dtype, shape in forms}
     check_arrays(arrays)
     size = arrays["q"].shape[-1]
@@ -42,8 +40,7 @@ def _plan(gpu: int, forms: Forms) -> tuple[Kernels, tuple[str, ...]]:
         )
     check_table_width(arrays)
     dtype, cache = type_of(arrays["q"]), type_of(arrays.get("k_cache", arrays["q"]))
-    kernels = find_kernels("rope", gpu, cache=activation_name(cache), dtype=dtype)
-    return kernels, scales_without_axes(arrays)
+    return find_kernels("rope", gpu, cache=activation_name(cache), dtype=dtype)
 
 
 def check_table_width(arrays: Arrays) -> None:
@@ -52,10 +49,6 @@ def check_table_width(arrays: Arrays) -> None:
             f"table turns {width} elements of a head, and a GPU's kernels turn multiples of "
             f"{TURNED_MULTIPLE}: rotate with your array library, and call attention without rotary"
         )
-
-
-def scales_without_axes(arrays: Arrays) -> tuple[str, ...]:
-    return tuple(n for n in ("k_scale", "v_scale") if n in arrays and not arrays[n].shape)
 
 
 def rotary_scalars(rotary: Rotary) -> dict[str, Any]:
