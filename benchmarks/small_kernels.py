@@ -162,14 +162,19 @@ def _race(job: Job, work: str, tokens: int) -> Iterator[Outcome]:
     def copy() -> list[Tensor]:
         return [operand.clone() for operand in job.operands]
 
+    checked = {}
     for name, way in job.ways.items():
-        if not job.is_right(way(*copy())):
-            raise WrongResultError(f"{name} is wrong in {work} at {tokens} tokens")
+        try:
+            if not job.is_right(way(*copy())):
+                raise WrongResultError("its result is wrong")
+            checked[name] = way
+        except Exception as error:  # One contender's failure must not cost the others their times.
+            yield Outcome(StepCase(name, work, tokens), None, f"{error!r:.200}")
     count = timing.copies_for_cold_l2(job.moved_bytes) if job.moved_bytes > WARM_BYTES else 1
     copies = [copy() for _ in range(count)]
     calls = {
         name: [functools.partial(way, *operands) for operands in copies]
-        for name, way in job.ways.items()
+        for name, way in checked.items()
     }
     floor = attention_floor_microseconds(job.moved_bytes, 0)
     times = {"floor": floor} | timing.race(calls, rough_microseconds=floor + 5, rounds=3)

@@ -21,9 +21,10 @@ LABELS = {
 
 def report(stem: Path) -> None:
     outcomes = records.read(Path(f"{stem}-small-kernels.csv"), StepCase)
-    times: dict[tuple[str, int], dict[str, float | None]] = defaultdict(dict)
+    times: dict[tuple[str, int], dict[str, float]] = defaultdict(dict)
     for (peer, work, tokens), microseconds, _ in outcomes:
-        times[work, tokens][peer] = microseconds
+        if microseconds is not None:
+            times[work, tokens][peer] = microseconds
     peers = [peer for peer in LABELS if any(peer in row for row in times.values())]
     rows = {
         f"{work}, {tokens}": [times[work, tokens].get(peer, MISSING) for peer in peers]
@@ -31,3 +32,6 @@ def report(stem: Path) -> None:
     }
     if rows:
         print_table("Work and tokens, µs", map(LABELS.get, peers), rows)
+    for (peer, work, tokens), microseconds, failure in outcomes:
+        if microseconds is None:
+            print(f"FAILED: {peer}, {work} at {tokens} tokens: {failure}")
