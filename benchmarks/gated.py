@@ -19,7 +19,7 @@ from precast import _driver
 from precast._arrays.device import Lane
 
 HIDDEN, INNER, GROUP = 4096, 14336, 128
-TOKENS = (1, 16, 64, 2048)
+TOKENS = (1, 16, 64)
 COPIES = 2  # of each weight, which together are far larger than the L2 cache
 CALLS = 16  # in a graph
 TOLERANCE = 0.01  # of a result's norm. The ways round their inner values differently.

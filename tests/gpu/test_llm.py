@@ -15,6 +15,8 @@ from support.gpu import require, torch
 pytest.importorskip("transformers", minversion="5")
 
 # isort: split
+from huggingface_hub import try_to_load_from_cache
+
 import precast
 from precast import _driver
 from precast._arrays.device import Lane
@@ -241,3 +243,11 @@ def test_the_command_runs_smollm2s_shape_without_torch(weights, tmp_path):
     model = precast.llm.load(tmp_path, DEVICE, weights=weights)
     text = model.generate("Hi", max_tokens=60, temperature=50, seed=1)
     assert text and result.stdout.decode() == text + "\n", result.stderr.decode()
+
+
+def test_smollm2_knows_the_capital_of_france():
+    weights = try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+    if not isinstance(weights, str):
+        pytest.skip("SmolLM2-135M-Instruct has not been downloaded")
+    model = precast.llm.load(weights, DEVICE)
+    assert model.generate("What is the capital of France?") == "The capital of France is Paris."

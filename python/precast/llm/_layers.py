@@ -23,7 +23,7 @@ from precast.llm._source import Matrix, Source
 
 Vector = Array  # of float32
 
-_MOST_READERS = 8
+_MOST_READERS = 4  # More of them mostly wait for the interpreter.
 _MOST_BYTES_AT_ONCE = 2**31  # of the files, since a layer may pass through host memory whole
 
 # Where the decoder and its head lie: alone, or beside a model for images under either name.
