@@ -149,7 +149,7 @@ class Softmax:
         return [do.joined(do.add, of_half(powers, half), chains=2) for half in range(2)]
 
     def absorb(self, peaks: list[Value], totals: list[Value]) -> list[Value]:
-        """Takes in those of other keys, and gives the weights of their sums. `shrink` must follow."""
+        """Takes in those of other keys, and gives their sums' weights. `shrink` must follow."""
         weights = []
         for half, (peak, total) in enumerate(zip(self.peaks, self.totals, strict=True)):
             self._move_peak(half, do.larger(peak, peaks[half]))

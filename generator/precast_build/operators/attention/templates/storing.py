@@ -134,7 +134,7 @@ def rope_kernel(kernel: ir.Function, dtype: str) -> None:
     cache = Cache(parameters, ("k_cache", "v_cache"), Expression("cache_bytes"))
     positions, slots = Indices(parameters, "positions"), Indices(parameters, "slots")
     storing = _Storing(parameters, dtype, cache, sources, targets=sources[:2])
-    (number,) = storing.enter(kernel, resident_blocks=5).block
+    (number,) = storing.enter(kernel, resident_blocks=6).block
     position, slot = (array.fetch(number, otherwise=FAR) for array in (positions, slots))
 
     def find_slot() -> tuple[Value, Value]:
