@@ -12,8 +12,8 @@ _LONGEST_NAME = 70
 def describe_step(kernels: Iterable[Sequence[Any]]) -> list[str]:
     """A line for each name, in the order of first use. `kernels` has names, starts and ends.
 
-    Chained kernels overlap, so each is charged the time since the one before it ended. One that
-    started before that moment is early, which only a dependent launch can be.
+    Chained kernels overlap, so each is charged the time since the one before it ended, which
+    includes any wait for the host. One that started before that moment is early.
     """
     charges: dict[str, list[tuple[float, bool]]] = defaultdict(list)
     last_end = None
