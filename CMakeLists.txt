@@ -59,8 +59,8 @@ if(PRECAST_KERNELS)
   set(notices "${PRECAST_KERNELS}/notices")
 else()
   # The generator runs every time. It has its own cache, and leaves an unchanged pack untouched.
-  # It reads PRECAST_ARCHITECTURES, PRECAST_CATALOG, PRECAST_DATABASE, PRECAST_JOBS and PRECAST_NVCC
-  # from the environment.
+  # It reads PRECAST_ARCHITECTURES, PRECAST_CATALOG, PRECAST_DATABASE, PRECAST_JOBS, PRECAST_MACHINE
+  # and PRECAST_NVCC from the environment.
   set(pack "${CMAKE_CURRENT_BINARY_DIR}/built_in.pack")
   set(notices "${CMAKE_CURRENT_BINARY_DIR}/notices")
   add_custom_target(kernels
@@ -110,6 +110,10 @@ add_library(precast SHARED
   csrc/runtime/matmul/staging.cc
   csrc/runtime/matmul/step.cc
   csrc/runtime/matmul/variables.cc
+  csrc/runtime/targets/cpu/device.cc
+  csrc/runtime/targets/cpu/image.cc
+  csrc/runtime/targets/cpu/processor.cc
+  csrc/runtime/targets/cpu/threads.cc
   $<TARGET_OBJECTS:cuda_target>)
 set_source_files_properties(csrc/runtime/core/built_in_pack.S PROPERTIES
   COMPILE_DEFINITIONS "PRECAST_PACK_FILE=\"${pack}\"" OBJECT_DEPENDS "${pack}")
@@ -121,8 +125,8 @@ target_link_options(precast PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/csrc/runtime/exports.map")
 
 pybind11_add_module(_native NO_EXTRAS
-  csrc/bindings/array.cc csrc/bindings/matmul.cc csrc/bindings/module.cc
-  csrc/bindings/operators.cc)
+  csrc/bindings/array.cc csrc/bindings/host_array.cc csrc/bindings/matmul.cc
+  csrc/bindings/module.cc csrc/bindings/operators.cc)
 target_compile_definitions(_native PRIVATE "PRECAST_VERSION=\"${PROJECT_VERSION}\"")
 target_include_directories(_native PRIVATE csrc/runtime)
 target_include_directories(_native SYSTEM PRIVATE "${dlpack_folder}/include")

@@ -174,6 +174,11 @@ void define_devices(py::module_& module) {
   module.def("current_ordinal", &current_ordinal);
   module.def("describe_device", &describe_device);
   module.def("device_uuid", &device_uuid);
+  module.attr("CPU") = PRECAST_CPU;
+  module.def("describe_cpu", [] {
+    const auto [capability, oldest_capability, threads] = precast_private_describe_cpu();
+    return py::make_tuple(capability, oldest_capability, threads);
+  });
   py::class_<Device>(module, "Device")
       .def(py::init<int>())
       .def("allocate", &Device::allocate)

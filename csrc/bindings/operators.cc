@@ -10,6 +10,7 @@
 #include "array.h"
 #include "calls.h"
 #include "core/dtype.h"
+#include "host_array.h"
 
 namespace py = pybind11;
 
@@ -80,7 +81,8 @@ precast_scalar read_scalar(py::handle number, const ScalarFacts& facts) {
 class Arguments {
  public:
   // `values` is a list of the operands and then the scalars. An operand that is absent is None, and
-  // with `takes_addresses` one may be an int. All arrays must be on `gpu`, if that is known.
+  // with `takes_addresses` one may be an int. All arrays must be on `gpu`, if that is known. For
+  // PRECAST_CPU they are NumPy's.
   Arguments(const Parameters& parameters, py::handle values, int gpu, bool takes_addresses)
       : gpu(gpu), parameters_(parameters) {
     const size_t operand_count = parameters.operands.size();
@@ -95,6 +97,9 @@ class Arguments {
         operands[index] = nullptr;
       } else if (takes_addresses && PyLong_Check(value.ptr())) {
         tensors_[index] = {pointer(value.cast<uintptr_t>()), nullptr, nullptr, kTrusted, 0};
+        operands[index] = &tensors_[index];
+      } else if (gpu == PRECAST_CPU) {
+        tensors_[index] = read_host_array(value, parameters.operands[index].name, axes_[index]);
         operands[index] = &tensors_[index];
       } else {
         read_array(index, value);
@@ -150,6 +155,7 @@ class Arguments {
   const Parameters& parameters_;
   int64_t lifted_[PRECAST_MOST_OPERANDS][2][PRECAST_MOST_AXES];  // shapes and strides
   precast_tensor tensors_[PRECAST_MOST_OPERANDS];
+  HostAxes axes_[PRECAST_MOST_OPERANDS];
   precast_scalar scalars_[PRECAST_MOST_SCALARS];
 };
 
@@ -193,6 +199,13 @@ class Binding {
     check_unlocked([&] { return precast_operator_run(handle.get(), &args); });
   }
 
+  // Waits for the work. `team` is the CPU's kind of stream.
+  void run_on_cpu(py::handle values, uintptr_t team) const {
+    Arguments arguments(parameters_, values, PRECAST_CPU, false);
+    arguments.args.stream = pointer(team);
+    check_unlocked([&] { return precast_private_run_on_cpu(handle.get(), &arguments.args); });
+  }
+
   Owned<precast_operator> handle{nullptr, precast_operator_destroy};
 
  private:
@@ -204,6 +217,11 @@ class Binding {
 py::object call_run(Binding& binding, PyObject* const* arguments) {
   const auto at = [&](int index) { return py::handle(arguments[index]); };
   binding.run(at(0), at(1).cast<uintptr_t>(), at(2).cast<size_t>(), at(3).cast<uintptr_t>());
+  return py::none();
+}
+
+py::object call_run_on_cpu(Binding& binding, PyObject* const* arguments) {
+  binding.run_on_cpu(arguments[0], py::handle(arguments[1]).cast<uintptr_t>());
   return py::none();
 }
 
@@ -333,6 +351,7 @@ void define_operators(py::module_& module) {
                     const std::map<std::string, int64_t>&, std::optional<int64_t>, bool, bool>())
       .def("decide", &Binding::decide);
   define_fast_method<Binding, 4, call_run>(binding, "run");
+  define_fast_method<Binding, 2, call_run_on_cpu>(binding, "run_on_cpu");
   py::class_<Caller> caller(module, "Caller");
   caller.def(py::init<const Parameters&>()).def("binding_for", &Caller::binding_for);
   define_fast_method<Caller, 5, call_caller>(caller, "call");

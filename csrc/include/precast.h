@@ -214,6 +214,10 @@ typedef struct precast_size {
   int64_t value; /* for a choice, such as an epilogue, the position of its word */
 } precast_size;
 
+/* As an operator's device. Its arrays and its workspace are then in host memory, it takes no
+ * stream, and a call returns when its work is done. */
+#define PRECAST_CPU (-2)
+
 typedef struct precast_operator_desc {
   size_t struct_size;
   const char* name;
@@ -225,7 +229,7 @@ typedef struct precast_operator_desc {
    * each call then has its own. */
   const precast_size* sizes;
   size_t size_count;
-  int64_t device; /* a CUDA device ordinal */
+  int64_t device; /* a CUDA device ordinal, or PRECAST_CPU */
 } precast_operator_desc;
 
 /* It loads every kernel that a call may need, so that no call has to. */

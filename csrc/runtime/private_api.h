@@ -160,4 +160,16 @@ struct precast_private_decision {
 PRECAST_API precast_status precast_private_decide(const precast_operator* bound,
                                                   const precast_operator_args* args,
                                                   precast_private_decision* decision);
+
+// The CPU. These open no driver.
+
+struct precast_private_processor {
+  int capability, oldest_capability, threads;
+};
+
+PRECAST_API precast_private_processor precast_private_describe_cpu();
+
+// It allocates the workspace itself. targets/cpu/target.h explains the stream.
+PRECAST_API precast_status precast_private_run_on_cpu(const precast_operator* bound,
+                                                      const precast_operator_args* args);
 }

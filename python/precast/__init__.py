@@ -18,6 +18,7 @@ from precast._operators.rope.call import rope
 from precast._operators.rope.rotary import Rotary
 from precast._operators.sampling.call import sample
 from precast._ops import Choice, explain
+from precast._packs.cpu import cpu_kernels
 from precast._spec.errors import DriverError, InputError, PackError, PrecastError, UnsupportedError
 from precast._weights import QuantizedWeight
 from precast._weights.joining import interleave
@@ -39,6 +40,7 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "attention",
+    "cpu_kernels",
     "explain",
     "gated_activation",
     "gated_matmul",

@@ -2,6 +2,7 @@ from collections.abc import Callable
 from typing import Any
 
 version: str
+CPU: int
 
 def has_exchange_api(array_type: type, /) -> bool: ...
 def open_driver() -> tuple[int, int]:
@@ -11,6 +12,7 @@ def describe_device(ordinal: int, /) -> tuple[str, int, int, int]:
     """Its name, capability, SMs and bytes of L2."""
 
 def device_uuid(ordinal: int, /) -> bytes: ...
+def describe_cpu() -> tuple[int, int, int]: ...
 def current_ordinal() -> int: ...
 def resolve(pack: Pack, desc: dict[str, Any], /) -> tuple[str, int, int]: ...
 
@@ -63,6 +65,7 @@ class Binding:
         is_flat: bool,
         /,
     ) -> None: ...
+    def run_on_cpu(self, values: list[Any], team: int, /) -> None: ...
     def decide(self, values: list[Any] | None, /) -> tuple[int, str, int | None, int] | None:
         """The variant, the origin of that choice, its record, and the bytes of the workspace."""
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from precast import _driver
+from precast._operators.matmul.cpu_weight import CpuWeight
 from precast._operators.matmul.preparation import PreparedWeight, refuse_unprepared
+from precast._operators.moe.cpu import CpuExperts
 from precast._operators.moe.flat import decision_at
 from precast._operators.moe.gpu import chunk_tokens
 from precast._operators.moe.preparation import PreparedExperts
@@ -23,10 +25,10 @@ class Choice:
     schedule: str
     split: int  # how many blocks share a tile's K
     architecture: str
-    origin: str  # measured, inherited or modelled; reference on the CPU
+    origin: str  # measured, inherited or modelled; or reference, for NumPy on the CPU
     tuned_gpu: str | None  # where, and at which M, the choice won
     tuned_m: int | None
-    pack: str | None = None  # "built-in", or an installed pack's name; None on the CPU
+    pack: str | None = None  # "built-in", or an installed pack's name; None for the reference
 
 
 _REFERENCE = Choice("numpy", "", 1, "cpu", "reference", None, None)
@@ -42,10 +44,18 @@ def explain(weight: PreparedWeight | PreparedExperts, m: int, top_k: int | None 
     if top_k is not None:
         raise InputError("top_k is only for experts: leave it out")
     m = _count(m, "m", "the number of rows of x")
-    if weight._portable is not None:
-        return _REFERENCE
+    if (on_cpu := weight._on_cpu) is not None:
+        return _cpu_choice(on_cpu) if isinstance(on_cpu, CpuWeight) else _REFERENCE
     facts = weight._site.plan.explain(m) | {"pack": weight._site.pack.name}
     return Choice(**{key: value or None for key, value in facts.items()})  # type: ignore[arg-type]
+
+
+def _cpu_choice(weight: CpuWeight) -> Choice:
+    packed = weight.operator.packed
+    (variant,) = packed.row.variants
+    return Choice(
+        variant.name, "", 1, packed.row.architecture, "modelled", None, None, packed.pack.name
+    )
 
 
 def _count(value: Any, name: str, meaning: str) -> int:
@@ -55,8 +65,8 @@ def _count(value: Any, name: str, meaning: str) -> int:
 
 
 def _explain_experts(experts: PreparedExperts, tokens: int, top_k: int) -> Choice:
-    if experts._portable is not None:
-        return _REFERENCE
+    if (on_cpu := experts._on_cpu) is not None:
+        return _cpu_choice(on_cpu.down) if isinstance(on_cpu, CpuExperts) else _REFERENCE
     site, device = experts._site, _driver.device(experts._site.ordinal)
     row = site.offer.rows(device)[0]
     sizes = site.sizes | {"tokens": chunk_tokens(site, tokens, top_k), "top_k": top_k}

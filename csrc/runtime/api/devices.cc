@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "api/boundary.h"
+#include "targets/cpu/target.h"
 #include "targets/cuda/target.h"
 
 using namespace precast;
@@ -47,6 +48,10 @@ precast_status precast_private_describe(int ordinal, precast_private_facts* fact
     *facts = {{}, found.capability, found.processors, found.l2_bytes};
     std::snprintf(facts->name, sizeof facts->name, "%s", found.name.c_str());
   });
+}
+
+precast_private_processor precast_private_describe_cpu() {
+  return {cpu::device().capability, cpu::device().oldest_capability, cpu::thread_count()};
 }
 
 precast_status precast_private_uuid(int ordinal, char uuid[16]) {

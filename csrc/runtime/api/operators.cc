@@ -5,6 +5,7 @@
 #include "core/binding.h"
 #include "core/lookup.h"
 #include "matmul/step.h"
+#include "targets/cpu/target.h"
 #include "targets/cuda/target.h"
 
 using namespace precast;
@@ -17,17 +18,20 @@ struct precast_operator {
                    const GivenSizes& sizes, const BindingOptions& options)
       : source(source),
         row(row),
+        is_on_cpu(device.ordinal == PRECAST_CPU),
         binding(source.pack, row, device, sizes, options, matmul_loader(source.pack, device)) {}
 
   const precast_pack source;  // which keeps the row alive
   const Operator& row;
+  const bool is_on_cpu;
   const Binding binding;
 };
 
 namespace {
 
-int ordinal_of(const precast_operator_desc& desc) {
-  return static_cast<int>(std::clamp<int64_t>(desc.device, INT32_MIN, INT32_MAX));
+const Device& device_of(const precast_operator_desc& desc) {
+  if (desc.device == PRECAST_CPU) return cpu::device();
+  return cuda::device(static_cast<int>(std::clamp<int64_t>(desc.device, INT32_MIN, INT32_MAX)));
 }
 
 GivenAttributes attributes_of(const precast_operator_desc& desc) {
@@ -78,7 +82,7 @@ precast_status precast_operator_bind(const precast_pack* pack, const precast_ope
     const precast_pack& source = required(pack, "pack");
     const precast_operator_desc desc = versioned(given, "desc");
     const std::string name = &required(desc.name, "desc->name");
-    const Device& device = cuda::device(ordinal_of(desc));
+    const Device& device = device_of(desc);
     const Operator& row =
         find_operator(*source.pack, *source.operators, name, attributes_of(desc), device);
     result = new precast_operator(source, row, device, sizes_of(desc), {});
@@ -98,8 +102,24 @@ precast_status precast_operator_workspace_bytes(const precast_operator* bound,
 }
 
 precast_status precast_operator_run(const precast_operator* bound,
-                                    const precast_operator_args* args) {
-  return guarded([&] { required(bound, "bound").binding.run(versioned(args, "args")); });
+                                    const precast_operator_args* given) {
+  return guarded([&] {
+    const Binding& binding = required(bound, "bound").binding;
+    const precast_operator_args args = versioned(given, "args");
+    if (bound->is_on_cpu && args.stream) {
+      fail(PRECAST_INPUT_ERROR, "an operator on the CPU takes no stream: set args->stream to NULL");
+    }
+    binding.run(args);
+  });
+}
+
+precast_status precast_private_run_on_cpu(const precast_operator* bound,
+                                          const precast_operator_args* args) {
+  return guarded([&] {
+    if (!bound->is_on_cpu) fail(PRECAST_INTERNAL_ERROR, "the operator is bound to a GPU");
+    // Python checks the calls of the built-in operators, and finds overlaps more exactly.
+    bound->binding.run_and_wait(*args, bound->row.signature.name.front() != '_');
+  });
 }
 
 precast_status precast_private_bind(const precast_pack* pack, const precast_operator_desc* desc,
@@ -109,8 +129,13 @@ precast_status precast_private_bind(const precast_pack* pack, const precast_oper
     if (how->pinned >= 0) options.pinned = how->pinned;
     options.offers_prepared = how->offers_prepared;
     options.is_flat = how->is_flat;
-    *bound = new precast_operator(*pack, pack->operators->at(how->row),
-                                  cuda::device(ordinal_of(*desc)), sizes_of(*desc), options);
+    const Operator& row = pack->operators->at(how->row);
+    const Device& device = device_of(*desc);
+    if (device.ordinal == PRECAST_CPU && !device.runs(row.architecture)) {
+      fail(PRECAST_UNSUPPORTED_ERROR, "this processor cannot run kernels for ",
+           row.architecture.name, ": use those for ", device.architecture);
+    }
+    *bound = new precast_operator(*pack, row, device, sizes_of(*desc), options);
   });
 }
 

@@ -258,4 +258,18 @@ void Binding::run(const precast_operator_args& args) const {
   variant.run(call.values, address_of(args.workspace), workspace_bytes, args.stream);
 }
 
+void Binding::run_and_wait(const precast_operator_args& args, bool checks_overlaps) const {
+  Call call(interface_, args, checks_overlaps ? Call::Purpose::kRun : Call::Purpose::kRunUnchecked);
+  if (call.is_empty) return;
+  const LoadedVariant& variant = *loaded_[choose(call.values).option];
+  const int64_t bytes = variant.workspace_bytes(call.values);
+  const struct Workspace {
+    const Device& device;
+    int64_t address;
+    ~Workspace() { device.free(address); }
+  } workspace{device_, device_.allocate(bytes)};
+  call.values[row_.signature.scratch_slot()] = workspace.address;
+  variant.run(call.values, workspace.address, bytes, args.stream);
+}
+
 }  // namespace precast

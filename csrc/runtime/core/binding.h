@@ -35,6 +35,8 @@ class Binding {
   Decision decide() const;
 
   void run(const precast_operator_args& args) const;
+  // The same with a workspace of its own, for a device whose launches return when they are done.
+  void run_and_wait(const precast_operator_args& args, bool checks_overlaps) const;
 
   // The step whose prepared weight the calls must pass, or null.
   const LoadedStep* preparing_step() const { return preparing_step_; }

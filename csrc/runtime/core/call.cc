@@ -173,8 +173,10 @@ bool Call::check_presence(const Operand& operand, const precast_tensor* tensor) 
 
 void Call::read_operand(size_t index, const precast_tensor& tensor) {
   const Operand& operand = interface_.operands[index];
+  const int32_t dtype = operand.dtype == kAnyType ? tensor.dtype : operand.dtype;
+  if (operand.dtype == kAnyType) values[operand.dtype_slot()] = dtype;
   if (!is_trusted(tensor)) {
-    if (tensor.dtype != operand.dtype) {
+    if (tensor.dtype != dtype) {
       fail(PRECAST_INPUT_ERROR, operand.name, " is ", dtype_facts(tensor.dtype).array_name,
            ", but ", interface_.signature.name, " takes ", dtype_facts(operand.dtype).array_name,
            " there: convert it");
@@ -196,7 +198,7 @@ void Call::read_operand(size_t index, const precast_tensor& tensor) {
          " bytes: pass a copy");
   }
   values[operand.slot] = begins_[index] = address;
-  ends_[index] = address + extent * (dtype_bits(operand.dtype) / 8);
+  ends_[index] = address + extent * (dtype_bits(dtype) / 8);
 }
 
 void Call::check_shape(size_t index, const precast_tensor& tensor) const {

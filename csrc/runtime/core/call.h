@@ -8,8 +8,9 @@ namespace precast {
 
 class Call {
  public:
-  // A query may leave out outputs, and any array's address.
-  enum class Purpose { kQuery, kRun };
+  // A query may leave out outputs, and any array's address. With kRunUnchecked, the caller has made
+  // sure that no array is overwritten while it is used.
+  enum class Purpose { kQuery, kRun, kRunUnchecked };
 
   Call(const Interface& interface, const precast_operator_args& args, Purpose purpose);
 

@@ -9,8 +9,7 @@ namespace {
 
 constexpr int64_t kLargestAlignment = 256;  // which every allocator gives
 
-int32_t read_dtype(Reader& in) {
-  const std::string name = in.text();
+int32_t dtype_named(const std::string& name) {
   const int32_t dtype = dtype_of_arrays(name);
   if (!dtype || dtype_bits(dtype) % 8) throw UnknownName("type", name);
   return dtype;
@@ -27,7 +26,7 @@ Size read_size(Reader& in) {
 }
 
 Scalar read_scalar(Reader& in) {
-  const Scalar scalar{in.text(), read_dtype(in)};
+  const Scalar scalar{in.text(), dtype_named(in.text())};
   constexpr int32_t kTypes[] = {PRECAST_INT32, PRECAST_INT64, PRECAST_FLOAT32, PRECAST_FLOAT64};
   if (!std::count(std::begin(kTypes), std::end(kTypes), scalar.dtype)) {
     throw UnknownName("type of scalar", dtype_name(scalar.dtype));
@@ -65,7 +64,8 @@ size_t read_chooser(Reader& in, const Signature& signature) {
 Operand read_operand(Reader& in, const Signature& signature) {
   Operand operand{};
   operand.name = in.text();
-  operand.dtype = read_dtype(in);
+  const std::string dtype = in.text();
+  operand.dtype = dtype == "any" ? kAnyType : dtype_named(dtype);
   operand.shape = in.table([&] { return read_axis(in, signature); }, kMaxOperandAxes);
   operand.role = read_role(in);
   operand.is_optional = in.flag();
@@ -74,6 +74,9 @@ Operand read_operand(Reader& in, const Signature& signature) {
   operand.most_elements = in.integer(1);
   operand.may_be = in.optional([&] { return in.text(); });
   operand.chosen_by = in.optional([&] { return read_chooser(in, signature); });
+  if (operand.dtype == kAnyType && (!operand.is_strided || operand.role == Operand::Role::kOutput)) {
+    throw std::invalid_argument("an operand of any type is an output, or is not strided");
+  }
   return operand;
 }
 
@@ -97,6 +100,7 @@ Signature read_signature(Reader& in) {
     for (size_t axis = 0; axis < operand.shape.size(); ++axis) {
       scope.add(operand.name + ".stride." + std::to_string(axis));
     }
+    if (operand.dtype == kAnyType) scope.add(operand.name + ".dtype");
   }
   return signature;
 }

@@ -8,6 +8,8 @@ namespace precast {
 
 inline constexpr size_t kMaxOperands = 32, kMaxScalars = 32, kMaxSizes = 24, kMaxOperandAxes = 8;
 
+inline constexpr int32_t kAnyType = 0;  // for a strided operand whose type each call chooses
+
 struct Attribute {
   std::string name, value;
   bool is_opt_in;
@@ -30,16 +32,17 @@ struct Operand {
   enum class Role { kInput, kUpdated, kOutput };
 
   std::string name;
-  int32_t dtype;
+  int32_t dtype;  // or kAnyType
   std::vector<Expression> shape;
   Role role;
   bool is_optional, is_strided;
   int64_t alignment, most_elements;
   std::optional<std::string> may_be;
   std::optional<size_t> chosen_by;  // a size
-  size_t slot;                      // of its address. Any strides follow that
+  size_t slot;                      // of its address. Any strides follow, then a call's type
 
   bool is_written() const { return role != Role::kInput; }
+  size_t dtype_slot() const { return slot + 1 + shape.size(); }
 };
 
 // Each size's slot is its position. The slots that these functions give come next.

@@ -22,7 +22,7 @@ from precast_build.spec import expression
 
 def program_names(catalog: Catalog, database: Iterable[Record]) -> list[str]:
     """The names of the programs that a build of the catalog would compile."""
-    lineups = planner.plan(catalog, planner.for_shipping(database), catalog.architectures)
+    lineups = planner.plan(catalog, planner.for_shipping(database), catalog.targets)
     return sorted({program.name for lineup in lineups for program in lineup.programs()})
 
 
@@ -48,9 +48,9 @@ def _find(name: str, catalog: Path) -> Sequence[Program]:
 
 
 def _offered_as(name: str, catalog: Catalog) -> Iterator[Program]:
-    for architecture in catalog.architectures:
+    for architecture in catalog.targets:
         for request in catalog.requests_for(architecture):
-            search = request.search(architecture, failures={})
+            search = request.search_on(architecture, failures={})
             yield from (item for item in search.helpers(is_shipped=True) if item.name == name)
             offered = [item for case in request.cases for item in search.offered(case)]
             offered += [*search.yardsticks(), *search.untuned()]

@@ -85,3 +85,19 @@ class Target(Protocol):
 
     def check_images(self, images: Iterable[tuple[str, bytes]]) -> None:
         """Raises BuildError if the compiler got any of these named images wrong."""
+
+
+class Hardware(Target, Protocol):
+    """A target as the planner and a pack see it."""
+
+    @property
+    def capability(self) -> int:
+        """The number by which a device knows whether it runs the images."""
+
+    @property
+    def exact(self) -> bool:
+        """Whether they run on that capability alone."""
+
+    @property
+    def processors(self) -> int:
+        """Of its best-known device."""

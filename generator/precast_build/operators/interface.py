@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from precast_build.core.errors import BuildError, CaseError
 from precast_build.core.launch import Launch
-from precast_build.core.program import Program
+from precast_build.core.program import Hardware, Program
 from precast_build.core.record import Record, json_text
 from precast_build.operators.case import Case
 from precast_build.operators.variant import Variant
@@ -112,6 +112,10 @@ class Request(ABC):
     """An operator with fixed attributes, the cases to tune it for, and how far to search."""
 
     @property
+    def runs_on_cpu(self) -> bool:
+        return False
+
+    @property
     @abstractmethod
     def operator(self) -> str:
         """The operator's name."""
@@ -133,6 +137,15 @@ class Request(ABC):
     @abstractmethod
     def search(self, architecture: Architecture, failures: Failures) -> Search:
         """Its variants on one architecture."""
+
+    def cpu_search(self, instructions: Hardware, failures: Failures) -> AnySearch:
+        """The same on one of the CPU's instruction sets, if it `runs_on_cpu`."""
+        raise NotImplementedError
+
+    def search_on(self, target: Hardware, failures: Failures) -> AnySearch:
+        if isinstance(target, Architecture):
+            return self.search(target, failures)
+        return self.cpu_search(target, failures)
 
     def signature(self) -> Signature:
         """How it is called. Only the matmul, which has an entry of its own in C, lacks one."""
@@ -176,7 +189,7 @@ class Borrowing(NamedTuple):
     variant: Variant
 
 
-class Search(ABC):
+class AnySearch(ABC):
     """A request's variants on one architecture. Only `offered` has no default.
 
     Nothing here emits or compiles. `held` is the programs that earlier cases have put in the pack.
@@ -184,7 +197,7 @@ class Search(ABC):
 
     usual_top = 6  # how many candidates a case gets, unless `--top` says
 
-    def __init__(self, request: Request, architecture: Architecture, failures: Failures) -> None:
+    def __init__(self, request: Request, architecture: Hardware, failures: Failures) -> None:
         self.request, self.architecture, self.failures = request, architecture, failures
 
     @abstractmethod
@@ -254,3 +267,9 @@ class Search(ABC):
     def describe(self, case: Case) -> str:
         what = {"kind": self.request.operator} | self.request.attributes
         return f"{as_toml(what)} at {as_toml(case.to_json())}"
+
+
+class Search(AnySearch):
+    """One on a GPU's architecture."""
+
+    architecture: Architecture

@@ -17,7 +17,7 @@ def build_pack(
 ) -> bytes:
     """`rejected` are the variants of users' kernels that failed their checks."""
     left_out = own_kernels.rejected_units(catalog, rejected)
-    built = planner.build(catalog, planner.for_shipping(database), catalog.architectures, left_out)
+    built = planner.build(catalog, planner.for_shipping(database), catalog.targets, left_out)
     own_kernels.report_slow_schedules(built)
     own_kernels.report_untuned(built.lineups)
     return description.shipped_pack(built, catalog)

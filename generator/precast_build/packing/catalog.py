@@ -12,20 +12,25 @@ from pathlib import Path
 import tomli
 
 from precast_build.core.errors import BuildError, CaseError
+from precast_build.core.program import Hardware
 from precast_build.core.toml_values import Vocabulary, read_list, read_table, unique
 from precast_build.operators.interface import Request, Table
 from precast_build.packing import catalog_limits
 from precast_build.packing.operator_table import OPERATORS
 from precast_build.packing.toml_lines import line_of
 from precast_build.packing.wheel_facts import WheelFacts, read_wheel_table
+from precast_build.spec import cpu
 from precast_build.spec.catalog_text import VERSION, as_toml, catalog_text
+from precast_build.targets.cpu.architectures import HOST, INSTRUCTION_SETS, instruction_sets_named
 from precast_build.targets.cuda.architectures import ARCHITECTURES, Architecture
 
 DEFAULT_CATALOG = Path(__file__).parents[1] / "catalogs" / "default.toml"
 
 _CATALOG_KEYS = Vocabulary("key", ("version", "architectures", "operator", "wheel"))
 _ARCHITECTURES = Vocabulary(
-    "architecture", ARCHITECTURES, {name.replace("_", ""): name for name in ARCHITECTURES}
+    "architecture",
+    (*ARCHITECTURES, HOST, *INSTRUCTION_SETS),
+    {name.replace("_", ""): name for name in ARCHITECTURES},
 )
 
 
@@ -34,6 +39,12 @@ class Catalog:
     architectures: tuple[Architecture, ...]
     tables: tuple[Table, ...]
     wheel: WheelFacts = field(default_factory=WheelFacts)
+    cpus: tuple[str, ...] = ()  # the entries of the file's `architectures` that are no GPU's
+
+    @property
+    def targets(self) -> tuple[Hardware, ...]:
+        instruction_sets = (item for name in self.cpus for item in instruction_sets_named(name))
+        return *self.architectures, *unique(instruction_sets)
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -53,8 +64,10 @@ class Catalog:
                 groups[request.key].append(request)
         return [first.pooled(others) for first, *others in groups.values()]
 
-    def requests_for(self, architecture: Architecture) -> list[Request]:
+    def requests_for(self, architecture: Hardware) -> list[Request]:
         """The requests that run on it, and that no earlier architecture's code serves there."""
+        if not isinstance(architecture, Architecture):
+            return [request for request in self.requests if request.runs_on_cpu]
         earlier = self.stand_ins(architecture)
         return [
             request
@@ -107,7 +120,7 @@ def _placed(error: BuildError, path: Path, text: str) -> BuildError:
 
 def render_catalog(catalog: Catalog) -> str:
     """The TOML text that `load_catalog` reads back as this catalog."""
-    names = [architecture.name for architecture in catalog.architectures]
+    names = [*(architecture.name for architecture in catalog.architectures), *catalog.cpus]
     tables = [table.written() for table in catalog.tables]
     return catalog_text(names, tables, one_shape_a_line=True) + catalog.wheel.as_table()
 
@@ -142,11 +155,32 @@ def _read_catalog(document: dict[str, object], folder: Path) -> Catalog:
     )
     names = read_list(table["architectures"], "architectures", _ARCHITECTURES.read)
     catalog_limits.check_tables(table["operator"])
-    architectures = tuple(ARCHITECTURES[name] for name in names)
+    architectures = tuple(ARCHITECTURES[name] for name in names if name in ARCHITECTURES)
     tables = _read_tables(table["operator"], architectures, folder)
-    catalog = Catalog(architectures, tables, read_wheel_table(table.get("wheel", {}), "wheel"))
+    cpus = tuple(name for name in names if name not in ARCHITECTURES)
+    catalog = Catalog(
+        architectures, tables, read_wheel_table(table.get("wheel", {}), "wheel"), cpus
+    )
     _ = catalog.requests  # Pooling them refuses tables that contradict each other.
+    _check_cpus(catalog)
     return catalog
+
+
+def _check_cpus(catalog: Catalog) -> None:
+    """Neither the CPU nor a table may be listed in vain."""
+    if catalog.cpus and not any(request.runs_on_cpu for request in catalog.requests):
+        raise BuildError(
+            f'architectures: no table has kernels for "{catalog.cpus[0]}"; remove it, or add a '
+            f'table with `kind = "{cpu.KIND}"` for the built-in operators, or a `function` of yours'
+        )
+    for request in catalog.requests:
+        if not request.runs_on_cpu and not catalog.architectures:
+            raise BuildError(
+                f"architectures: {request.title} has kernels only for GPUs; "
+                'add one such as "sm_90a", or remove its table'
+            )
+        if request.operator == cpu.KIND and not catalog.cpus:
+            raise BuildError(f'architectures: a table has `kind = "{cpu.KIND}"`; add "{HOST}" here')
 
 
 def _check_version(value: object) -> None:

@@ -99,13 +99,16 @@ def _serialize(built: Built, extra: Mapping[str, Any]) -> bytes:
     numbers = {place: number for number, place in enumerate(sorted(rows))}
     others = OperatorRows(built, routines, first_kernel=len(rows))
     lineups: Sequence[Lineup] = [*(family.lineup for family in families), *routines]
+    targets = dict.fromkeys(lineup.architecture for lineup in lineups)
     description = {
         "cuda": toolchain.compiler_version(),
-        "architectures": list(dict.fromkeys(lineup.architecture.name for lineup in lineups)),
+        "architectures": [item.name for item in targets if isinstance(item, Architecture)],
         "formats": {format.name: asdict(format) for family in families for format in family.served},
         "kernels": len(rows) + len(others.kernels),
         "families": [family.describe() for family in families],
     }
+    if instruction_sets := [item.name for item in targets if not isinstance(item, Architecture)]:
+        description["instruction_sets"] = instruction_sets
     return pack.serialize(
         description={**description, **extra},
         rows=[*(rows[place] for place in numbers), *others.kernels],

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 
 from precast_build.core.launch import Launch
-from precast_build.core.program import Module
+from precast_build.core.program import Hardware, Module
 from precast_build.core.record import json_text
 from precast_build.operators.case import Case
 from precast_build.operators.interface import Borrowing
@@ -20,7 +20,6 @@ from precast_build.spec import operator_table as rows
 from precast_build.spec import routines
 from precast_build.spec.expression import Expression, combine
 from precast_build.spec.signature import Signature
-from precast_build.targets.cuda.architectures import Architecture
 
 _RATIO_SCALE = 64  # so that ratios near 1 differ as whole numbers
 _NEVER_CHOSEN = 2**52  # a cost beyond every distance
@@ -126,7 +125,7 @@ class OperatorRows:
 
 
 def _row(
-    architecture: Architecture, signature: Signature, variants: Iterable[rows.Variant]
+    architecture: Hardware, signature: Signature, variants: Iterable[rows.Variant]
 ) -> rows.Operator:
     name, capability, is_exact = architecture.name, architecture.capability, architecture.exact
     return rows.Operator(name, capability, is_exact, signature, tuple(variants))

@@ -2,6 +2,7 @@
 
 from precast_build.operators.attention import operator as attention
 from precast_build.operators.chain import operator as chain
+from precast_build.operators.cpu import operator as cpu
 from precast_build.operators.custom import operator as custom
 from precast_build.operators.decoder import operator as decoder
 from precast_build.operators.gated import operator as gated
@@ -18,6 +19,7 @@ _IN_ORDER: list[Operator] = [
     *gated.OPERATORS,
     *products.OPERATORS,
     *chain.OPERATORS,
+    *cpu.OPERATORS,
     *custom.OPERATORS,
 ]
 OPERATORS = {operator.name: operator for operator in _IN_ORDER}

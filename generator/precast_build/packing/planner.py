@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 from precast_build.core.compiler import Compiled, Unit, compile_all
 from precast_build.core.errors import BuildError
-from precast_build.core.program import Program
+from precast_build.core.program import Hardware, Program
 from precast_build.core.record import Record, RecordIndex, json_text
 from precast_build.core.toml_values import unique
 from precast_build.operators.case import Case
-from precast_build.operators.interface import Request, Search
+from precast_build.operators.interface import AnySearch, Request
 from precast_build.operators.variant import Variant
 from precast_build.packing.catalog import Catalog
-from precast_build.targets.cuda.architectures import Architecture
 
 
 class Winner(NamedTuple):
@@ -30,7 +29,7 @@ class Winner(NamedTuple):
 class Lineup:
     """All that a pack holds for one request on one architecture."""
 
-    search: Search
+    search: AnySearch
     helpers: Sequence[Program]
     variants: dict[str, Variant] = field(default_factory=dict)  # by name
     winners: dict[Case, list[Winner]] = field(default_factory=dict)  # in a pack that ships
@@ -41,7 +40,7 @@ class Lineup:
         return self.search.request
 
     @property
-    def architecture(self) -> Architecture:
+    def architecture(self) -> Hardware:
         return self.search.architecture
 
     @property
@@ -60,14 +59,14 @@ class Lineup:
         return unique([*self.helpers, *(item for variant in variants for item in variant.programs)])
 
 
-Policy = Callable[[Search], Lineup]  # which of a search's variants a pack gets
+Policy = Callable[[AnySearch], Lineup]  # which of a search's variants a pack gets
 
 
 def for_shipping(database: Iterable[Record]) -> Policy:
     """Each case gets its winners, or else the model's pick, and the general variants."""
     index = RecordIndex(database)
 
-    def line_up(search: Search) -> Lineup:
+    def line_up(search: AnySearch) -> Lineup:
         lineup = Lineup(search, search.helpers(is_shipped=True))
         lineup.add(search.untuned())
         records = _records_by_case(search, index)
@@ -92,7 +91,7 @@ def for_shipping(database: Iterable[Record]) -> Policy:
 def for_tuning(top: int | None) -> Policy:
     """Each case gets the candidates that the model expects most of."""
 
-    def line_up(search: Search) -> Lineup:
+    def line_up(search: AnySearch) -> Lineup:
         cases, most = search.request.cases, top or search.usual_top
         return _of_candidates(search, {case: search.candidates(case, most) for case in cases})
 
@@ -103,7 +102,7 @@ def for_measuring_again(database: Iterable[Record]) -> Policy:
     """The candidates are the winners that a build would ship, from every model of device."""
     shipping = for_shipping(database)
 
-    def line_up(search: Search) -> Lineup:
+    def line_up(search: AnySearch) -> Lineup:
         candidates = {
             case: unique(winner.variant for winner in winners)
             for case, winners in shipping(search).winners.items()
@@ -114,13 +113,13 @@ def for_measuring_again(database: Iterable[Record]) -> Policy:
     return line_up
 
 
-def _of_candidates(search: Search, candidates: Mapping[Case, Sequence[Variant]]) -> Lineup:
+def _of_candidates(search: AnySearch, candidates: Mapping[Case, Sequence[Variant]]) -> Lineup:
     lineup = Lineup(search, search.helpers(is_shipped=False), candidates=dict(candidates))
     lineup.add(variant for variants in candidates.values() for variant in variants)
     return lineup
 
 
-def _records_by_case(search: Search, index: RecordIndex) -> dict[str, list[Record]]:
+def _records_by_case(search: AnySearch, index: RecordIndex) -> dict[str, list[Record]]:
     """For each case's text, the best fitting record of each model of device."""
     request, architecture = search.request, search.architecture
     compiler = architecture.compiler_version()
@@ -135,11 +134,11 @@ def _records_by_case(search: Search, index: RecordIndex) -> dict[str, list[Recor
 def plan(
     catalog: Catalog,
     policy: Policy,
-    architectures: Sequence[Architecture],
+    architectures: Sequence[Hardware],
     failures: Mapping[Unit, BuildError] | None = None,
 ) -> list[Lineup]:
     """The catalog's lineups, and after them those that only its variants need. Nothing is built."""
-    lineups: dict[tuple[Architecture, tuple[str, str]], Lineup] = {}
+    lineups: dict[tuple[Hardware, tuple[str, str]], Lineup] = {}
     for architecture in architectures:
         own_failures = {
             program: error
@@ -147,7 +146,7 @@ def plan(
             if target == architecture
         }
         for request in catalog.requests_for(architecture):
-            lineup = policy(request.search(architecture, own_failures))
+            lineup = policy(request.search_on(architecture, own_failures))
             if lineup.cases or lineup.variants:
                 lineup.add(lineup.search.yardsticks())
                 lineups[architecture, request.key] = lineup
@@ -156,7 +155,7 @@ def plan(
         for variant in lineup.sorted_variants():
             borrowings += lineup.search.borrowed(variant)
         for request, borrowed in borrowings:
-            lender = request.search(lineup.architecture, lineup.search.failures)
+            lender = request.search_on(lineup.architecture, lineup.search.failures)
             empty = Lineup(lender, lender.helpers(is_shipped=False))
             lineups.setdefault((lineup.architecture, request.key), empty).add([borrowed])
     return list(lineups.values())
@@ -194,7 +193,7 @@ class Built:
 def build(
     catalog: Catalog,
     policy: Policy,
-    architectures: Sequence[Architecture],
+    architectures: Sequence[Hardware],
     left_out: Mapping[Unit, BuildError] | None = None,
 ) -> Built:
     """The next best takes the place of a variant that fails, until a case has none left."""

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from .expression import evaluate
 
 INPUT, UPDATED, OUTPUT = "input", "updated", "output"  # the roles of operands
+# As the type of a strided operand, it lets each call choose. Expressions see the code as `x.dtype`.
+ANY_TYPE = "any"
 SCALAR_TYPES = ("int32", "int64", "float32", "float64")
 RESERVED_NAMES = ("processors", "scratch", "prepared_bytes", "out", "device", "pack")
 LARGEST_INT32 = 2**31 - 1

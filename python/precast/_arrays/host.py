@@ -1,5 +1,6 @@
 """Arrays in host memory: getting them from other libraries, and walking them in small pieces."""
 
+import functools
 import math
 import mmap
 import sys
@@ -70,13 +71,19 @@ def _torch_to_numpy(torch: Any, tensor: Any) -> NDArray[Any]:
     return np.asarray(tensor.numpy())
 
 
+@functools.cache
+def type_name(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to spell it."""
+    return dtype.name
+
+
 # These go by name because `dtype.kind` does not classify the types of ml_dtypes.
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.name.startswith(("float", "bfloat"))
+    return type_name(dtype).startswith(("float", "bfloat"))
 
 
 def is_integer(dtype: np.dtype[Any]) -> bool:
-    return dtype.name.startswith(("int", "uint"))
+    return type_name(dtype).startswith(("int", "uint"))
 
 
 def row_chunks(rows: int, columns: int, elements: int = CHUNK_ELEMENTS) -> Iterator[slice]:

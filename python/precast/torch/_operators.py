@@ -101,10 +101,12 @@ def _multiply(
             x, weight, layout, bias, x_scale, out_dtype, epilogue, residual, gate
         )
     else:
-        kind = parse_layout(layout).kind
         return cpu_matmul(
-            *(x, QuantizedWeight._of(parts_of(weight, layout)), kind.activation, bias, None),
-            activation_group_size=kind.activation_group_size,
+            x,
+            QuantizedWeight._of(parts_of(weight, layout)),
+            parse_layout(layout).kind,
+            bias=bias,
+            out=None,
             x_scale=x_scale,
             out_dtype=out_dtype,
             epilogue=fused,

@@ -1,12 +1,13 @@
-"""`attention`: from a call's arguments to a GPU's kernels or the CPU's reference."""
+"""`attention`: from a call's arguments to a GPU's kernels or the CPU's."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from precast._arrays.libraries import library_of
 from precast._operators.attention.arguments import check_arrays, read_settings
+from precast._operators.attention.cpu import cpu_attention
 from precast._operators.attention.gpu import gpu_attention
-from precast._operators.attention.reference import reference_attention
 from precast._operators.operands import given_arrays, gpu_of, host_views, new_array, type_of
 from precast._operators.rope.rotary import Rotary, rotary_arrays
 
@@ -82,5 +83,5 @@ def attention(
     if out is None:
         arrays["out"] = new_array(q, q.shape, type_of(q))
     written = ("out",) if new_k is None else ("out", "k", "v")
-    reference_attention(host_views(arrays, written), settings)
+    cpu_attention(host_views(arrays, written), settings, library_of(q))
     return arrays["out"]

@@ -1,4 +1,4 @@
-"""`matmul`: from a call's arguments to the CPU's reference, or to an array library's GPU call."""
+"""`matmul`: from a call's arguments to the CPU's call, or to an array library's GPU call."""
 
 from __future__ import annotations
 
@@ -42,14 +42,13 @@ def matmul(
         refuse_unprepared(weight)
     is_plain = epilogue is None and residual is None and gate is None
     fused = None if is_plain else epilogue_of(epilogue, residual, gate)
-    if weight._portable is not None:
+    if weight._on_cpu is not None:
         return cpu_matmul(
             x,
-            weight._portable,
-            weight.activation,
+            weight._on_cpu,
+            weight._kind,
             bias=bias,
             out=out,
-            activation_group_size=weight._kind.activation_group_size,
             x_scale=x_scale,
             out_dtype=out_dtype,
             epilogue=fused,

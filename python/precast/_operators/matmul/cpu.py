@@ -1,83 +1,93 @@
-"""`matmul` for a weight that was prepared on the CPU: the NumPy reference, with a GPU's rules."""
+"""`matmul` for a weight that was prepared on the CPU: its kernels, or else the NumPy reference."""
 
 from __future__ import annotations
 
+import functools
+import math
 import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precast._arrays.host import BFLOAT16, to_numpy
+from precast._arrays.host import BFLOAT16, to_numpy, type_name
 from precast._arrays.libraries import about_to_write, library_of
+from precast._operators.cpu_steps import Steps, perform
 from precast._operators.matmul.activations import (
     activation_values,
-    has_integer_sums,
+    broadcast_scales,
     quantize_activations,
     result_type_name,
     usual_result_type,
 )
+from precast._operators.matmul.cpu_weight import CpuWeight
 from precast._operators.matmul.epilogues import Epilogue
 from precast._operators.matmul.reference import reference_matmul
+from precast._packs.pack import WeightKind
 from precast._spec.dtypes import ACTIVATION_TYPES, FLOAT_RESULTS, HALF_TYPES, INTEGER_RESULTS
 from precast._spec.epilogues import OPERAND_CODES
 from precast._spec.errors import InputError, UnsupportedError
 from precast._weights import QuantizedWeight
-from precast._weights.parts import Parts
+from precast._weights.formats import group_count
 
 _DLPACK_HOSTS = (1, 3)  # the CPU, and pinned memory
+
+Views = dict[str, NDArray[Any]]
 
 
 def cpu_matmul(
     x: Any,
-    weight: QuantizedWeight,
-    activation: str,
+    weight: CpuWeight | QuantizedWeight,
+    kind: WeightKind,
     bias: Any,
     out: Any,
     *,
-    activation_group_size: int | None = None,
     x_scale: Any = None,
     out_dtype: Any = None,
     epilogue: Epilogue | None = None,
 ) -> Any:
-    library, parts = library_of(x), weight._parts
+    """A portable weight takes the reference."""
+    library = library_of(x)
     given = {"x": x, "bias": bias, "x_scale": x_scale, "out": out}
     given |= epilogue.operands() if epilogue else {}
     arrays = {n: host_view(a, n, library) for n, a in given.items() if a is not None or n == "x"}
-    types = {name: array.dtype.name for name, array in arrays.items()}
-    _check_x(arrays["x"], parts.k, activation)
-    _check_x_scale(types, activation, activation_group_size)
-    result_type = _result_type(types, out_dtype)
+    types = {name: type_name(array.dtype) for name, array in arrays.items()}
+    _check_x(arrays["x"], kind.k, kind.activation)
+    _check_x_scale(types, kind.activation, kind.activation_group_size)
+    result_type, shape = _result_type(types, out_dtype), (*arrays["x"].shape[:-1], kind.n)
     if result_type in INTEGER_RESULTS:
-        _check_integer_result(types, parts, activation, activation_group_size, result_type)
-    _check_bias(types, result_type)
+        _check_integer_result(types, kind, result_type)
+    if bias is not None:
+        _check_bias(arrays["bias"], types, kind, result_type)
     if epilogue:
         epilogue = epilogue.converted(lambda _, name: arrays[name])
-        epilogue.check([*arrays["x"].shape[:-1], weight.shape[0]], result_type, types)
+        epilogue.check(shape, result_type, types)
 
-    values = _values_of_x(arrays, parts, activation, activation_group_size)
-    y = _multiply(values, weight, arrays.get("bias"), epilogue, result_type)
-    return deliver(y, x, out, arrays)
+    y = result_array(out, arrays, shape, result_type)
+    if isinstance(weight, CpuWeight):
+        _with_kernels(weight, kind, arrays, epilogue, y, Steps(library))
+    else:
+        perform(functools.partial(_with_reference, weight, kind, arrays, epilogue, y))
+    return like(x, y) if out is None else out
 
 
-def deliver(y: NDArray[Any], x: Any, out: Any, arrays: dict[str, NDArray[Any]]) -> Any:
-    """y as an array like x, or else in `out`. `arrays` has a view of each of the call's arrays."""
+def result_array(out: Any, arrays: Views, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    """A new array, or else the view of `out`, which it takes from the views of a call's arrays."""
     if out is None:
-        return _like(x, y)
-    library, target = library_of(x), arrays.pop("out")
+        return np.empty(shape, dtype)
+    library, target = library_of(out), arrays.pop("out")
     if library == "jax" or not target.flags.writeable:
         raise InputError("out is immutable: leave it unset, and use the result")
     if library is None and not out.dtype.isnative:
         raise InputError("out has a foreign byte order: pass an array in this machine's order")
-    if target.shape != y.shape:
-        raise InputError(f"out has shape {list(target.shape)}: pass one of shape {list(y.shape)}")
+    if target.shape != shape:
+        raise InputError(f"out has shape {list(target.shape)}: pass one of shape {list(shape)}")
     if overlaps_itself(target):
         raise InputError("out overlaps itself, as an expanded array does: pass a contiguous out")
     for name, array in arrays.items():
         _check_apart(target, array, name)
     about_to_write(out)
-    target[...] = y
-    return out
+    return target
 
 
 def host_view(array: Any, name: str, library: str | None) -> NDArray[Any]:
@@ -94,12 +104,12 @@ def _check_x(x: NDArray[Any], k: int, activation: str) -> None:
     row = ACTIVATION_TYPES[activation]
     own_types = ("uint8", "int8") if row.bits == 4 else (row.storage,)
     accepted = own_types if row.bits == 16 else (*own_types, *HALF_TYPES)
-    if x.dtype.name not in accepted:
+    if type_name(x.dtype) not in accepted:
         raise InputError(
-            f"x is {x.dtype.name}, but the weight was prepared for {activation}: convert x to "
+            f"x is {type_name(x.dtype)}, but the weight was prepared for {activation}: convert x to "
             f"{' or '.join(accepted)}, or prepare the weight with another activation type"
         )
-    is_packed = row.bits == 4 and x.dtype.name in own_types
+    is_packed = row.bits == 4 and type_name(x.dtype) in own_types
     columns = -(-k // 2) if is_packed else k
     if x.shape[-1:] != (columns,):
         raise InputError(
@@ -136,61 +146,95 @@ def _result_type(types: dict[str, str], out_dtype: Any) -> str:
     return asked or usual_result_type(types)
 
 
-def _check_integer_result(
-    types: dict[str, str], parts: Parts, activation: str, group_size: int | None, result_type: str
-) -> None:
+def _check_integer_result(types: dict[str, str], kind: WeightKind, result_type: str) -> None:
     if types["x"] in HALF_TYPES or "x_scale" in types:
         raise InputError(
             f"an {result_type} result needs an integer x without x_scale: "
             "pass such an x, or ask for a float result"
         )
-    if not has_integer_sums(parts, activation, group_size):
+    if not kind.integer_sums:
         raise InputError(
             f"an {result_type} result needs integer activations, and a per-channel integer weight "
             "whose scales are all 1: ask for a float result"
         )
 
 
-def _check_bias(types: dict[str, str], result_type: str) -> None:
+def _check_bias(
+    bias: NDArray[Any], types: dict[str, str], kind: WeightKind, result_type: str
+) -> None:
     accepted = ["int32" if result_type in INTEGER_RESULTS else result_type]
     if types["x"] in HALF_TYPES and types["x"] != result_type:
         accepted.append(types["x"])
-    if "bias" in types and types["bias"] not in accepted:
+    if types["bias"] not in accepted:
         raise InputError(
             f"bias is {types['bias']}, but the result is {result_type}: "
             f"convert bias to {' or '.join(accepted)}, or pass another out_dtype"
         )
+    if bias.shape != (kind.n,):
+        raise InputError(
+            f"bias has shape {list(bias.shape)}, but the weight is [N, K] = {[kind.n, kind.k]}: "
+            f"pass a bias of shape [{kind.n}]"
+        )
 
 
-def _values_of_x(
-    arrays: dict[str, NDArray[Any]], parts: Parts, activation: str, group_size: int | None
-) -> NDArray[Any]:
-    x, scales = arrays["x"], arrays.get("x_scale")
-    if activation in HALF_TYPES:
-        return x
-    if x.dtype.name in HALF_TYPES:
-        x, scales = quantize_activations(x, activation, group_size, parts.group_offset, scales)
-    return activation_values(x, activation, parts.k, group_size, parts.group_offset, scales)
-
-
-def _multiply(
-    x: NDArray[Any],
-    weight: QuantizedWeight,
-    bias: NDArray[Any] | None,
+def _with_kernels(
+    weight: CpuWeight,
+    kind: WeightKind,
+    arrays: Views,
     epilogue: Epilogue | None,
-    result_type: str,
-) -> NDArray[Any]:
-    if result_type in FLOAT_RESULTS:
-        sums = reference_matmul(x, weight, bias)
-        with np.errstate(over="ignore"):
-            return (epilogue.apply(sums) if epilogue else sums).astype(result_type, copy=False)
-    # float64 holds every such sum exactly.
-    sums = reference_matmul(x, weight, None if bias is None else bias.astype(float), np.float64)
-    limits = np.iinfo(np.dtype(result_type))
-    saturated: NDArray[Any] = np.clip(sums, limits.min, limits.max)
-    if result_type == "int32" and (saturated != sums).any():
+    y: NDArray[Any],
+    steps: Steps,
+) -> None:
+    tokens = y.shape[:-1]
+    rows = math.prod(tokens)
+    operands = weight.operands | {"x": steps.read(arrays["x"], rows, kind.k)}
+    if "x_scale" in arrays:
+        groups = group_count(kind.k, kind.activation_group_size, weight.group_offset)
+        scales = broadcast_scales(arrays["x_scale"], tokens, groups)
+        operands["x_scale"] = steps.read(scales, rows, groups)
+    if epilogue:
+        operands |= {"function": epilogue.function, "is_gate": int(epilogue.gate is not None)}
+        for operand in epilogue.operands().values():
+            operands["operand"] = steps.read(operand, rows, kind.n)
+    if y.dtype.kind == "i":
+        sums = np.empty(y.shape, np.int32)
+        steps.launch(weight.operator, operands | {"y": sums.reshape(rows, kind.n)})
+        steps.add(_store_integers, sums, arrays.get("bias"), y)
+    else:
+        if "bias" in arrays:
+            operands["bias"] = steps.read(arrays["bias"], 1, kind.n)
+        operands["y"] = steps.write(y, rows, kind.n)
+        steps.launch(weight.operator, operands)
+    steps.perform()
+
+
+def _with_reference(
+    weight: QuantizedWeight,
+    kind: WeightKind,
+    arrays: Views,
+    epilogue: Epilogue | None,
+    y: NDArray[Any],
+) -> None:
+    x, scales, bias = arrays["x"], arrays.get("x_scale"), arrays.get("bias")
+    if kind.activation not in HALF_TYPES:
+        grouping = kind.activation_group_size, weight._parts.group_offset
+        if type_name(x.dtype) in HALF_TYPES:
+            x, scales = quantize_activations(x, kind.activation, *grouping, scales)
+        x = activation_values(x, kind.activation, kind.k, *grouping, scales)
+    if y.dtype.kind == "i":  # float64 holds every such sum exactly.
+        _store_integers(reference_matmul(x, weight, None, np.float64), bias, y)
+        return
+    sums = reference_matmul(x, weight, bias)
+    with np.errstate(over="ignore"):
+        y[...] = (epilogue.apply(sums) if epilogue else sums).astype(y.dtype, copy=False)
+
+
+def _store_integers(sums: NDArray[Any], bias: NDArray[Any] | None, y: NDArray[Any]) -> None:
+    exact, limits = sums.astype(np.int64) + (0 if bias is None else bias), np.iinfo(y.dtype)
+    saturated = np.clip(exact, limits.min, limits.max)
+    if y.dtype == np.int32 and (saturated != exact).any():
         raise UnsupportedError("a sum is beyond int32's range: ask for a float32 result")
-    return saturated.astype(result_type)
+    y[...] = saturated
 
 
 def _check_apart(out: NDArray[Any], array: NDArray[Any], name: str) -> None:
@@ -223,7 +267,7 @@ def is_on_host(array: Any, library: str | None) -> bool:
         return False
 
 
-def _like(x: Any, y: NDArray[Any]) -> Any:
+def like(x: Any, y: NDArray[Any]) -> Any:
     library = library_of(x)
     if library == "torch":
         torch = sys.modules["torch"]

@@ -8,24 +8,30 @@ import sys
 from typing import Any, NoReturn
 
 from precast import _driver
+from precast._operators.matmul import cpu_weight
 from precast._operators.matmul.activations import activation_name, check_pair, has_integer_sums
+from precast._operators.matmul.cpu_weight import CpuWeight
 from precast._operators.matmul.kernel_weight import Arrays, for_kernels, lay_out
+from precast._packs.cpu import NoKernelsError, or_else_the_reference
 from precast._packs.installed import serving_packs
 from precast._packs.pack import Pack, Site, WeightKind, built_in_pack, shared_site
 from precast._spec.errors import InputError, UnsupportedError
 from precast._weights import QuantizedWeight
 
 _ALIGNMENT = 256
+_MOST_INTEGER_COLUMNS = (2**31 - 1) // 128**2
 
 
 class PreparedWeight:
     """A weight that is bound to one device and one activation type. `prepare` makes one."""
 
-    __slots__ = ("__weakref__", "_address", "_buffer", "_dtype", "_kind", "_portable", "_site")
+    __slots__ = ("__weakref__", "_address", "_buffer", "_dtype", "_kind", "_on_cpu", "_site")
 
     _dtype: str
     _kind: WeightKind
-    _portable: QuantizedWeight | None  # on the CPU; the rest are set on a GPU
+    _on_cpu: (
+        CpuWeight | QuantizedWeight | None
+    )  # for the kernels or the reference. A GPU has the rest
     _site: Site
     _buffer: _driver.Buffer
     _address: int
@@ -43,11 +49,11 @@ class PreparedWeight:
 
     @property
     def device(self) -> str:
-        return "cpu" if self._portable is not None else f"cuda:{self._site.ordinal}"
+        return "cpu" if self._on_cpu is not None else f"cuda:{self._site.ordinal}"
 
     @property
     def nbytes(self) -> int:
-        return self._portable.nbytes if self._portable is not None else self._buffer.size
+        return self._on_cpu.nbytes if self._on_cpu is not None else self._buffer.size
 
     def __reduce__(self) -> NoReturn:
         raise InputError(
@@ -88,7 +94,9 @@ def prepare(
         _fill(prepared, arrays)
         return prepared
     prepared = object.__new__(PreparedWeight)
-    prepared._dtype, prepared._kind, prepared._portable = weight._parts.dtype, kind, weight
+    prepared._dtype, prepared._kind, prepared._on_cpu = weight._parts.dtype, kind, weight
+    with or_else_the_reference():
+        prepared._on_cpu = _for_cpu(weight, kind)
     return prepared
 
 
@@ -98,7 +106,7 @@ def place_on_gpu(
     """Gives it kernels and memory. The arrays have yet to be laid out there."""
     prepared = object.__new__(PreparedWeight)
     pack, prepared._kind, arrays = for_kernels(weight._parts, kind, packs_in_use(), ordinal)
-    prepared._dtype, prepared._portable = weight._parts.dtype, None
+    prepared._dtype, prepared._on_cpu = weight._parts.dtype, None
     prepared._site = shared_site(pack, prepared._kind, ordinal)
     prepared._buffer = _driver.Buffer(_driver.device(ordinal), prepared._site.plan.prepared_bytes())
     prepared._address = prepared._buffer.address
@@ -146,6 +154,14 @@ def requested_kind(
         integer_sums=has_integer_sums(parts, activation, activation_group_size),
         batch_invariant=bool(batch_invariant),
         dependent_launch=bool(dependent_launch),
+    )
+
+
+def _for_cpu(weight: QuantizedWeight, kind: WeightKind) -> CpuWeight:
+    if kind.integer_sums and kind.k > _MOST_INTEGER_COLUMNS:
+        raise NoKernelsError(f"int32 sums allow K up to {_MOST_INTEGER_COLUMNS}: split the weight")
+    return cpu_weight.lay_out(
+        lambda _: weight._parts, 1, kind.activation, kind.activation_group_size
     )
 
 

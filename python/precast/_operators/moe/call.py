@@ -1,4 +1,4 @@
-"""`moe`: from a call's arguments to the CPU's reference, or to the operator on a GPU."""
+"""`moe`: from a call's arguments to the CPU's call, or to the operator on a GPU."""
 
 from __future__ import annotations
 
@@ -29,6 +29,6 @@ def moe(
         raise InputError(
             f"experts is a {type(experts).__name__}: pass the result of precast.prepare_experts"
         )
-    if experts._portable is not None:
-        return cpu_moe(x, experts._portable, ids, weights, out, expert_map)
+    if experts._on_cpu is not None:
+        return cpu_moe(x, experts._on_cpu, ids, weights, out, expert_map)
     return gpu_moe(x, experts._site, experts._stored, ids, weights, out, expert_map)

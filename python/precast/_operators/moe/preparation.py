@@ -8,8 +8,10 @@ from typing import Any, NoReturn
 from precast import _driver
 from precast._arrays.capsules import Described
 from precast._operators.matmul.preparation import parse_device
+from precast._operators.moe.cpu import CpuExperts
 from precast._operators.moe.layer import Layer, Settings, read_layer
 from precast._operators.moe.site import STORED, Site
+from precast._packs.cpu import or_else_the_reference
 from precast._spec.dtypes import OPERAND_BYTES
 from precast._spec.errors import InputError
 
@@ -17,10 +19,10 @@ from precast._spec.errors import InputError
 class PreparedExperts:
     """A layer of experts that is bound to one device. `prepare_experts` makes one."""
 
-    __slots__ = ("__weakref__", "_buffers", "_portable", "_settings", "_site", "_stored")
+    __slots__ = ("__weakref__", "_buffers", "_on_cpu", "_settings", "_site", "_stored")
 
     _settings: Settings
-    _portable: Layer | None  # on the CPU; the rest are set on a GPU
+    _on_cpu: CpuExperts | Layer | None  # for the kernels or the reference. A GPU has the rest
     _site: Site
     _buffers: dict[str, _driver.Buffer]
     _stored: list[Described | None]  # each of `STORED`
@@ -39,12 +41,14 @@ class PreparedExperts:
 
     @property
     def device(self) -> str:
-        return "cpu" if self._portable is not None else f"cuda:{self._site.ordinal}"
+        return "cpu" if self._on_cpu is not None else f"cuda:{self._site.ordinal}"
 
     @property
     def nbytes(self) -> int:
-        if (layer := self._portable) is None:
+        if (layer := self._on_cpu) is None:
             return sum(buffer.size for buffer in self._buffers.values())
+        if isinstance(layer, CpuExperts):
+            return layer.nbytes
         biases = sum(bias.nbytes for bias in layer.biases().values())
         return layer.gate_up.nbytes + layer.down.nbytes + biases
 
@@ -107,8 +111,10 @@ def prepare_experts(
         batch_invariant=batch_invariant,
     )
     prepared = object.__new__(PreparedExperts)
-    prepared._settings, prepared._portable = layer.settings, layer
+    prepared._settings, prepared._on_cpu = layer.settings, layer
     if (ordinal := parse_device(device)) is None:
+        with or_else_the_reference():
+            prepared._on_cpu = CpuExperts(layer)
         return prepared
     site, gpu = Site(layer, ordinal), _driver.device(ordinal)
     buffers = {
@@ -117,7 +123,7 @@ def prepare_experts(
     }
     addresses = {name: buffer.address for name, buffer in buffers.items()}
     site.lay_out(layer, addresses, _driver.stream_of(gpu))
-    prepared._portable, prepared._site, prepared._buffers = None, site, buffers
+    prepared._on_cpu, prepared._site, prepared._buffers = None, site, buffers
     prepared._stored = [
         Described(addresses[name], ordinal, *site.layouts[name]) if name in addresses else None
         for name in STORED

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from precast._arrays.libraries import library_of
 from precast._operators.norm.arguments import read_arguments
+from precast._operators.norm.cpu import cpu_norm
 from precast._operators.norm.gpu import gpu_norm
-from precast._operators.norm.reference import reference_norm
 from precast._operators.operands import given_arrays, gpu_of, host_views, new_array
 
 
@@ -45,7 +46,7 @@ def rms_norm(
     if settings.is_quantized and out_scale is None and static_scale is None:
         arrays["out_scale"] = new_array(x, settings.scales_shape(x.shape), "float32")
     written = ("out", "residual", "out_scale")
-    reference_norm(host_views(arrays, written, may_be_same=("x", "out")), settings)
+    cpu_norm(host_views(arrays, written, may_be_same=("x", "out")), settings, library_of(x))
     if settings.is_quantized:
         return arrays["out"], arrays.get("out_scale", static_scale)
     return arrays["out"]

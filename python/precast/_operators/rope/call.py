@@ -1,13 +1,14 @@
-"""`rope`: from a call's arguments to a GPU's kernels or the CPU's reference."""
+"""`rope`: from a call's arguments to a GPU's kernels or the CPU's."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from precast._arrays.libraries import library_of
 from precast._operators.operands import given_arrays, gpu_of, host_views
 from precast._operators.rope.arguments import check_arrays
+from precast._operators.rope.cpu import cpu_rope
 from precast._operators.rope.gpu import gpu_rope
-from precast._operators.rope.reference import reference_rope
 from precast._operators.rope.rotary import Rotary, rotary_arrays
 
 
@@ -41,4 +42,4 @@ def rope(
         gpu_rope(arrays, gpu, rotary, dependent_launch)
         return
     check_arrays(arrays)
-    reference_rope(host_views(arrays, written=("q", "k", "k_cache", "v_cache")), rotary)
+    cpu_rope(host_views(arrays, written=("q", "k", "k_cache", "v_cache")), rotary, library_of(q))

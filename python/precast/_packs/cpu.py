@@ -1,0 +1,135 @@
+"""Chooses between the CPU's instruction sets and the NumPy reference, and finds their kernels."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from precast import _native
+from precast._packs.installed import known_packs
+from precast._packs.operators import PackedOperator, all_operators, parameters_of
+from precast._spec import cpu
+from precast._spec.errors import InputError, UnsupportedError
+
+BEST, REFERENCE = "best", "reference"
+VARIABLE = "PRECAST_CPU_KERNELS"
+
+_chosen: ContextVar[str | None] = ContextVar("cpu_kernels", default=None)
+
+
+class NoKernelsError(UnsupportedError):
+    """It says why the reference must serve."""
+
+
+class CpuOperator:
+    """One of a pack's operators with its kernels loaded. It takes every size."""
+
+    def __init__(self, packed: PackedOperator) -> None:
+        signature = packed.signature
+        self.packed = packed
+        self._names = [item.name for item in signature.operands]
+        self._names += [item.name for item in signature.scalars]
+        row = packed.pack.native, packed.number, parameters_of([signature])
+        self.run = _native.Binding(*row, _native.CPU, {}, None, False, False).run_on_cpu
+
+    def arranged(self, values: dict[str, Any]) -> list[Any]:
+        """The operands and scalars as `run` takes them."""
+        return list(map(values.get, self._names))
+
+
+@contextmanager
+def cpu_kernels(name: str) -> Iterator[None]:
+    """Chooses what runs on the CPU inside a `with` block, in this thread.
+
+    `name` is "reference" for plain NumPy, "best", or the best instruction set to use: "avx512",
+    "avx2" or "neon". A weight keeps what was chosen when it was prepared.
+    """
+    _instruction_sets(name, "the name")
+    token = _chosen.set(name)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+@functools.cache
+def supported_instruction_sets() -> tuple[str, ...]:
+    """Those that this processor and its operating system run, from the best."""
+    newest, oldest, _ = _native.describe_cpu()
+    return tuple(name for name, number in cpu.CAPABILITIES.items() if oldest <= number <= newest)
+
+
+def thread_count() -> int:
+    return _native.describe_cpu()[2]
+
+
+def chosen_name() -> str:
+    return _chosen.get() or os.environ.get(VARIABLE) or BEST
+
+
+def allowed_instruction_sets() -> tuple[str, ...]:
+    return _instruction_sets(chosen_name(), VARIABLE)
+
+
+def _instruction_sets(name: object, source: str) -> tuple[str, ...]:
+    supported = supported_instruction_sets()
+    if name not in (names := (BEST, REFERENCE, *cpu.CAPABILITIES)):
+        raise InputError(f"{source} is {name!r}: use one of {', '.join(names)}")
+    if name in (BEST, REFERENCE):
+        return supported if name == BEST else ()
+    if name not in supported:
+        choices = ", ".join((BEST, *supported, REFERENCE))
+        raise UnsupportedError(f"{source} is {name!r}, which this processor lacks: use {choices}")
+    return supported[supported.index(name) :]
+
+
+def find_operator(name: str, *choices: dict[str, str]) -> CpuOperator:
+    """Of the best instruction set that has any, the one with the first of these attributes.
+
+    Raises NoKernelsError if there is none.
+    """
+    allowed = allowed_instruction_sets()
+    if found := _find(name, tuple(tuple(item.items()) for item in choices or [{}]), allowed):
+        return found
+    if not allowed:
+        raise NoKernelsError("this processor has neither AVX2 nor NEON's dot products")
+    raise NoKernelsError(
+        f"this wheel has no kernels for {allowed[0]}: build one from a catalog that has "
+        f'"cpu" in its `architectures`, and a table with `kind = "{cpu.KIND}"`'
+    )
+
+
+@functools.cache
+def _find(
+    name: str, choices: tuple[tuple[tuple[str, str], ...], ...], allowed: tuple[str, ...]
+) -> CpuOperator | None:
+    packs = known_packs() if allowed else ()
+    rows = [row for pack in packs for row in all_operators(pack) if row.signature.name == name]
+    for instructions in allowed:
+        for choice in choices:
+            wanted = instructions, {"revision": cpu.REVISION, **dict(choice)}
+            for row in rows:
+                if (row.row.architecture, row.signature.attribute_values()) == wanted:
+                    return CpuOperator(row)
+    return None
+
+
+@contextmanager
+def or_else_the_reference() -> Iterator[None]:
+    """Ends its block at a NoKernelsError, with one warning unless the reference was asked for."""
+    try:
+        yield
+    except NoKernelsError as error:
+        if chosen_name() != REFERENCE:
+            _warn_once(str(error))
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    message = f"Precast takes its slow NumPy reference on the CPU, because {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
