@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 import precast
 from precast._operators.matmul.activations import quantize_activations
 from precast._spec.dtypes import HALF_TYPES
+from precast._spec.epilogues import FUNCTIONS
 from support.cpu_cases import assert_within, normal, pick, reference, scattered
 from support.decoder_arrays import angle_table, bits
 
@@ -193,3 +194,12 @@ def test_a_query_has_the_same_bits_alone_and_reads_no_slot_beyond_its_keys(instr
         lengths = np.array([place + 1], np.int32)
         alone = precast.attention(q[:, place : place + 1], k, v, lengths=lengths, window=20)
         assert bits(alone) == bits(whole[:, place])
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_gated_activation(instructions, function):
+    random = np.random.default_rng(FUNCTIONS.index(function))
+    for dtype, shape in zip(HALF_TYPES * 2, [(1, 7), (5, 100), (3, 0), (2, 64)], strict=True):
+        gate, up, out = (normal(random, shape, dtype) for _ in range(3))
+        y = precast.gated_activation(gate, up, out, function=function)
+        assert_next_to(y, reference(precast.gated_activation, gate, up, function=function), 2**-18)

@@ -41,7 +41,8 @@ def rejected_units(catalog: Catalog, rejected: Iterable[Record]) -> dict[Unit, B
 
 def report_untuned(lineups: Sequence[Lineup]) -> None:
     """No model ranks a user's variants, and an edit to a kernel leaves its records behind."""
-    own = [lineup for lineup in lineups if _is_users_own(lineup.request)]
+    on_gpus = (lineup for lineup in lineups if lineup.architecture.name in ARCHITECTURES)
+    own = [lineup for lineup in on_gpus if _is_users_own(lineup.request)]
     tuned: dict[Request, set[Case]] = defaultdict(set)
     for lineup in own:
         tuned[lineup.request] |= {case for case, winners in lineup.winners.items() if winners}

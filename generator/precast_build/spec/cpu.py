@@ -7,6 +7,8 @@ each row. A vector's lanes are rows, so one layout serves every instruction set 
     terms   [matrices, panels, runs, PANEL_ROWS]: the scales, and any zero points or offsets
 """
 
+from .experts import FUNCTION_CODES
+
 KIND = "cpu"  # of the catalog's table that asks for the kernels
 REVISION = 1  # of all that this file says. A runtime uses only kernels of its own revision.
 
@@ -35,6 +37,9 @@ CODING_BITS = {
     "bfloat16": 16,
 }
 INTEGER_CODINGS = ("int2", "int4", "int8")
+
+# The values of ACTIVATE's `function`: those of experts, and the matmul's other epilogues.
+ACTIVATE_CODES = FUNCTION_CODES | {"sigmoid": -1, "hardswish": -2}
 
 # What PLACE writes for each query. A *place* is a key's number in its sequence.
 QUERY_FACTS = ("position", "slot", "sequence", "place", "first_key", "end_key", "block_queries")

@@ -45,8 +45,8 @@ class Steps:
     """The launches of one call, with copies around them for arrays that kernels cannot address."""
 
     def __init__(self, library: str | None) -> None:
-        """`library` made the call's arrays. torch's own threads work on its tensors."""
-        self._team = _torch_team() if library == "torch" else 0
+        """`library` made the call's arrays."""
+        self._team = team_of(library)
         self._steps: list[Step] = []
         self._copies_back: list[Step] = []
 
@@ -87,10 +87,12 @@ def _view(array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any] | None:
 
 
 @functools.cache
-def _torch_team() -> int:
-    """The address of GOMP_parallel in the OpenMP that torch uses, or 0 if it was built without."""
+def team_of(library: str | None) -> int:
+    """torch's own threads work on its tensors. This is the address of its GOMP_parallel, or 0."""
+    if library != "torch":
+        return 0
     try:
         start = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD | os.RTLD_NOW).GOMP_parallel
-    except (OSError, AttributeError):
+    except (OSError, AttributeError):  # It was built without OpenMP.
         return 0
     return ctypes.cast(start, ctypes.c_void_p).value or 0

@@ -12,7 +12,7 @@ from typing import Any
 
 from precast import _native
 from precast._packs.installed import known_packs
-from precast._packs.operators import PackedOperator, all_operators, parameters_of
+from precast._packs.operators import Binding, PackedOperator, all_operators
 from precast._spec import cpu
 from precast._spec.errors import InputError, UnsupportedError
 
@@ -34,8 +34,7 @@ class CpuOperator:
         self.packed = packed
         self._names = [item.name for item in signature.operands]
         self._names += [item.name for item in signature.scalars]
-        row = packed.pack.native, packed.number, parameters_of([signature])
-        self.run = _native.Binding(*row, _native.CPU, {}, None, False, False).run_on_cpu
+        self.run = Binding(packed, None, {}).run_on_cpu
 
     def arranged(self, values: dict[str, Any]) -> list[Any]:
         """The operands and scalars as `run` takes them."""

@@ -76,7 +76,7 @@ class PackedOperator:
 
 
 class Binding(_native.Binding):
-    """An operator with its kernels chosen and loaded, for some sizes on one GPU.
+    """An operator with its kernels chosen and loaded, for some sizes on one GPU or the CPU.
 
     With `pinned` it runs only the variant of that number. csrc/runtime/core/binding.h explains the
     other options.
@@ -85,7 +85,7 @@ class Binding(_native.Binding):
     def __init__(
         self,
         operator: PackedOperator,
-        device: Device,
+        device: Device | None,
         sizes: Sizes,
         *,
         pinned: int | None = None,
@@ -97,7 +97,7 @@ class Binding(_native.Binding):
             operator.pack.native,
             operator.number,
             parameters_of([operator.signature]),
-            device.ordinal,
+            _native.CPU if device is None else device.ordinal,
             dict(sizes),
             pinned,
             offers_prepared,

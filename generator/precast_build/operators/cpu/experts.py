@@ -7,9 +7,8 @@ from typing import Any
 
 from precast_build.operators.cpu import signatures
 from precast_build.operators.cpu.operands import operands_of
-from precast_build.spec.cpu import BLOCK_TOKENS
+from precast_build.spec.cpu import ACTIVATE_CODES, BLOCK_TOKENS
 from precast_build.spec.dtypes import HALF_TYPES
-from precast_build.spec.experts import FUNCTION_CODES
 from precast_build.spec.expression import Expression, round_up
 from precast_build.targets.cpu import floats, ir
 from precast_build.targets.cpu.arrays import FLOATS, INDICES, new_row
@@ -72,7 +71,8 @@ def sort(kernel: Kernel) -> list[Any]:
 
 def activate(kernel: Kernel) -> list[Any]:
     operand, lanes, row = operands_of(kernel, signatures.ACTIVATE), kernel.lanes, kernel.task[0]
-    gate, up, y, n = operand("gate"), operand("up"), operand("y", *HALF_TYPES), kernel.integer("n")
+    gate, up, y = (operand(name, *FLOATS) for name in ("gate", "up", "y"))
+    n = kernel.integer("n")
     limit, slope, offset = map(kernel.real, ("limit", "slope", "offset"))
     gates, ups = (new_row(kernel, round_up(Expression("n"), lanes)) for _ in range(2))
     gate.read([row], n, gates)
@@ -81,12 +81,12 @@ def activate(kernel: Kernel) -> list[Any]:
     function = kernel.integer("function")
     with ir.loop(0, n, lanes) as index:
         values = ir.variable(gates.load(index, lanes))
-        for name in ir.cases(function, FUNCTION_CODES):
+        for name in ir.cases(function, ACTIVATE_CODES):
             ir.assign(values, _of_gate(name, values, limit, slope))
         with ir.when(up.is_given):
             limits, given = ir.broadcast(limit, lanes), ups.load(index, lanes)
             factors = ir.variable(floats.within(given, -limits, limits))
-            with ir.when(ir.all_of(function == FUNCTION_CODES["situ"], limit < math.inf)):
+            with ir.when(ir.all_of(function == ACTIVATE_CODES["situ"], limit < math.inf)):
                 ir.assign(factors, floats.softly_within(given, limit))
             ir.assign(values, values * (factors + ir.broadcast(offset, lanes)))
         gates.store(index, values)

@@ -25,7 +25,9 @@ from precast_build.targets.cuda.architectures import Architecture
 class CpuRequest(FixedRequest):
     own_signature: Signature
 
-    runs_on_cpu = True
+    @property
+    def runs_on_cpu(self) -> bool:
+        return True
 
     def signature(self) -> Signature:
         return self.own_signature

@@ -96,8 +96,8 @@ SORT = _signature(
 )
 ACTIVATE = _signature(
     cpu.ACTIVATE,
-    _read("gate", "rows", "n", dtype="float32"),
-    _optional("up", "rows", "n", dtype="float32"),
+    _read("gate", "rows", "n"),
+    _optional("up", "rows", "n"),
     _written("y", "rows", "n"),
     integers="function",
     reals="limit slope offset",

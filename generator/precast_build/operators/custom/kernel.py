@@ -20,6 +20,7 @@ from precast_build.operators.custom.expressions import (
 )
 from precast_build.operators.custom.names import Values, described, integers_of
 from precast_build.operators.variant import Variant
+from precast_build.targets.cpu.architectures import InstructionSet
 from precast_build.targets.cuda.architectures import Architecture
 
 MOST_CONDITIONS = 32
@@ -44,6 +45,13 @@ class Kernel(ABC):
     def plain(self) -> Variant | None:
         """The variant that can stand in for a reference."""
         return None
+
+    @property
+    def runs_on_cpu(self) -> bool:
+        return False
+
+    def for_cpu(self, instructions: InstructionSet) -> Variant:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from precast_build.core.cache import digest
 from precast_build.core.errors import BuildError
+from precast_build.core.program import Hardware, Program
 from precast_build.core.record import json_text
 from precast_build.operators.case import Case
 from precast_build.operators.custom.declaration import KIND, Declaration
 from precast_build.operators.custom.expressions import filled
 from precast_build.operators.custom.kernel import Kernel
 from precast_build.operators.custom.names import described
-from precast_build.operators.interface import Failures, Request, Search, Table
+from precast_build.operators.interface import AnySearch, Failures, Request, Search, Table
 from precast_build.operators.variant import HASH_DIGITS, Variant
 from precast_build.spec.checks import Checks
 from precast_build.spec.signature import Signature
+from precast_build.targets.cpu.architectures import InstructionSet
 from precast_build.targets.cuda.architectures import Architecture
 
 MOST_SETTINGS = 256  # combinations of knobs
@@ -72,6 +74,13 @@ class CustomRequest(Request):
 
     def search(self, architecture: Architecture, failures: Failures) -> Search:
         return _Search(self, architecture, failures)
+
+    @property
+    def runs_on_cpu(self) -> bool:
+        return self.kernel.runs_on_cpu
+
+    def cpu_search(self, instructions: Hardware, failures: Failures) -> AnySearch:
+        return _CpuSearch(self, instructions, failures)
 
     def signature(self) -> Signature:
         return self.declared.signature
@@ -164,3 +173,19 @@ class _Search(Search):
 
     def describe(self, case: Case) -> str:
         return f"{self.request.title} at {described(case.entries)}"
+
+
+class _CpuSearch(AnySearch):
+    """One variant serves every case."""
+
+    request: CustomRequest
+    architecture: InstructionSet
+
+    def offered(self, case: Case) -> list[Variant]:
+        return self.untuned()
+
+    def untuned(self) -> list[Variant]:
+        return [self.request.kernel.for_cpu(self.architecture)]
+
+    def modelled(self, case: Case, held: Collection[Program]) -> list[Variant]:
+        return self.untuned()

@@ -12,6 +12,7 @@ from precast_build.operators.custom import files, tvm
 from precast_build.operators.custom.declaration import Declaration
 from precast_build.operators.custom.kernel import Kernel, Setting, restricted
 from precast_build.operators.variant import Variant
+from precast_build.targets.cpu.architectures import InstructionSet
 from precast_build.targets.cuda.architectures import Architecture
 
 
@@ -37,6 +38,14 @@ class UnscheduledKernel(_TvmKernel):
 
     def plain(self) -> Variant:
         (variant,) = self._restricted([tvm.plain(self.definition)])
+        return variant
+
+    @property
+    def runs_on_cpu(self) -> bool:
+        return not any("float8" in item.dtype for item in self.definition.signature.operands)
+
+    def for_cpu(self, instructions: InstructionSet) -> Variant:
+        (variant,) = self._restricted([tvm.for_cpu(self.definition, instructions)])
         return variant
 
     def _restricted(self, variants: Sequence[Variant]) -> list[Variant]:

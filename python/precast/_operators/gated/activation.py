@@ -1,13 +1,12 @@
-"""`gated_activation`: from a call's arguments to a GPU's kernel or the CPU's reference."""
+"""`gated_activation`: from a call's arguments to a GPU's kernel or the CPU's."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
+from precast._arrays.libraries import library_of
+from precast._operators.gated.cpu import cpu_activation
 from precast._operators.kernels import find_kernels
-from precast._operators.matmul.epilogues import apply_function
 from precast._operators.operands import (
     Arrays,
     check_array,
@@ -40,10 +39,7 @@ def gated_activation(
     if out is None:
         arrays["out"] = new_array(gate, gate.shape, type_of(gate))
     if gpu is None:
-        views = host_views(arrays, ("out",))
-        with np.errstate(all="ignore"):
-            gates = apply_function(function, views["gate"].astype(np.float64))
-            views["out"][...] = gates * views["up"].astype(np.float64)
+        cpu_activation(host_views(arrays, ("out",)), function, library_of(gate))
     return arrays["out"]
 
 

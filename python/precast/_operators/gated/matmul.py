@@ -39,7 +39,7 @@ def gated_matmul(
     def product(dtype: str) -> Any:
         return matmul(x, weight, bias, x_scale=x_scale, out_dtype=dtype)
 
-    place = None if weight._portable is not None else (weight._site, weight._address)
+    place = None if weight._on_cpu is not None else (weight._site, weight._address)
     return run_gated(weight._kind, place, arrays, function, out_dtype, product)
 
 

@@ -20,9 +20,10 @@ from precast._arrays.exchange import (
 )
 from precast._arrays.libraries import about_to_write, as_stored, library_of
 from precast._operators.named import binding
+from precast._operators.named.cpu import CpuCaller, is_for_cpu
 from precast._operators.named.finding import find_candidates, settings_text
 from precast._packs.installed import known_packs, named_pack
-from precast._packs.operators import Binding, PackedOperator, parameters_of
+from precast._packs.operators import PackedOperator, parameters_of
 from precast._packs.pack import Pack
 from precast._spec.errors import InputError
 from precast._spec.signature import INPUT, OUTPUT, UPDATED
@@ -48,6 +49,8 @@ def operator(
     name: str, /, *, pack: str | os.PathLike[str] | None = None, **settings: Any
 ) -> Operator:
     """The operator of this name, as a function of torch, CuPy or JAX arrays on a GPU.
+
+    One that was built for the CPU also takes NumPy, torch and JAX arrays there.
 
     `settings` are attributes that tell apart operators of one name, and sizes that no operand's
     shape shows. `pack` is an installed pack's name or a pack file, to look only there.
@@ -106,6 +109,8 @@ class Operator:
         self._caller = _native.Caller(parameters_of(signatures, varying, lifted))
         self._bind = functools.partial(binding.bind, self._candidates, settings)
         self._calls: dict[type, Call] = {}  # by the first array's type
+        for_cpu = list(filter(is_for_cpu, candidates))
+        self._on_cpu = CpuCaller(for_cpu, settings) if for_cpu else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, such as that in a pickled model, looks the name up again."""
@@ -120,16 +125,23 @@ class Operator:
 
     def _call_with(self, values: Values) -> Any:
         first = self._first_array(values)
+        if self._on_cpu and self._on_cpu.takes(first):
+            return self._on_cpu.call(first, values)
         call = self._calls.get(type(first)) or self._call_for(first)
         return call(first, values)
 
     def explain(self, /, *arguments: Any, out: Any = None, **keywords: Any) -> OperatorChoice:
         """What a call with these arguments would run, and where that choice came from."""
         values = self._arrange(arguments, keywords, out)
-        with self._exchange_for(self._first_array(values), values) as exchange:
-            capsules = self._capsules(exchange, values)
-            bound: Binding = self._caller.binding_for(capsules, self._bind)
-            decision = bound.decision(capsules)
+        first = self._first_array(values)
+        if self._on_cpu and self._on_cpu.takes(first):
+            bound, views = self._on_cpu.bind(first, values)
+            decision = bound.decision(views)
+        else:
+            with self._exchange_for(first, values) as exchange:
+                capsules = self._capsules(exchange, values)
+                bound = self._caller.binding_for(capsules, self._bind)
+                decision = bound.decision(capsules)
         if decision is None:
             raise InputError(f"{self.name} runs nothing for empty arrays: pass others")
         record, packed = decision.record, bound.operator

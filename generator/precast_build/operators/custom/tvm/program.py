@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from precast_build.core.program import Module, Program
 from precast_build.operators.custom.tvm.definition import Definition
+from precast_build.targets.cpu.architectures import InstructionSet
 
 Method = Literal[
     "default",  # the first of the next four that suits the function
@@ -52,6 +53,22 @@ class FunctionProgram(Program):
         from precast_build.operators.custom.tvm import emitting
 
         return emitting.emit(self)
+
+
+@dataclass(frozen=True)
+class CpuProgram(Program):
+    definition: Definition
+    instructions: InstructionSet
+
+    @property
+    def name(self) -> str:
+        operator = _identifier(self.definition.signature.name)
+        return f"{operator}_{self.instructions.name}_{self.definition.fingerprint}"
+
+    def emit(self) -> Module:
+        from precast_build.operators.custom.tvm import cpu_schedule
+
+        return cpu_schedule.emit(self.name, self.definition, self.instructions)
 
 
 def marked_as_slow(module: Module, reason: str) -> Module:

@@ -10,11 +10,12 @@ from dataclasses import replace
 
 from precast_build.operators.case import Case
 from precast_build.operators.custom.tvm.definition import Definition
-from precast_build.operators.custom.tvm.program import FunctionProgram
+from precast_build.operators.custom.tvm.program import CpuProgram, FunctionProgram
 from precast_build.operators.variant import Variant
 from precast_build.spec.dtypes import OPERAND_BYTES
 from precast_build.spec.expression import readable
 from precast_build.spec.signature import LARGEST_INT32, Operand, Signature
+from precast_build.targets.cpu.architectures import InstructionSet
 from precast_build.targets.cuda.architectures import MOST_ELEMENTS, Architecture
 
 WIDEST_BYTES = 16  # of one load or store
@@ -57,6 +58,20 @@ def general(definition: Definition, architecture: Architecture) -> list[Variant]
 def plain(definition: Definition) -> Variant:
     """The simplest schedule of an unscheduled function, with which the others are compared."""
     return replace(_variant(FunctionProgram(definition, "plain"), LARGEST_INT32), is_optional=False)
+
+
+def for_cpu(definition: Definition, instructions: InstructionSet) -> Variant:
+    """The one variant of an unscheduled function there, which takes any sizes."""
+    limits = _index_limits(definition.signature)
+    return Variant(
+        name=f"plain_{instructions.name}",
+        source="tvm",
+        unfit=_sum(list(limits.values())),
+        cost="0",
+        programs=(CpuProgram(definition, instructions),),
+        needs=" and ".join(limits),
+        is_optional=False,
+    )
 
 
 def _default(
