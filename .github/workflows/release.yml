@@ -31,6 +31,7 @@ jobs:
       # Each job builds for every Python, so that it compiles its kernels once.
       matrix:
         cuda: [12, 13]
+        platform: [x86_64, aarch64]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -39,9 +40,11 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
-      - run: ci/release --cuda ${{ matrix.cuda }}
+      - if: matrix.platform == 'aarch64'
+        run: sudo apt-get update && sudo apt-get install --yes qemu-user
+      - run: ci/release --cuda ${{ matrix.cuda }} --platform ${{ matrix.platform }}
       - uses: actions/upload-artifact@v4
         with:
-          name: release-cu${{ matrix.cuda }}
+          name: release-cu${{ matrix.cuda }}-${{ matrix.platform }}
           path: dist/
           if-no-files-found: error

@@ -53,6 +53,7 @@ def _runtime(pack: Path) -> tuple[str, dict[str, Any]]:
         "nvcc": description["cuda"],
         "pack_sha256": _checksum(pack),
         "kernels": description["kernels"],
+        "instruction_sets": description.get("instruction_sets", []),
         "formats": len(description["formats"]),
         "choices": description["choices"],
     }

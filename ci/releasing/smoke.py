@@ -13,6 +13,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from precast_build.core.errors import BuildError
 from precast_build.spec.pack_index import read_description
@@ -34,14 +35,26 @@ search = "minimal" }
 """
 
 
+class Emulator(NamedTuple):
+    """How to run another platform's Python."""
+
+    platform: str
+    libraries: str  # a folder
+    command: tuple[str, ...]
+
+
 class Installation:
     """Its programs see nothing of the caller's environment."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, emulator: Emulator | None) -> None:
+        self.folder, self._emulator = folder, emulator
 
     def run(self, program: str, *arguments: str, **variables: str) -> str:
         command = [str(self.folder / "bin" / program), *arguments]
+        if emulator := self._emulator:
+            command = [*emulator.command, *(arguments if program == "python" else command)]
+            folders = filter(None, [variables.get("LD_LIBRARY_PATH"), emulator.libraries])
+            variables |= {"PYTHONPATH": str(self.folder), "LD_LIBRARY_PATH": ":".join(folders)}
         return _run(command, self.folder, {"PATH": "", "HOME": str(self.folder)} | variables)
 
 
@@ -61,16 +74,23 @@ def check_size(wheel: Path) -> None:
 
 
 @contextmanager
-def _installed(wheel: Path, python: str) -> Iterator[Installation]:
+def _installed(
+    wheel: Path, python: str, emulator: Emulator | None = None, *others: str
+) -> Iterator[Installation]:
+    """`python` runs on this machine. `others` are further requirements."""
     check_size(wheel)
     with tempfile.TemporaryDirectory(prefix="precast-") as name:
-        folder = Path(name)
-        _run([python, "-m", "venv", "--without-pip", name], folder)
-        pip = [python, "-m", "pip", "--python", str(folder / "bin" / "python")]
+        folder, pip = Path(name), [python, "-m", "pip"]
+        if emulator:
+            tags = (f"--platform=manylinux_2_{glibc}_{emulator.platform}" for glibc in (17, 28))
+            pip += ["install", *tags, "--only-binary=:all:", f"--target={name}"]
+        else:
+            _run([python, "-m", "venv", "--without-pip", name], folder)
+            pip += ["--python", str(folder / "bin" / "python"), "install"]
         # On PYTHONPATH, the egg-info of an earlier `pip install` would pass for the wheel.
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        _run([*pip, "install", "--no-compile", str(wheel)], folder, environment)
-        yield Installation(folder)
+        _run([*pip, "--no-compile", str(wheel), *others], folder, environment)
+        yield Installation(folder, emulator)
 
 
 def smoke_builder(wheel: Path, project: Path) -> None:
@@ -85,13 +105,15 @@ def smoke_builder(wheel: Path, project: Path) -> None:
         installation.run("precast-build", "build", "one.toml", "-o", "one.pack", **compiler)
 
 
-def smoke_runtime(wheel: Path, python: str, pack: Path) -> None:
+def smoke_runtime(wheel: Path, python: str, pack: Path, emulator: Emulator | None) -> None:
     description = read_description(pack.read_bytes())
     major = int(description["cuda"].split(".")[0])
     if not wheel.name.startswith(f"precast_cu{major}-"):
         raise BuildError(f"its kernels are from CUDA {description['cuda']}: see ci/toolchains.sh")
-    with _installed(wheel, python) as installation:
+    with _installed(wheel, python, emulator) as installation:
         installation.run("python", "-c", _MULTIPLY_ON_THE_CPU)
+        if description.get("instruction_sets"):
+            installation.run("precast", "check", "--device", "cpu")
         driver = {"LD_LIBRARY_PATH": str(_fake_driver(pack.parent.parent))}
         too_old = driver | {"FAKE_CUDA_VERSION": str((major - 1) * 1000 + 80)}
         info = json.loads(installation.run("precast", "info", "--json", **too_old))
@@ -129,7 +151,9 @@ def main(kind: str, path: str, *arguments: str) -> None:
         if kind == "builder":
             smoke_builder(wheel, Path(arguments[0]))
         else:
-            smoke_runtime(wheel, arguments[0], Path(arguments[1]))
+            python, pack, *rest = arguments
+            emulator = Emulator(rest[0], rest[1], tuple(rest[2:])) if rest else None
+            smoke_runtime(wheel, python, Path(pack), emulator)
     except BuildError as error:
         sys.exit(f"{wheel.name}: {error}")
     print(f"{wheel.name} works ({wheel.stat().st_size / 1e6:.1f} MB)")

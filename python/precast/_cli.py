@@ -13,15 +13,18 @@ from typing import Any
 from precast import _driver, _native
 from precast._inventory import contents_of, operator_facts, pack_facts, print_pack
 from precast._operators.routines.operands import case_text
+from precast._packs import cpu
 from precast._packs.installed import installed_packs, known_packs, loadable_packs, named_pack
 from precast._packs.operators import operators_for
 from precast._packs.pack import BUILT_IN, Pack, built_in_pack
+from precast._spec.cpu import NORM
 from precast._spec.errors import DriverError, InputError, PrecastError
 from precast._survey import survey_file
 from precast.llm._command import add_generate
 
 # The layer that `precast bench` times, unless it is told of another.
 _FORMAT, _SHAPE, _BATCHES = "int4_g128_bfloat16", [4096, 4096], [1, 16, 64, 256, 1024, 4096]
+_CPU_BATCHES = [1, 16, 256]
 
 
 def _gpus() -> dict[str, Any]:
@@ -51,6 +54,8 @@ def _info(arguments: argparse.Namespace) -> int:
         item for pack in (built_in_pack(), *packs) for item in operator_facts(pack)
     ]
     info |= {"packs": [built_in, *installed, *refused], **gpus}
+    supported = cpu.supported_instruction_sets()
+    info["cpu"] = {"instruction_sets": supported, "threads": cpu.thread_count()}
     if arguments.json:
         print(json.dumps(info, indent=2))
         return 0
@@ -59,6 +64,7 @@ def _info(arguments: argparse.Namespace) -> int:
         print_pack(f"pack {pack.name} ({pack.path})", pack, indent="  ")
     for reason in refusals.values():
         print(f"REFUSED: {reason}")
+    print(f"cpu: {', '.join(supported) or 'only the reference'}; threads: {cpu.thread_count()}")
     print(f"driver: {info['driver_error'] or 'for CUDA ' + info['driver']}")
     for gpu in info["gpus"]:
         print("{device}: {name} ({architecture})".format(**gpu))
@@ -75,7 +81,27 @@ def _known_format(packs: Sequence[Pack], name: str) -> str:
     return name
 
 
+def _check_cpu(arguments: argparse.Namespace) -> int:
+    from precast._bench import cpu as on_cpu
+
+    if arguments.pack or arguments.format:
+        raise InputError(
+            "--device cpu checks all the built-in operators: leave out --pack and --format"
+        )
+    cpu.find_operator(NORM)  # which says why, if there is nothing to check
+    failed = False
+    for name in cpu.built_instruction_sets():
+        outcomes = dict(on_cpu.faults_of(name))
+        faults = [f"{title}: {fault}" for title, fault in outcomes.items() if fault]
+        _show(f"{name}: {len(outcomes)} cases {'FAILED' if faults else 'ok'}", *faults)
+        failed |= bool(faults)
+    print(f"Precast {'gives WRONG results' if failed else 'works'} on this CPU.")
+    return int(failed)
+
+
 def _check(arguments: argparse.Namespace) -> int:
+    if arguments.device == "cpu":
+        return _check_cpu(arguments)
     named = arguments.pack and named_pack(arguments.pack)
     device = _driver.device(arguments.device)
     installed, refusals = ((), {}) if named else loadable_packs()
@@ -137,15 +163,22 @@ def _has_faults(
 
 
 def _bench(arguments: argparse.Namespace) -> int:
+    from precast._bench import cpu as on_cpu
     from precast._bench.matmul.examiner import time_layer
 
     if arguments.operator is not None:
         return _bench_operator(arguments)
     if arguments.size:
         raise InputError("--size is for an operator: add --operator NAME, or use --shape and --m")
-    pack, device = named_pack(arguments.pack or BUILT_IN), _driver.device(arguments.device)
+    pack = named_pack(arguments.pack or BUILT_IN)
+    device = None if arguments.device == "cpu" else _driver.device(arguments.device)
     format = _known_format([pack], _FORMAT if arguments.format is None else arguments.format)
     kind = pack.kind(format, *(arguments.shape or _SHAPE))
+    if device is None:
+        print(f"{format}, N = {kind.n}, K = {kind.k}, on the CPU; threads: {cpu.thread_count()}")
+        for m, microseconds, used in on_cpu.time_layer(kind, arguments.m or _CPU_BATCHES):
+            print(f"M = {m:<6} {microseconds:9.2f} us   {used.kernel}")
+        return 0
     print(f"{format}, N = {kind.n}, K = {kind.k}, on {device.name}")
     for m, microseconds, choice in time_layer(pack, device, kind, arguments.m or _BATCHES):
         chosen = "{schedule}, split {split} ({origin})".format(**choice)
@@ -156,6 +189,8 @@ def _bench(arguments: argparse.Namespace) -> int:
 def _bench_operator(arguments: argparse.Namespace) -> int:
     from precast._bench.named import time_operator
 
+    if arguments.device == "cpu":
+        raise InputError("only the matmul is timed on the CPU: leave out --operator")
     if arguments.format or arguments.shape or arguments.m:
         raise InputError("--format, --shape and --m are for the matmul: use --size with --operator")
     names = [name for name, _ in arguments.size]
@@ -208,6 +243,13 @@ def _setting(text: str) -> tuple[str, Any]:
         return name, value
 
 
+def _device(text: str) -> int | str:
+    try:
+        return "cpu" if text.lower() == "cpu" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a GPU's number nor cpu") from None
+
+
 def _size(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2**31 - 1")
@@ -226,7 +268,7 @@ def _parser() -> argparse.ArgumentParser:
     form.add_argument(
         "--cmake-dir", action="store_true", help="print only precast_DIR, for CMake's find_package"
     )
-    check = commands.add_parser("check", help="run every kernel for a GPU against the reference")
+    check = commands.add_parser("check", help="run every kernel for a device against the reference")
     bench = commands.add_parser("bench", help="time one layer, or an operator")
     bench.add_argument("--format")
     bench.add_argument("--shape", type=_size, nargs=2, metavar=("N", "K"))
@@ -265,8 +307,8 @@ def _parser() -> argparse.ArgumentParser:
         )
     for command in (check, bench):
         command.add_argument("--pack", help="only this pack: an installed one's name, or a file")
-    for command in (check, bench, timing):
-        command.add_argument("--device", type=int, default=0, help="the GPU's number")
+        command.add_argument("--device", type=_device, default=0, help="a GPU's number, or cpu")
+    timing.add_argument("--device", type=int, default=0, help="the GPU's number")
     for command, run in ((info, _info), (check, _check), (bench, _bench), (timing, _measure)):
         command.set_defaults(run=run)
     return parser

@@ -20,6 +20,7 @@ def contents_of(pack: Pack) -> dict[str, Any]:
     kinds = Counter(signature.kind for signature in _signatures(pack) if signature.kind in KINDS)
     layers = [signature for signature in _signatures(pack) if signature.kind == experts.KIND]
     return {key: description[key] for key in ("cuda", "architectures", "kernels")} | {
+        "instruction_sets": description.get("instruction_sets", []),
         "formats": sorted(description["formats"]),
         "experts": sorted({item.attribute_values()["format"] for item in layers}),
         "routines": dict(sorted(kinds.items())),
@@ -65,6 +66,8 @@ def print_pack(title: str, pack: Pack, indent: str = "") -> None:
     others = (item for item in _signatures(pack) if item.kind not in kernels.KINDS)
     if named := [item for item in others if item.name != item.kind]:
         lines += ["operators:", *(f"  {_call_text(signature)}" for signature in named)]
+    if facts["instruction_sets"]:
+        lines.append(f"the CPU's instruction sets: {', '.join(facts['instruction_sets'])}")
     lines.append("architectures, and where the choices for the catalog's problems came from:")
     for name, counts in facts["choices"].items():
         lines.append(f"  {name}: {', '.join(f'{n} {origin}' for origin, n in counts.items())}")

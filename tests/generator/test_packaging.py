@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 from precast_build import __version__
 from precast_build.core.database import read_database
 from precast_build.packing.catalog import load_catalog
+from releasing import smoke
 from support import ROOT, SMALL_CATALOG
 from support.machine import HOPPER, driver_environment
 from support.tuning import scratch_cache
@@ -23,6 +25,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+CPU_CATALOG = ROOT / "tests" / "catalogs" / "cpu.toml"
 PROBLEMS = sum(len(request.cases) for request in load_catalog(SMALL_CATALOG).requests)
 
 
@@ -146,3 +149,34 @@ def test_a_release_repeats(source, environment, tmp_path):
         ("precast-cu12", "12"),
         ("precast-cu13", "13"),
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not (shutil.which("micromamba") and shutil.which("qemu-aarch64"))
+    or platform.machine() != "x86_64",
+    reason="a cross-build for Arm needs x86, micromamba and qemu-user",
+)
+def test_an_arm_wheel_passes_the_cpu_s_tests_under_qemu(source, environment, tmp_path):
+    options = [
+        "--platform",
+        "aarch64",
+        "--cuda",
+        "13",
+        "--python",
+        "3.14",
+        "--catalog",
+        CPU_CATALOG,
+    ]
+    subprocess.run([source / "ci" / "release", *options], env=environment, check=True)
+    (wheel,) = (tmp_path / "dist").glob("precast_cu13-*-cp314-manylinux_2_28_aarch64.whl")
+    python, arm_python = (source / f".venvs/conda-python3.14{end}" for end in ("", "-aarch64"))
+    sysroot = source / ".venvs/conda-cxx-aarch64/aarch64-conda-linux-gnu/sysroot"
+    qemu = shutil.which("qemu-aarch64"), "-L", str(sysroot), str(arm_python / "bin" / "python")
+    emulator = smoke.Emulator("aarch64", str(arm_python / "lib"), qemu)
+    with smoke._installed(wheel, str(python / "bin" / "python"), emulator, "pytest") as installed:
+        arguments = "-m", "pytest", "-q", str(source / "tests" / "cpu")
+        summary = installed.run("python", *arguments, QEMU_CPU="neoverse-n1").splitlines()[-1]
+        assert " passed" in summary and "skipped" not in summary
+        without_dot_products = installed.run("precast", "info", "--json", QEMU_CPU="cortex-a72")
+        assert json.loads(without_dot_products)["cpu"]["instruction_sets"] == []

@@ -75,7 +75,8 @@ def test_a_wheel_of_60_mb_is_refused(tmp_path):
     ("arguments", "message"),
     [
         ("--cuda 12,11", "'11' is not supported: choose from 12 13"),
-        ("--python=3.9", "'3.9' is not supported: choose from 3.10 3.11 3.12 3.13"),
+        ("--python=3.9", "'3.9' is not supported: choose from 3.10 3.11 3.12 3.13 3.14"),
+        ("--platform riscv64", "'riscv64' is not supported: choose from aarch64"),
         ("--catalog nothing.toml", "there is no file"),
         ("--cuda", "usage"),
         ("--jobs 0", "not a whole number"),

@@ -87,6 +87,11 @@ def _instruction_sets(name: object, source: str) -> tuple[str, ...]:
     return supported[supported.index(name) :]
 
 
+def built_instruction_sets() -> list[str]:
+    """The allowed ones that the built-in operators have kernels for."""
+    return [name for name in allowed_instruction_sets() if _find(cpu.NORM, ((),), (name,))]
+
+
 def find_operator(name: str, *choices: dict[str, str]) -> CpuOperator:
     """Of the best instruction set that has any, the one with the first of these attributes.
 
@@ -95,6 +100,8 @@ def find_operator(name: str, *choices: dict[str, str]) -> CpuOperator:
     allowed = allowed_instruction_sets()
     if found := _find(name, tuple(tuple(item.items()) for item in choices or [{}]), allowed):
         return found
+    if chosen_name() == REFERENCE:
+        raise NoKernelsError(f"{VARIABLE} asks for the reference: unset it to use the kernels")
     if not allowed:
         raise NoKernelsError("this processor has neither AVX2 nor NEON's dot products")
     raise NoKernelsError(

@@ -15,7 +15,7 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
 from precast_build.core.errors import BuildError
-from precast_build.spec import pack_index
+from precast_build.spec import cpu, pack_index
 from precast_build.spec.operator_table import Operator
 
 _LIBRARY = "libprecast.so"
@@ -48,7 +48,12 @@ class Contents:
 
     @property
     def public_operators(self) -> list[Operator]:
-        return [row for row in self.operators if row.signature.is_public]
+        return [row for row in self.operators if is_shown(row)]
+
+
+def is_shown(row: Operator) -> bool:
+    """The CPU's rows are private too, but they are the built-in operators and not their helpers."""
+    return row.signature.is_public or row.signature.kind == cpu.KIND
 
 
 def read_build(path: Path) -> Contents:

@@ -34,7 +34,8 @@ def of_build(contents: Contents, entries: Sequence[Entry]) -> Markup:
     guests: dict[str, set[str]] = defaultdict(set)
     for described in contents.description["families"]:
         guests[described["format"]] |= set(described["serves"]) - {described["format"]}
-    architectures = contents.description["architectures"]
+    described_sets = contents.description.get("instruction_sets", ())
+    architectures = [*contents.description["architectures"], *described_sets]
     origins = contents.description.get("choices", {})  # which a pack of candidates lacks
     lead = (
         "A choice is measured if it was timed with this source and compiler, inherited if with "

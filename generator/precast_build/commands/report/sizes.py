@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from precast_build.commands.report.contents import Contents
+from precast_build.commands.report.contents import Contents, is_shown
 from precast_build.commands.report.entries import operator_name
 from precast_build.commands.report.markup import Markup, counted, section, tag
 from precast_build.spec.pack_index import Image
@@ -54,7 +54,7 @@ def _owners(contents: Contents) -> Iterator[tuple[int, str, str]]:
         yield from ((row, family.architecture, family.format) for row in family.matmuls)
         yield from ((row, family.architecture, _HELPERS) for row in family.helpers)
     for row in contents.operators:
-        name = operator_name(row) if row.signature.is_public else _HELPERS
+        name = operator_name(row) if is_shown(row) else _HELPERS
         steps = (step for variant in row.variants for step in variant.steps)
         yield from ((s.kernel, row.architecture, name) for s in steps if s.kernel is not None)
 

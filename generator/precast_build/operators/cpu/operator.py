@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from precast_build.core.program import Hardware
+from precast_build.core.record import Record
 from precast_build.operators.case import Case
 from precast_build.operators.cpu import signatures
 from precast_build.operators.cpu.formats import Format, formats_of
 from precast_build.operators.cpu.programs import PlainProgram, ProductProgram, StagingProgram
 from precast_build.operators.fixed.kinds import FixedOperator, FixedRequest, fixed_variant
-from precast_build.operators.interface import AnySearch, Failures
+from precast_build.operators.interface import AnySearch, Caption, Failures
 from precast_build.operators.variant import Call, Script, Variant
 from precast_build.spec import cpu
 from precast_build.spec.expression import Expression
@@ -75,6 +77,10 @@ def _matmul(format: Format) -> Variant:
 class CpuOperator(FixedOperator):
     name = cpu.KIND
     axes = ()
+
+    def caption(self, record: Record) -> Caption:
+        name = str(json.loads(record.attributes).get("name")).removeprefix("_cpu_")
+        return Caption(f"{name} on the CPU", "", record.variant)
 
     def requests_of(self, *values: Any) -> Sequence[FixedRequest]:
         formats = (format for item in INSTRUCTION_SETS.values() for format in formats_of(item))
