@@ -61,8 +61,8 @@ def entrants(arguments: argparse.Namespace) -> dict[tuple[str, str], Callable[..
 def measure(arguments: argparse.Namespace, n: int, k: int) -> Iterator[Timing]:
     import numpy as np
     import torch
-    from contenders import GROUP, Layer
 
+    from contenders import GROUP, Layer
     from precast._packs.cpu import allowed_instruction_sets
 
     generator, threads = np.random.default_rng(0), arguments.threads

@@ -1,4 +1,4 @@
-"""The CPU's kernels of `rms_norm`, `rope` and `attention` against the reference, on seeded cases."""
+"""The CPU's kernels of a decoder's step against the reference, on seeded cases."""
 
 import ml_dtypes
 import numpy as np

@@ -1,4 +1,4 @@
-"""Users' unscheduled functions on the CPU: from a catalog, through a pack, to `precast.operator`."""
+"""Users' unscheduled functions on the CPU: from a catalog to `precast.operator`."""
 
 import shutil
 from pathlib import Path

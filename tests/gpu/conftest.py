@@ -12,6 +12,11 @@ def prepare_uses_the_pack_under_test(monkeypatch):
     monkeypatch.setattr(preparation, "built_in_pack", pack_under_test)
 
 
+@pytest.fixture(autouse=True)
+def the_cpu_runs_the_reference(monkeypatch):
+    monkeypatch.setenv("PRECAST_CPU_KERNELS", "reference")
+
+
 @pytest.fixture
 def plain_format():
     """What `random_weight` and `prepare` give by default."""

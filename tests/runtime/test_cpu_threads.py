@@ -88,7 +88,7 @@ assert os.waitpid(child, 0)[1] == 0
 
 def test_a_call_releases_the_gil_and_leaves_no_file(tmp_path):
     """Only a release lets the other thread run, since Python would not switch by itself."""
-    program = f"""
+    program = """
 import sys, threading
 from precast._operators.cpu_steps import steps_of
 (step,) = steps_of(lambda: precast.matmul(x, weight))

@@ -38,7 +38,8 @@ def lay_out(plan, arrays, addresses, target, stream):
 vars(_uploading).update(gather=on_host(_uploading.gather), transpose=on_host(_uploading.transpose))
 vars(_uploading).update(place_on_gpu=place_on_gpu, lay_out=lay_out, _PIECE_BYTES=1)
 _gpu.Gpu.check = lambda *arguments: None
-ours, right = (precast.llm.load(sys.argv[1], device)._weights for device in ("cuda:0", "cpu"))
+with precast.cpu_kernels("reference"):
+    ours, right = (precast.llm.load(sys.argv[1], device)._weights for device in ("cuda:0", "cpu"))
 
 def linears(weights):
     (layer,) = weights.layers
@@ -48,7 +49,7 @@ def linears(weights):
 assert np.array_equal(ours.embedding.get(), right.embedding)
 assert len(linears(ours)) == 5
 for one, other in zip(linears(ours), linears(right), strict=True):
-    parts = other.weight._portable._parts
+    parts = other.weight._on_cpu._parts
     for name, array in {"codes": parts.packed, **parts.group_arrays()}.items():
         assert one.weight._site.plan[name].tobytes() == array.tobytes(), (parts.shape, name)
 """

@@ -1,4 +1,4 @@
-"""`precast check` and `precast bench` for the CPU. They run in this process, on the public calls."""
+"""`precast check` and `precast bench` for the CPU. They make the public calls in this process."""
 
 from __future__ import annotations
 
@@ -82,9 +82,9 @@ def _products(kind: WeightKind) -> NDArray[Any]:
 
 def _experts() -> Any:
     gate_up, down = (WeightKind("int4", 32, "float16", n, 64) for n in (128, 64))
-    stacks = ([_weight(kind, expert) for expert in range(3)] for kind in (gate_up, down))
+    first, second = ([_weight(kind, expert) for expert in range(3)] for kind in (gate_up, down))
     ids = np.arange(18).reshape(9, 2) % 4
-    return moe(_x(9, 64), prepare_experts(*stacks, "cpu", "float16"), ids, _x(9, 2))
+    return moe(_x(9, 64), prepare_experts(first, second, "cpu", "float16"), ids, _x(9, 2))
 
 
 def _norm() -> Any:

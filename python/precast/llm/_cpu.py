@@ -1,4 +1,4 @@
-"""A model on the CPU, where the operators are NumPy references."""
+"""A model on the CPU."""
 
 from __future__ import annotations
 
@@ -13,11 +13,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from precast._operators.attention.call import attention
+from precast._operators.cpu_steps import steps_of
+from precast._operators.gated.activation import gated_activation
+from precast._operators.matmul.call import matmul
 from precast._operators.matmul.preparation import PreparedWeight, prepare
+from precast._operators.moe.call import moe
+from precast._operators.norm.call import rms_norm
 from precast._weights import QuantizedWeight
 from precast.llm._codes import Codes, HostCodes
 from precast.llm._description import Decoder
 from precast.llm._place import Array, Call, Joined, Loader, Place, Queue
+
+_OPERATORS_WITH_STEPS = (attention, gated_activation, matmul, moe, rms_norm)
 
 
 class Cpu(Place, Loader):
@@ -33,7 +41,7 @@ class Cpu(Place, Loader):
         return nullcontext(self)
 
     def prepared(self, matrix: Joined, activation: str, group_size: int | None) -> PreparedWeight:
-        packed = self.rows(matrix.codes[0])  # which a tied head shares with the embedding
+        packed = self.rows(matrix.codes[0])
         if len(matrix.codes) > 1:
             packed = np.empty_like(matrix.terms.packed)
             for number, codes in enumerate(matrix.codes):
@@ -78,7 +86,12 @@ class _Deferred(Queue):
         self._work.append(partial(flags.put, index, True))
 
     def compiled(self, calls: Sequence[Call]) -> Call:
-        return partial(self._work.extend, calls)
+        """The checks of a call take longer than a small model's kernels, so they run only now."""
+        steps: list[Call] = []
+        for call in calls:
+            is_in_steps = isinstance(call, partial) and call.func in _OPERATORS_WITH_STEPS
+            steps += steps_of(call) if is_in_steps else [call]
+        return partial(self._work.extend, steps)
 
     def mark(self, slot: int) -> None:
         self._work.append(slot)

@@ -12,6 +12,7 @@ from precast._operators.matmul.call import result_code
 from precast._operators.matmul.cpu import cpu_matmul
 from precast._operators.matmul.epilogues import epilogue_of
 from precast._operators.matmul.gpu import GPU_CALLS, gpu_call_for
+from precast._operators.matmul.preparation import for_cpu
 from precast._spec.errors import InputError, UnsupportedError
 from precast._weights import QuantizedWeight
 from precast.torch._binding import SITES, check_place, check_together, parts_of, site_of
@@ -101,10 +102,12 @@ def _multiply(
             x, weight, layout, bias, x_scale, out_dtype, epilogue, residual, gate
         )
     else:
+        # The tensor holds the portable arrays, which anything may overwrite between calls.
+        kind = parse_layout(layout).kind
         return cpu_matmul(
             x,
-            QuantizedWeight._of(parts_of(weight, layout)),
-            parse_layout(layout).kind,
+            for_cpu(QuantizedWeight._of(parts_of(weight, layout)), kind),
+            kind,
             bias=bias,
             out=None,
             x_scale=x_scale,

@@ -178,7 +178,11 @@ class _NeonBytes(_Integers):
 
 
 def arithmetic_of(format: Format, table: Pointer) -> Arithmetic:
-    of_bytes = {"avx512": _Vnni, "avx2": _Avx2Bytes, "neon": _NeonBytes}
+    of_bytes: dict[str, type[Arithmetic]] = {
+        "avx512": _Vnni,
+        "avx2": _Avx2Bytes,
+        "neon": _NeonBytes,
+    }
     kinds: dict[str, type[Arithmetic]] = {
         "float32": _Float32,
         "bfloat16": _Bfloat16,

@@ -198,7 +198,7 @@ class _Attention:
         return sums[0]
 
     def _mix(self, row: Value, scores: Value) -> None:
-        """The running softmax: all that a row has summed is relative to its highest score so far."""
+        """The running softmax: a row's sums are relative to its highest score so far."""
         lanes, old_peak = self._lanes, ir.variable(self._peaks.load(row))
         highest = ir.llvm("float32", "vector.reduce.fmax", scores)
         peak = ir.variable(floats.at_least(old_peak, ir.variable(highest)))

@@ -25,7 +25,7 @@ def sort(kernel: Kernel) -> list[Any]:
     tokens, top_k, experts = map(kernel.integer, ("tokens", "top_k", "experts"))
     counts = kernel.shared(Expression("experts") * _COUNT_BYTES)
 
-    def count_of(expert: Value) -> ir.Pointer:
+    def count_of(expert: Value) -> Any:
         return counts + expert * _COUNT_BYTES
 
     with ir.loop(0, experts) as expert:

@@ -1,4 +1,4 @@
-"""The entry of the CPU's kernels in the table of operators. Its table has no other key than `kind`."""
+"""The entry of the CPU's kernels in the table of operators. Its table has only a `kind`."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ from precast_build.targets.cpu.arrays import FLOATS, Row, load_floats, new_row
 from precast_build.targets.cpu.ir import LINE_BYTES, Kernel, Pointer, Value
 
 _PANEL_WORD_BYTES = PANEL_ROWS * WORD_BYTES  # one word of each of a panel's rows
-_PREFETCHED_BYTES = 4096  # how far ahead of a lone token's reads
+_PREFETCHED_BYTES = 0  # how far ahead of a lone token's reads
 _PREFETCHED_RUNS = 4
 _STEP = 64
 
@@ -114,7 +114,7 @@ class _Product:
         tiles = ir.quotient(self._tokens + (tile_tokens - 1), tile_tokens)
         pace = ir.variable(ir.quotient(LINE_BYTES + tiles - 1, tiles))
 
-        def place(word: Value, part: int, vector: int) -> Pointer:
+        def place(word: Value, part: int, vector: int) -> Any:
             return slab + (word * (parts * vectors) + (part * vectors + vector)) * vector_bytes
 
         def stored(word: Value, part: int, vector: int) -> Value:

@@ -1,4 +1,4 @@
-"""How the CPU's kernels are called. Only the runtime calls them, after it has checked a user's call.
+"""How the CPU's kernels are called. Only the runtime calls them, after its own checks.
 
 Every size may change between calls, every operand is strided, and the caller allocates the results.
 A result may be the very array that it is made from, since a task reads its rows before it writes.
@@ -58,7 +58,7 @@ def _signature(
 
 
 def matmul(coding: str, inputs: str) -> Signature:
-    """Row r of y is made from row r of x and from matrix 0, unless `pairs` and `blocks` say more."""
+    """Without `pairs` and `blocks`, a row of y is made from that row of x, and from matrix 0."""
     terms = ("matrices", "panels", "runs", cpu.PANEL_ROWS)
     return _signature(
         cpu.MATMUL,

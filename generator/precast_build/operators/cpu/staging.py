@@ -68,7 +68,8 @@ class _Stager:
 
     def _entry(self, row: Value, run: Value) -> Pointer:
         size = self._staging.entry_bytes(self._run)
-        return (self._staged + (run * self.rows + row) * size).held()
+        entry: Pointer = self._staged + (run * self.rows + row) * size
+        return entry.held()
 
     def _write_floats(self, row: Value, run: Value) -> None:
         entry, total = self._entry(row, run), _zeros("float32")

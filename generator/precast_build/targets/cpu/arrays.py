@@ -1,6 +1,7 @@
 """A kernel's view of an operand, whose type and strides each call chooses.
 
-Kernels compute on *rows*: runs of float32 in a task's own memory. An `Array` fills and empties them.
+Kernels compute on *rows*: runs of float32 in a task's own memory. An `Array` reads and writes
+those.
 """
 
 from __future__ import annotations

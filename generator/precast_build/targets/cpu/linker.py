@@ -47,7 +47,8 @@ def link(name: str, code: bytes) -> bytes:
     """`name` is the program's, for messages."""
     file = ELFFile(io.BytesIO(code))
     machine = file.get_machine_arch()
-    symbols: list[Any] = list(file.get_section_by_name(".symtab").iter_symbols())  # type: ignore[attr-defined]
+    symbol_table: Any = file.get_section_by_name(".symtab")
+    symbols = list(symbol_table.iter_symbols())
     imports = sorted({s.name for s in symbols if s.name and s["st_shndx"] == "SHN_UNDEF"})
     if foreign := [symbol for symbol in imports if symbol not in _IMPORTABLE]:
         raise BuildError(

@@ -45,7 +45,7 @@ def gated_matmul(
 
 def takes_one_launch(weight: PreparedWeight, tokens: int, function: str) -> bool:
     """For a call with a contiguous x and out."""
-    if weight._portable is not None or weight.shape[0] % 16:
+    if weight._on_cpu is not None or weight.shape[0] % 16:
         return False
     return fused_operator(weight._site, weight._kind, tokens, function) is not None
 

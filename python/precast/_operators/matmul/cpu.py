@@ -101,15 +101,15 @@ def host_view(array: Any, name: str, library: str | None) -> NDArray[Any]:
 
 
 def _check_x(x: NDArray[Any], k: int, activation: str) -> None:
-    row = ACTIVATION_TYPES[activation]
+    row, dtype = ACTIVATION_TYPES[activation], type_name(x.dtype)
     own_types = ("uint8", "int8") if row.bits == 4 else (row.storage,)
     accepted = own_types if row.bits == 16 else (*own_types, *HALF_TYPES)
-    if type_name(x.dtype) not in accepted:
+    if dtype not in accepted:
         raise InputError(
-            f"x is {type_name(x.dtype)}, but the weight was prepared for {activation}: convert x to "
+            f"x is {dtype}, but the weight was prepared for {activation}: convert x to "
             f"{' or '.join(accepted)}, or prepare the weight with another activation type"
         )
-    is_packed = row.bits == 4 and type_name(x.dtype) in own_types
+    is_packed = row.bits == 4 and dtype in own_types
     columns = -(-k // 2) if is_packed else k
     if x.shape[-1:] != (columns,):
         raise InputError(

@@ -112,14 +112,14 @@ def _columns_of(parts: Parts, x_group_size: int | None) -> _Columns:
     groups, order = parts.column_groups(), None
     x_groups = column_groups(parts.k, x_group_size, parts.group_offset)
     if parts.group_index is None and run >= COLUMN_MULTIPLE:
-        firsts = np.arange(0, parts.k, run)  # the first column of each run
+        firsts: NDArray[np.intp] = np.arange(0, parts.k, run)  # the first column of each run
     else:
         _, kinds = np.unique(groups * (x_groups[-1] + 1) + x_groups, return_inverse=True)
         counts, bits = np.bincount(kinds), parts.code_type.bits
         lengths = (LONGEST_RUN >> halvings for halvings in range(4))
         run = min(lengths, key=lambda n: ceil_div(counts, n).sum() * (n * bits + _BITS_PER_RUN))
         order, _ = order_columns(kinds, run)
-        firsts = order[::run]
+        firsts = order[::run].astype(np.intp)
     run_groups = groups[firsts] if parts.group_size else groups[:1]
     return _Columns(run, order, run_groups, x_groups[firsts].astype(np.int32))
 
@@ -183,6 +183,8 @@ def _write_codes(parts: Parts, order: NDArray[np.int32] | None, panels: NDArray[
         if order is not None or bits != own_bits:
             fields = unpack_bits(packed, own_bits, parts.k)
             packed = pack_bits(fields if order is None else fields.take(order, axis=1), bits)
-        rows = np.zeros(((chunk.stop - chunk.start) * PANEL_ROWS, words), np.uint32)
-        rows.view(np.uint8)[: len(packed), : packed.shape[1]] = packed
-        panels[chunk] = rows.reshape(-1, PANEL_ROWS, words).swapaxes(1, 2)
+        shape = (chunk.stop - chunk.start) * PANEL_ROWS, words * panels.itemsize
+        if packed.shape != shape:
+            ragged, packed = packed, np.zeros(shape, np.uint8)
+            packed[: len(ragged), : ragged.shape[1]] = ragged
+        panels[chunk] = packed.view(np.uint32).reshape(-1, PANEL_ROWS, words).swapaxes(1, 2)

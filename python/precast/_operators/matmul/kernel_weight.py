@@ -41,7 +41,7 @@ def for_kernels(
         if field.name not in _UNDERSTOOD and getattr(parts, field.name) is not None:
             raise UnsupportedError(
                 f"there is no GPU kernel for a weight with {field.name}: "
-                'prepare it with device="cpu" to run the NumPy reference'
+                'prepare it with device="cpu"'
             )
     arrays = arrays_of(parts)
     block_rows, blocks = _aligned_blocks(parts)

@@ -29,9 +29,7 @@ class PreparedWeight:
 
     _dtype: str
     _kind: WeightKind
-    _on_cpu: (
-        CpuWeight | QuantizedWeight | None
-    )  # for the kernels or the reference. A GPU has the rest
+    _on_cpu: CpuWeight | QuantizedWeight | None  # the rest are set on a GPU
     _site: Site
     _buffer: _driver.Buffer
     _address: int
@@ -94,9 +92,8 @@ def prepare(
         _fill(prepared, arrays)
         return prepared
     prepared = object.__new__(PreparedWeight)
-    prepared._dtype, prepared._kind, prepared._on_cpu = weight._parts.dtype, kind, weight
-    with or_else_the_reference():
-        prepared._on_cpu = _for_cpu(weight, kind)
+    prepared._dtype, prepared._kind = weight._parts.dtype, kind
+    prepared._on_cpu = for_cpu(weight, kind)
     return prepared
 
 
@@ -157,12 +154,15 @@ def requested_kind(
     )
 
 
-def _for_cpu(weight: QuantizedWeight, kind: WeightKind) -> CpuWeight:
-    if kind.integer_sums and kind.k > _MOST_INTEGER_COLUMNS:
-        raise NoKernelsError(f"int32 sums allow K up to {_MOST_INTEGER_COLUMNS}: split the weight")
-    return cpu_weight.lay_out(
-        lambda _: weight._parts, 1, kind.activation, kind.activation_group_size
-    )
+def for_cpu(weight: QuantizedWeight, kind: WeightKind) -> CpuWeight | QuantizedWeight:
+    """The weight laid out for the kernels, or else as it is for the reference."""
+    with or_else_the_reference():
+        if kind.integer_sums and kind.k > _MOST_INTEGER_COLUMNS:
+            raise NoKernelsError(f"int32 sums allow K up to {_MOST_INTEGER_COLUMNS}: split K")
+        return cpu_weight.lay_out(
+            lambda _: weight._parts, 1, kind.activation, kind.activation_group_size
+        )
+    return weight
 
 
 def _fill(prepared: PreparedWeight, arrays: Arrays) -> None:

@@ -22,7 +22,7 @@ class PreparedExperts:
     __slots__ = ("__weakref__", "_buffers", "_on_cpu", "_settings", "_site", "_stored")
 
     _settings: Settings
-    _on_cpu: CpuExperts | Layer | None  # for the kernels or the reference. A GPU has the rest
+    _on_cpu: CpuExperts | Layer | None  # the rest are set on a GPU
     _site: Site
     _buffers: dict[str, _driver.Buffer]
     _stored: list[Described | None]  # each of `STORED`
