@@ -37,7 +37,10 @@ module, table = sys.argv[1], json.loads(sys.argv[2])
 operator = import_module(module).OPERATORS[0]
 request = operator.read_table(table, "operator").requests()[-1]
 case = next(iter(request.cases), None)
-search = request.search(ARCHITECTURES["sm_90a"], {})
+target = ARCHITECTURES["sm_90a"]
+if not request.runs_on(target):
+    target = import_module("precast_build.targets.cpu.architectures").INSTRUCTION_SETS["neon"]
+search = request.search_on(target, {})
 programs = [item for variant in search.offered(case) for item in variant.programs]
 by_class = {type(item): item for item in [*search.helpers(True), *reversed(programs)]}
 for program in by_class.values():
@@ -61,6 +64,7 @@ TABLES = {
     "attention": {"dtypes": "float16", "head_sizes": 64, "caches": "fp8_e4m3"},
     "gated": {},
     "decoder": {},
+    "cpu": {},
     "products": {"dtype": "float32", "cases": {"m": 8, "n": 64, "k": 512}},
     "chain": {"dtype": "fp16", "inputs": ["float16[a]"], "steps": ["neg v0"], "cases": {"a": 8}},
     "custom": own_kernels.EXAMPLE_TABLES["greedy_token"],
@@ -122,7 +126,7 @@ def test_a_key_covers_every_file_that_emitting_reads(name):
         if PACKAGE in path.parents and "__pycache__" not in path.parts
     }
     used -= {PACKAGE / "__init__.py", PACKAGE / "targets/__init__.py"}  # which hold no code
-    assert any(path.suffix == ".cuh" for path in used)
+    assert any(path.suffix == ".cuh" or path.name == "ir.py" for path in used)
     for module in modules:
         assert used - set(folders.files_behind(module)) == set(), module
 
@@ -137,6 +141,7 @@ def test_a_key_covers_every_file_that_emitting_reads(name):
             "operators/matmul/templates/decoder.py",
             {"matmul", "moe", "decoder", "gated", "products"},
         ),
+        ("targets/cpu/floats.py", {"cpu", "custom"}),
         ("targets/cuda/functions.cuh", set(TABLES)),
         ("spec/expression.py", set(TABLES)),
         ("packing/planner.py", set()),

@@ -9,12 +9,12 @@
 using namespace precast;
 
 struct precast_private_graph {
-  const Device& device;
+  const Gpu& device;
   std::unique_ptr<Graph> graph;
 };
 
 struct precast_private_event {
-  const Device& device;
+  const Gpu& device;
   std::unique_ptr<Event> event;
 };
 
@@ -23,7 +23,7 @@ namespace {
 template <typename Body>
 precast_status on_device(const precast_private_device* handle, Body body) {
   return guarded([&] {
-    const Device& device = *reinterpret_cast<const Device*>(handle);
+    const Gpu& device = *reinterpret_cast<const Gpu*>(handle);
     const Device::Guard guard(device);
     body(device);
   });
@@ -68,24 +68,24 @@ precast_status precast_private_open_device(int ordinal, const precast_private_de
 
 precast_status precast_private_allocate(const precast_private_device* handle, size_t bytes,
                                         int64_t* address) {
-  return on_device(handle, [&](const Device& device) { *address = device.allocate(bytes); });
+  return on_device(handle, [&](const Gpu& device) { *address = device.allocate(bytes); });
 }
 
 precast_status precast_private_free(const precast_private_device* handle, int64_t address) {
-  return on_device(handle, [&](const Device& device) { device.free(address); });
+  return on_device(handle, [&](const Gpu& device) { device.free(address); });
 }
 
 precast_status precast_private_free_bytes(const precast_private_device* handle, size_t* bytes) {
-  return on_device(handle, [&](const Device& device) { *bytes = device.free_bytes(); });
+  return on_device(handle, [&](const Gpu& device) { *bytes = device.free_bytes(); });
 }
 
 precast_status precast_private_allocate_pinned(const precast_private_device* handle, size_t bytes,
                                                int64_t* address) {
-  return on_device(handle, [&](const Device& device) { *address = device.allocate_pinned(bytes); });
+  return on_device(handle, [&](const Gpu& device) { *address = device.allocate_pinned(bytes); });
 }
 
 precast_status precast_private_free_pinned(const precast_private_device* handle, int64_t address) {
-  return on_device(handle, [&](const Device& device) { device.free_pinned(address); });
+  return on_device(handle, [&](const Gpu& device) { device.free_pinned(address); });
 }
 
 precast_status precast_private_copy(const precast_private_device* handle, int64_t to, int64_t from,
@@ -93,27 +93,27 @@ precast_status precast_private_copy(const precast_private_device* handle, int64_
                                     void* stream) {
   constexpr Device::Direction kDirections[] = {
       Device::Direction::kUpload, Device::Direction::kDownload, Device::Direction::kWithin};
-  return on_device(handle, [&](const Device& device) {
+  return on_device(handle, [&](const Gpu& device) {
     device.copy(to, from, bytes, kDirections[direction], stream);
   });
 }
 
 precast_status precast_private_fill(const precast_private_device* handle, int64_t to, uint8_t byte,
                                     size_t bytes, void* stream) {
-  return on_device(handle, [&](const Device& device) { device.fill(to, byte, bytes, stream); });
+  return on_device(handle, [&](const Gpu& device) { device.fill(to, byte, bytes, stream); });
 }
 
 precast_status precast_private_create_stream(const precast_private_device* handle, void** stream) {
-  return on_device(handle, [&](const Device& device) { *stream = device.create_stream(); });
+  return on_device(handle, [&](const Gpu& device) { *stream = device.create_stream(); });
 }
 
 precast_status precast_private_synchronize(const precast_private_device* handle, void* stream) {
-  return on_device(handle, [&](const Device& device) { device.synchronize(stream); });
+  return on_device(handle, [&](const Gpu& device) { device.synchronize(stream); });
 }
 
 precast_status precast_private_create_event(const precast_private_device* handle,
                                             precast_private_event** event) {
-  return on_device(handle, [&](const Device& device) {
+  return on_device(handle, [&](const Gpu& device) {
     *event = new precast_private_event{device, device.create_event()};
   });
 }
@@ -140,7 +140,7 @@ precast_status precast_private_capture(const precast_private_device* handle, voi
   const auto launch_or_throw = [&] {
     if (!launch(context)) fail(PRECAST_INTERNAL_ERROR, "the launches of a graph failed");
   };
-  return on_device(handle, [&](const Device& device) {
+  return on_device(handle, [&](const Gpu& device) {
     *graph = new precast_private_graph{device, device.capture(stream, launch_or_throw)};
   });
 }

@@ -98,21 +98,10 @@ class Device : public DeviceFacts {
 
   virtual int64_t allocate(size_t bytes) const = 0;
   virtual void free(int64_t address) const = 0;
-  virtual size_t free_bytes() const = 0;
-  // Host memory that the device copies from and to by itself, while the host goes on.
-  virtual int64_t allocate_pinned(size_t bytes) const = 0;
-  virtual void free_pinned(int64_t address) const = 0;
   // The source of an upload may be reused at once, unless it is pinned.
   virtual void copy(int64_t to, int64_t from, size_t bytes, Direction direction,
                     void* stream) const = 0;
   virtual void fill(int64_t to, uint8_t byte, size_t bytes, void* stream) const = 0;
-
-  // A stream that waits for no other's work, and lasts as long as the device.
-  virtual void* create_stream() const = 0;
-  virtual void synchronize(void* stream) const = 0;
-  virtual std::unique_ptr<Event> create_event() const = 0;
-  virtual std::unique_ptr<Graph> capture(void* stream,
-                                         const std::function<void()>& launch) const = 0;
 
  protected:
   explicit Device(DeviceFacts facts) : DeviceFacts(std::move(facts)) {}
@@ -122,6 +111,26 @@ class Device : public DeviceFacts {
   // Returns false if the device is current already, and then needs no `leave`.
   virtual bool enter() const = 0;
   virtual void leave() const = 0;
+};
+
+// A device that has memory of its own, and works while the host goes on. These need a Guard too.
+class Gpu : public Device {
+ public:
+  virtual size_t free_bytes() const = 0;
+  // Host memory that the device copies from and to by itself, while the host goes on.
+  virtual int64_t allocate_pinned(size_t bytes) const = 0;
+  virtual void free_pinned(int64_t address) const = 0;
+
+  // A stream that waits for no other's work, and lasts as long as the device.
+  virtual void* create_stream() const = 0;
+  virtual void synchronize(void* stream) const = 0;
+  virtual std::unique_ptr<Event> create_event() const = 0;
+  virtual std::unique_ptr<Graph> capture(void* stream,
+                                         const std::function<void()>& launch) const = 0;
+
+ protected:
+  using Device::Device;
+  ~Gpu() = default;
 };
 
 }  // namespace precast

@@ -24,6 +24,7 @@ from precast_build.spec.dtypes import SCALE_CODES
 from precast_build.spec.expression import Expression
 from precast_build.spec.rows import join, table
 from precast_build.spec.weight_types import KERNEL_WEIGHT_TYPES
+from precast_build.targets.cuda.architectures import Architecture
 
 RowKey = tuple[str, str]  # the names of an architecture and a program
 
@@ -37,6 +38,7 @@ class Family:
     """Its schedules share one prepared layout, and the dispatcher may give each any split."""
 
     def __init__(self, lineup: Lineup, request: MatmulRequest, built: Built) -> None:
+        assert isinstance(lineup.architecture, Architecture)
         self.lineup, self._built = lineup, built
         self.architecture, self.format = lineup.architecture, request.format
         self.layout = Layout(matmul_format(self.format, self.architecture))

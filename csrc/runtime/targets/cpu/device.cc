@@ -133,13 +133,6 @@ class CpuDevice final : public Device {
     std::memset(reinterpret_cast<void*>(to), byte, bytes);
   }
 
-  void* create_stream() const override { return nullptr; }
-  void synchronize(void*) const override {}
-
-  std::unique_ptr<Graph> capture(void*, const std::function<void()>&) const override {
-    fail(PRECAST_UNSUPPORTED_ERROR, "the CPU has no graphs: time the calls themselves");
-  }
-
  private:
   bool enter() const override { return false; }
   void leave() const override {}

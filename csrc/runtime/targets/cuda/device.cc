@@ -38,9 +38,9 @@ CUdevice handle_of(int ordinal) {
 
 CUstream as_stream(void* stream) { return static_cast<CUstream>(stream); }
 
-class CudaDevice final : public Device {
+class CudaDevice final : public Gpu {
  public:
-  explicit CudaDevice(int ordinal) : Device(device_facts(ordinal)), kernels_(*this) {
+  explicit CudaDevice(int ordinal) : Gpu(device_facts(ordinal)), kernels_(*this) {
     const Driver& api = driver();
     CUresult result = api.cuDevicePrimaryCtxRetain(&context_, handle_of(ordinal));
     if (!result && api.cuCtxGetId) result = api.cuCtxGetId(context_, &context_id_);
@@ -202,7 +202,7 @@ std::array<char, 16> device_uuid(int ordinal) {
   return bytes;
 }
 
-const Device& device(int ordinal) {
+const Gpu& device(int ordinal) {
   static std::mutex mutex;
   // No device is ever freed, since plans may outlive both a reset and static destructors.
   static auto& devices = *new std::map<int, const CudaDevice*>;

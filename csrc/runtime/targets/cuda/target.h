@@ -16,6 +16,6 @@ DeviceFacts device_facts(int ordinal);
 std::array<char, 16> device_uuid(int ordinal);
 
 // After a reset of the GPU this is another object.
-const Device& device(int ordinal);
+const Gpu& device(int ordinal);
 
 }  // namespace precast::cuda
