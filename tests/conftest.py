@@ -55,6 +55,12 @@ def no_driver(tmp_path):
 
 
 @pytest.fixture
+def cpu_reference(monkeypatch):
+    """The CPU runs the NumPy reference. tests/cpu compares the kernels with that."""
+    monkeypatch.setenv("PRECAST_CPU_KERNELS", "reference")
+
+
+@pytest.fixture
 def no_gradients():
     import torch
 

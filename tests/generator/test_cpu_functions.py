@@ -1,5 +1,6 @@
 """Users' unscheduled functions on the CPU: from a catalog to `precast.operator`."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,6 @@ import precast
 from precast._packs.cpu import supported_instruction_sets
 from precast_build.packing.build import build_pack
 from precast_build.packing.catalog import load_catalog
-from precast_build.spec.catalog_text import as_toml
 from precast_build.spec.checks import USUAL_TOLERANCES
 from precast_build.spec.expression import readable
 from precast_build.spec.signature import OUTPUT
@@ -33,6 +33,11 @@ EXAMPLES = {
 NORM = next(name for name in EXAMPLES if name.startswith("rms_norm"))
 
 
+def inline(value):
+    """As TOML. None of these texts has a colon after a quotation mark."""
+    return json.dumps(value).replace('": ', '" = ')
+
+
 def table_of(name, example):
     signature = example.definition.signature
     table = {"kind": "custom", "name": name, "function": f"kernels.py:{example.function}"}
@@ -42,22 +47,29 @@ def table_of(name, example):
             "dtype": item.dtype,
             "shape": [readable(axis).replace("/", "//") for axis in item.shape],
             "role": item.role,
+            **({"range": [0, 8]} if "int" in item.dtype and item.role != OUTPUT else {}),
         }
         for item in signature.operands
     }
-    table["scalars"] = {item.name: {"dtype": item.dtype} for item in signature.scalars}
-    lines = (f"{key} = {as_toml(value)}\n" for key, value in table.items() if value)
+    table["scalars"] = {
+        item.name: {"dtype": item.dtype, "example": 1} for item in signature.scalars
+    }
+    lines = (f"{key} = {inline(value)}\n" for key, value in table.items() if value)
     return "[[operator]]\n" + "".join(lines)
+
+
+def pack_of(folder, examples):
+    head = f'version = 1\narchitectures = ["{supported_instruction_sets()[0]}"]\n'
+    (folder / "all.toml").write_text(head + "".join(map(table_of, examples, examples.values())))
+    (folder / "all.pack").write_bytes(build_pack(load_catalog(folder / "all.toml"), []))
+    return folder / "all.pack"
 
 
 @pytest.fixture(scope="module")
 def pack(tmp_path_factory):
     folder = tmp_path_factory.mktemp("functions")
     shutil.copy(Path(tvm_cases.__file__).with_name("tvm_functions.py"), folder / "kernels.py")
-    head = f'version = 1\narchitectures = ["{supported_instruction_sets()[0]}"]\n'
-    (folder / "all.toml").write_text(head + "".join(map(table_of, EXAMPLES, EXAMPLES.values())))
-    (folder / "all.pack").write_bytes(build_pack(load_catalog(folder / "all.toml"), []))
-    return folder / "all.pack"
+    return pack_of(folder, EXAMPLES)
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -112,3 +124,29 @@ def test_wrong_operands_are_refused(pack):
     ]:
         with pytest.raises(precast.InputError, match=message):
             norm(*arguments, 1e-5, out=out)
+
+
+BFLOAT16_EVERYWHERE = """
+from tvm.script import tirx as T
+
+def magnitudes(n):
+    @T.prim_func(s_tir=True)
+    def main(x: T.Buffer((n,), "bfloat16"), y: T.Buffer((n,), "bfloat16")):
+        for i in range(n):
+            value: T.let = x[i]
+            twice: T.let = value + value
+            if twice < T.bfloat16(0):
+                y[i] = T.max(-twice, T.bfloat16(1))
+            else:
+                y[i] = T.sqrt(twice * twice)
+
+    return main
+"""
+
+
+def test_bfloat16_is_computed_as_numbers_wherever_it_stands(tmp_path):
+    (tmp_path / "kernels.py").write_text(BFLOAT16_EVERYWHERE)
+    example = tvm_cases.Example("magnitudes", "x bfloat16[n]; out y bfloat16[n]", {"n": 4}, None)
+    x = np.array([-3, -0.25, 0, 1.5], "bfloat16")
+    magnitudes = precast.operator("mine", pack=pack_of(tmp_path, {"mine": example}))
+    assert magnitudes(x).tolist() == [6, 1, 0, 3]

@@ -43,7 +43,7 @@ def test_cpu_stands_for_the_machine_s_instruction_sets(tmp_path, monkeypatch, ma
     ("architectures", "tables", "message"),
     [
         (["sm_80", "avx2"], MATMUL, 'no table has kernels for "avx2"; remove it, or add a table'),
-        (["cpu"], BUILT_IN + MATMUL, "has kernels only for GPUs; add one"),
+        (["cpu"], BUILT_IN + '[[operator]]\nkind = "rope"\n', "has kernels only for GPUs; add one"),
         (["sm_80"], BUILT_IN, 'add "cpu" here'),
     ],
 )
@@ -66,8 +66,8 @@ def test_a_product_has_its_instruction_and_the_same_bytes_each_time(name, inputs
     program = ProductProgram(Format(target, "int4", inputs))
     module = program.emit()
     assert f"@llvm.{intrinsic}" in module.source
-    cached = compiler.compile_all([(program, target)]).compiled[program, target]
-    assert (module, program.compile(module, target)) == cached
+    assert module == program.emit()
+    assert program.compile(module, target) == program.compile(module, target)
 
 
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)

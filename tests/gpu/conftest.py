@@ -13,8 +13,8 @@ def prepare_uses_the_pack_under_test(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def the_cpu_runs_the_reference(monkeypatch):
-    monkeypatch.setenv("PRECAST_CPU_KERNELS", "reference")
+def results_on_the_cpu_are_the_oracle(cpu_reference):
+    return
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from precast._operators.matmul.activations import (
 )
 from precast._spec.weight_types import WEIGHT_TYPES
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Precast takes its slow")
 LARGEST = {"int8": 127, "int4": 7, "fp8_e4m3": 448, "fp8_e5m2": 57344}
 STORAGE = {"int8": np.int8, "fp8_e4m3": float8_e4m3fn, "fp8_e5m2": float8_e5m2}
 PARTNERS = {

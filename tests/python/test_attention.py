@@ -11,6 +11,8 @@ from precast._arrays.host import untouched_zeros
 from precast._operators.attention import reference
 from support.decoder_arrays import angle_table, assert_rounded, bits, floats, indices
 
+pytestmark = pytest.mark.usefixtures("cpu_reference")
+
 PAGE = 4
 
 

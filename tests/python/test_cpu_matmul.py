@@ -116,7 +116,7 @@ def test_overflow_and_nan_stay_in_their_rows():
 def test_a_prepared_weight_describes_itself_and_cannot_be_stored():
     weight = precast.prepare(WEIGHT, "CPU", "bf16")
     assert (weight.shape, weight.activation, weight.device) == ((N, K), "bfloat16", "cpu")
-    assert precast.explain(weight, np.int64(3)).origin == "reference"
+    assert precast.explain(weight, np.int64(3)).origin == "modelled"
     for m in (0, 2**31, 1.0):
         with pytest.raises(InputError, match="pass the number of rows of x"):
             precast.explain(weight, m)

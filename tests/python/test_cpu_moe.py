@@ -1,4 +1,4 @@
-"""Experts on the CPU, against the formulas of docs/experts.md."""
+"""The reference of experts, against the formulas of docs/experts.md."""
 
 import math
 import pickle
@@ -12,7 +12,10 @@ import precast
 from precast import InputError, QuantizedWeight, UnsupportedError
 from support.pages import python_blocks
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::RuntimeWarning"),
+    pytest.mark.usefixtures("cpu_reference"),
+]
 
 E, H, INNER, T, TOP_K = 5, 160, 72, 9, 3
 RANDOM = np.random.default_rng(0)

@@ -31,7 +31,7 @@ def exact(function, role):
 
 @pytest.mark.parametrize("role", ["none", "residual", "gate"])
 @pytest.mark.parametrize("function", FUNCTIONS)
-def test_the_result_is_rounded_once(weight, function, role):
+def test_the_reference_s_result_is_rounded_once(cpu_reference, weight, function, role):
     x, bias = X.bfloat16(), BIAS.bfloat16()
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         epilogue = keywords(function, role, OPERAND.to(dtype))

@@ -9,6 +9,8 @@ import precast
 from precast._arrays.host import untouched_zeros
 from support.decoder_arrays import assert_rounded, bits, exact_norm, floats
 
+pytestmark = pytest.mark.usefixtures("cpu_reference")
+
 
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16])
 @pytest.mark.parametrize("shape", [(7,), (3, 200), (2, 3, 5), (0, 8), (40, 4100)])

@@ -7,6 +7,8 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 import precast
 from support.decoder_arrays import angle_table, assert_rounded, bits, exact_norm, floats, indices
 
+pytestmark = pytest.mark.usefixtures("cpu_reference")
+
 TABLE_ERROR = 2.0**-21  # from its float32, for values up to 4
 
 

@@ -74,7 +74,8 @@ Operand read_operand(Reader& in, const Signature& signature) {
   operand.most_elements = in.integer(1);
   operand.may_be = in.optional([&] { return in.text(); });
   operand.chosen_by = in.optional([&] { return read_chooser(in, signature); });
-  if (operand.dtype == kAnyType && (!operand.is_strided || operand.role == Operand::Role::kOutput)) {
+  if (operand.dtype == kAnyType &&
+      (!operand.is_strided || operand.role == Operand::Role::kOutput)) {
     throw std::invalid_argument("an operand of any type is an output, or is not strided");
   }
   return operand;

@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
+from precast_build.core.errors import BuildError
 from precast_build.core.program import Module
 from precast_build.targets.cpu import ir, lowering
 from precast_build.targets.cpu.architectures import InstructionSet
@@ -39,6 +41,9 @@ def lower(
     function = tirx.PrimFunc([*parameters, task], s_tir.SBlockRealize([], True, block))
     target = lowering.target_of(instructions, is_as_written=False)
     function = _after(_without_blocks(), function.with_attr("s_tir", True), target)
+    widening = [tirx.transform.BF16ComputeLegalize(), tirx.transform.StmtSimplify()]
+    function = _after(widening, _with_bindings_stored(function), target)
+    _require_no_bfloat16_arithmetic(function)
     function = _after([tirx.transform.BF16StorageLegalize()], _as_kernel(function), target)
 
     launches = []
@@ -57,9 +62,45 @@ def _without_blocks() -> list[Any]:
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.LowerOpaqueBlock(),
         tirx.transform.FlattenBuffer(),
-        tirx.transform.BF16ComputeLegalize(),
-        tirx.transform.StmtSimplify(),
     ]
+
+
+def _is_bfloat16(value: Any) -> bool:
+    return isinstance(value.ty, tvm.ir.PrimType) and ir.type_of(value) == "bfloat16"
+
+
+def _expressions(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(tree, [(tvm.ir.Expr, found.append)])
+    return found
+
+
+def _with_bindings_stored(function: Any) -> Any:
+    """TVM does not widen the bfloat16 in a bound value, and would compute on its bits."""
+    cells = {}
+
+    def note(binding: Any) -> None:
+        if any(map(_is_bfloat16, _expressions(binding.value))):
+            cells[binding.var] = tirx.decl_buffer((1,), ir.type_of(binding.var), scope="local")
+
+    def stored(binding: Any) -> Any:
+        if binding.var not in cells:
+            return binding
+        return tirx.BufferStore(cells[binding.var], binding.value, [0])
+
+    tvm_ffi.structural_walk(function.body, [(tirx.Bind, note)])
+    body = tvm_ffi.structural_map(function.body, [(tirx.Bind, stored)])
+    body = tvm_ffi.structural_map(body, [(tirx.Var, lambda v: cells[v][0] if v in cells else v)])
+    return function.with_body(tirx.stmt_seq(*map(tirx.AllocBuffer, cells.values()), body))
+
+
+def _require_no_bfloat16_arithmetic(function: Any) -> None:
+    for item in _expressions(function.body):
+        operand = item.value if isinstance(item, tirx.Cast) else getattr(item, "a", None)
+        if operand is not None and _is_bfloat16(operand):
+            raise BuildError(
+                "TVM cannot widen its bfloat16 for the CPU: convert it to float32 first"
+            )
 
 
 def _after(passes: Sequence[Any], function: Any, target: Any) -> Any:

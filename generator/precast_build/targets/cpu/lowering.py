@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from tvm.tirx.build import codegen_build
 
 from precast_build.targets.cpu.architectures import InstructionSet
 
+_ADDRESS = re.compile(r'(?<=!")0x[0-9a-f]+')
 # Hand-written kernels are vectorised and unrolled already. LLVM would only make them larger.
 _AS_WRITTEN = (
     "-vectorize-loops:bool=false",
@@ -35,7 +37,10 @@ def llvm_text(function: Any, target: Any) -> str:
     """`function` takes only pointers and numbers, and has only flat buffers."""
     module = tvm.IRModule({function.attrs["global_symbol"]: function.with_attr("target", target)})
     module = tirx.transform.LowerIntrin()(module)
-    return str(codegen_build(module, target).inspect_source("ll"))
+    text = str(codegen_build(module, target).inspect_source("ll"))
+    # TVM names each buffer's memory after an address in this process, which never repeats.
+    numbers: dict[str, int] = {}
+    return _ADDRESS.sub(lambda found: f"buffer{numbers.setdefault(found[0], len(numbers))}", text)
 
 
 def object_code(text: str) -> bytes:
