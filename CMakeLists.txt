@@ -131,7 +131,8 @@ target_compile_definitions(_native PRIVATE "PRECAST_VERSION=\"${PROJECT_VERSION}
 target_include_directories(_native PRIVATE csrc/runtime)
 target_include_directories(_native SYSTEM PRIVATE "${dlpack_folder}/include")
 target_link_libraries(_native PRIVATE precast)
-set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+# In a cross-build, pybind11 would take the suffix of this machine's Python.
+set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib" SUFFIX ".${SKBUILD_SOABI}.so")
 
 install(TARGETS _native LIBRARY DESTINATION precast)
 install(TARGETS precast EXPORT precast-config LIBRARY DESTINATION precast/lib)

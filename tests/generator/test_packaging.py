@@ -169,7 +169,7 @@ def test_an_arm_wheel_passes_the_cpu_s_tests_under_qemu(source, environment, tmp
         CPU_CATALOG,
     ]
     subprocess.run([source / "ci" / "release", *options], env=environment, check=True)
-    (wheel,) = (tmp_path / "dist").glob("precast_cu13-*-cp314-manylinux_2_28_aarch64.whl")
+    (wheel,) = (tmp_path / "dist").glob("precast_cu13-*-cp314-manylinux*_aarch64.whl")
     python, arm_python = (source / f".venvs/conda-python3.14{end}" for end in ("", "-aarch64"))
     sysroot = source / ".venvs/conda-cxx-aarch64/aarch64-conda-linux-gnu/sysroot"
     qemu = shutil.which("qemu-aarch64"), "-L", str(sysroot), str(arm_python / "bin" / "python")
