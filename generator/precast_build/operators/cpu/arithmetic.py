@@ -65,7 +65,7 @@ class Arithmetic(ABC):
         """The level of one of each word's columns, for a coding that has no table."""
         codes = (words >> self.bits * column) & (2**self.bits - 1)
         if self.format.coding in INTEGER_CODINGS:
-            return ir.cast("float32", ir.view("int32", codes - zeros))
+            return ir.cast("float32", ir.view("int32", codes) - ir.view("int32", zeros))
         return floats.widened(
             _FLOAT_CODES.get(self.format.coding, self.format.coding), ir.cast("uint16", codes)
         )

@@ -22,9 +22,7 @@ from precast_build.targets.cpu.arrays import FLOATS, Row, load_floats, new_row
 from precast_build.targets.cpu.ir import LINE_BYTES, Kernel, Pointer, Value
 
 _PANEL_WORD_BYTES = PANEL_ROWS * WORD_BYTES  # one word of each of a panel's rows
-_PREFETCHED_BYTES = 0  # how far ahead of a lone token's reads
-_PREFETCHED_RUNS = 4
-_STEP = 64
+_PREFETCHED_RUNS = 4  # of scales
 
 Vectors = list[Value]
 Levels = Callable[[int, int], Value]  # of one word's part, for one of a piece's vectors
@@ -95,12 +93,10 @@ class _Product:
             epilogue.write(self._kernel, self._results, rows)
 
     def _multiply_alone(self, token: Value) -> None:
+        """It reads the codes in their order, which the processor foresees unaided."""
         for piece in self._pieces(self._format.lone_vectors):
             tile = self._new_tile(piece, token, 1)
             with ir.loop(0, piece.words) as word:
-                ahead = piece.codes + (word * _PANEL_WORD_BYTES + _PREFETCHED_BYTES)
-                for line in range(0, piece.rows.stop * WORD_BYTES * (_PREFETCHED_BYTES > 0), _STEP):
-                    (ahead + line).prefetch()
                 self._multiply_word(tile, word, self._decoder(piece, word))
             self._add_tile(piece, tile, self._scales_of(piece))
 
@@ -162,7 +158,7 @@ class _Product:
             start = self._scales.at(*place, piece.run, piece.first_row, dtype=dtype).held()
             for scale, row in zip(scales, piece.rows, strict=True):
                 ir.assign(scale, load_floats(start + row * size, dtype, self._lanes))
-            for line in range(0, piece.rows.stop * size * (_PREFETCHED_RUNS > 0), LINE_BYTES):
+            for line in range(0, piece.rows.stop * size, LINE_BYTES):
                 (start + (_PREFETCHED_RUNS * PANEL_ROWS * size + line)).prefetch()
         return scales
 

@@ -5,7 +5,8 @@ are int64, and pointers count bytes. A kernel runs once for each *task* of its g
 
     void kernel(const int64* arguments, void* shared, int64 x, int64 y)
 
-where `shared` is memory that the task has to itself, aligned to a cache line.
+where `shared` is memory that the task has to itself, aligned to a cache line. TVM promises LLVM
+that no arithmetic of 32 bits or more wraps, even if it is unsigned.
 """
 
 from __future__ import annotations
