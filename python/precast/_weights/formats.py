@@ -44,7 +44,8 @@ def field_values(code_type: WeightType) -> NDArray[np.float32]:
     """What each stored field stands for. A "table4" weight brings its own values instead."""
     fields = np.arange(2**code_type.bits, dtype=field_type(code_type.bits))
     if code_type.float_type is not None:
-        return fields.view(code_type.float_type).astype(np.float32)
+        with np.errstate(invalid="ignore"):  # Arm reports the signalling NaNs among the fields.
+            return fields.view(code_type.float_type).astype(np.float32)
     if code_type.name == "nf4":
         return np.array(NF4_VALUES, np.float32)
     return fields.astype(np.float32) + np.float32(code_type.min_code)

@@ -40,7 +40,7 @@ def reference_moe(
 def local_experts(ids: NDArray[Any], count: int, expert_map: NDArray[Any] | None) -> NDArray[Any]:
     """-1 where this layer has no expert for a slot."""
     table = np.arange(count) if expert_map is None else expert_map
-    table = np.append(np.where((table >= 0) & (table < count), table, -1), -1)
+    table = np.append(np.where((table >= 0) & (table < count), table, -1), [-1])
     return table.take(np.where((ids >= 0) & (ids < len(table)), ids, -1))
 
 
