@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
 import precast
-from precast._operators.matmul import bounds
+from precast._operators.matmul import bounds, cpu_weight
 from precast._operators.matmul.activations import activation_values, quantize_activations
 from precast._operators.matmul.epilogues import apply_function
 from precast._operators.matmul.operands import random_x
@@ -34,6 +34,11 @@ ROWS = (1, 5, 15, 16, 17, 63, 64, 65, 130)
 COLUMNS = (1, 15, 16, 17, 100, 127, 128, 129, 256, 300, 576)
 
 
+@pytest.fixture(params=["AMD", "another maker"])
+def maker(request, monkeypatch):
+    monkeypatch.setattr(cpu_weight, "is_amd", lambda: request.param == "AMD")
+
+
 def squared_terms(parts):
     """Of each weight's parts, as the kernels add them: its scaled level, and any float offset."""
     values = parts.dequantize_rows(slice(None)).astype(np.float64)
@@ -58,7 +63,7 @@ def random_inputs(random, shape, activation, group_size, offset):
 
 
 @pytest.mark.parametrize(("dtype", "activation"), PAIRS)
-def test_every_element_is_within_float32_s_rounding(instructions, dtype, activation):
+def test_every_element_is_within_float32_s_rounding(instructions, maker, dtype, activation):
     random = np.random.default_rng(PAIRS.index((dtype, activation)))
     for grouping in GROUPINGS:
         m, n, k = (pick(random, sizes) for sizes in (TOKENS, ROWS, COLUMNS))
@@ -97,16 +102,18 @@ def test_every_element_is_within_float32_s_rounding(instructions, dtype, activat
         assert_within(y, apply_function(function, z) * gate, slack, (grouping, m, n, k, options))
 
 
-def test_those_cases_reach_every_kernel(instructions):
+def test_those_cases_reach_every_kernel(instructions, monkeypatch):
     rows = [row for row in all_operators(built_in_pack()) if row.row.architecture == instructions]
     kernels = {row.row.variants[0].name for row in rows if row.signature.name == cpu.MATMUL}
-    random = np.random.default_rng(0)
-    weights = (precast.prepare(weight_of(random, *pair, 1, 32), "cpu", pair[1]) for pair in PAIRS)
+    random, weights = np.random.default_rng(0), []
+    for is_amd in (lambda: False, lambda: True):
+        monkeypatch.setattr(cpu_weight, "is_amd", is_amd)
+        weights += [precast.prepare(weight_of(random, *p, 1, 32), "cpu", p[1]) for p in PAIRS]
     assert {precast.explain(weight, 1).kernel for weight in weights} == kernels
 
 
 @pytest.mark.parametrize(("dtype", "activation"), PAIRS)
-def test_a_token_has_the_same_bits_in_any_batch(instructions, dtype, activation):
+def test_a_token_has_the_same_bits_in_any_batch(instructions, maker, dtype, activation):
     random = np.random.default_rng(1)
     ready = precast.prepare(weight_of(random, dtype, activation, 70, 300, 32), "cpu", activation)
     x = random_x(70, 300, random).astype(bfloat16 if activation == "int8" else activation)

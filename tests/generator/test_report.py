@@ -147,7 +147,7 @@ def test_a_build_shows_its_own_records_and_sizes(report, tmp_path, name):
     assert f"{len(SCHEDULES)} kernels 1 measured 1 stale" in page.text
     assert re.findall(r"M = \d+: \S+", page.text) == ["M = 1: 12.5"]
     assert "The database lacks the times of 1 record" in page.text
-    assert f"The pack, by format or routine {len(pack) / 1e3:,.0f} kB" in page.text
+    assert f"The pack, by format or routine {(len(pack) - 24) / 1e3:,.0f} kB" in page.text
     assert (f"{MARKED_UP} 5 kB" in page.text) == (path.suffix == ".whl")
     assert not [attributes for _, attributes in page.tags if attributes.get("id") == "intruder"]
     found = contents.read_build(path)

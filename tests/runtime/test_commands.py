@@ -29,6 +29,7 @@ SMALL_KERNELS = {
 }
 KERNELS = len(set(units_of([lineup for lineup in LINEUPS if lineup.request in MATMULS])))
 KERNELS += len(SMALL_KERNELS) * len(CATALOG.architectures)
+KERNELS += len(set(units_of([lineup for lineup in LINEUPS if lineup.request.runs_on_cpu])))
 
 
 def test_info_as_json(machine):
@@ -36,6 +37,7 @@ def test_info_as_json(machine):
     (pack,) = info.pop("packs")
     assert len({gpu.pop("uuid") for gpu in info["gpus"]}) == 2
     del info["routines"], info["operators"]  # test_operators.py has those
+    del info["cpu"], info["instruction_sets"]  # and test_cpu_commands.py these
     assert info == {
         "version": importlib.metadata.version("precast"),
         "cuda": toolchain.compiler_version(),

@@ -6,7 +6,7 @@ import functools
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -61,6 +61,13 @@ def supported_instruction_sets() -> tuple[str, ...]:
     """Those that this processor and its operating system run, from the best."""
     newest, oldest, _ = _native.describe_cpu()
     return tuple(name for name, number in cpu.CAPABILITIES.items() if oldest <= number <= newest)
+
+
+@functools.cache
+def is_amd() -> bool:
+    with suppress(OSError), open("/proc/cpuinfo", "rb") as file:
+        return b"AuthenticAMD" in file.read(256)
+    return False
 
 
 def thread_count() -> int:

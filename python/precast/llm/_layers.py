@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,8 +101,12 @@ def read_weights(
     with place.loading() as loader:
         reader = _Reader(decoder, source, place, loader, cache_dtype)
         try:
-            ends = readers.submit(reader.embedding_and_head, root)
-            jobs = [readers.submit(reader.layer, f"{root}layers.{i}", i) for i in range(count)]
+            # The caller's context holds its choice of `cpu_kernels`.
+            ends = readers.submit(copy_context().run, reader.embedding_and_head, root)
+            jobs = [
+                readers.submit(copy_context().run, reader.layer, f"{root}layers.{i}", i)
+                for i in range(count)
+            ]
             layers = []
             for job in jobs:
                 layers.append(job.result())

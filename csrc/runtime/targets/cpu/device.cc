@@ -70,6 +70,8 @@ class CpuFunction final : public Function {
     }
   }
 
+  void leave_room() const override {}
+
   int64_t usable_processors(const Values&) const override { return thread_count(); }
 
  private:

@@ -90,7 +90,7 @@ class Format:
 def formats_of(instructions: InstructionSet) -> list[Format]:
     has_bfloat16 = "+avx512bf16" in instructions.features
     codings = {
-        "float32": [c for c in CODING_BITS if not (has_bfloat16 and c == "bfloat16")],
+        "float32": list(CODING_BITS),
         "bfloat16": [c for c in CODING_BITS if has_bfloat16 and c != "float16"],
         "int8": list(INTEGER_CODINGS),
     }

@@ -22,6 +22,7 @@ from precast_build.targets.cpu.arrays import FLOATS, Row, load_floats, new_row
 from precast_build.targets.cpu.ir import LINE_BYTES, Kernel, Pointer, Value
 
 _PANEL_WORD_BYTES = PANEL_ROWS * WORD_BYTES  # one word of each of a panel's rows
+_PREFETCHED_BYTES = 4096  # how far ahead of a lone token's reads
 _PREFETCHED_RUNS = 4  # of scales
 
 Vectors = list[Value]
@@ -93,10 +94,14 @@ class _Product:
             epilogue.write(self._kernel, self._results, rows)
 
     def _multiply_alone(self, token: Value) -> None:
-        """It reads the codes in their order, which the processor foresees unaided."""
+        prefetches = self._kernel.integer("prefetches") != 0
         for piece in self._pieces(self._format.lone_vectors):
             tile = self._new_tile(piece, token, 1)
             with ir.loop(0, piece.words) as word:
+                with ir.when(prefetches):
+                    ahead = piece.codes + (word * _PANEL_WORD_BYTES + _PREFETCHED_BYTES)
+                    for line in range(0, piece.rows.stop * WORD_BYTES, LINE_BYTES):
+                        (ahead + line).prefetch()
                 self._multiply_word(tile, word, self._decoder(piece, word))
             self._add_tile(piece, tile, self._scales_of(piece))
 

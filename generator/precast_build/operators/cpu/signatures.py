@@ -79,8 +79,8 @@ def matmul(coding: str, inputs: str) -> Signature:
         _optional("blocks", "block_count", 3, dtype="int32"),
         _written("y", "rows", "n"),  # If it is int32, it gets the plain sums.
         # `common_zero` is the value of all of `zeros`, or else 0. With `is_sorted`, x has a row for
-        # each pair.
-        integers="run common_zero function is_gate is_sorted",
+        # each pair. `prefetches` changes only the speed.
+        integers="run common_zero prefetches function is_gate is_sorted",
         attributes={"coding": coding, "inputs": inputs},
     )
 

@@ -12,7 +12,13 @@ from numpy.typing import NDArray
 
 from precast._arrays.host import BFLOAT16, WIDE_FLOATS, row_chunks
 from precast._operators.matmul.kernel_weight import order_columns
-from precast._packs.cpu import CpuOperator, NoKernelsError, find_operator
+from precast._packs.cpu import (
+    CpuOperator,
+    NoKernelsError,
+    allowed_instruction_sets,
+    find_operator,
+    is_amd,
+)
 from precast._spec import cpu
 from precast._spec.cpu import COLUMN_MULTIPLE, LONGEST_RUN, PANEL_ROWS
 from precast._spec.dtypes import HALF_TYPES
@@ -74,6 +80,7 @@ def lay_out(
         stacks[name] = np.broadcast_to(stacks[name], shape)
     operands = stacks | {"codes": codes, "x_groups": columns.x_groups, "run": columns.run}
     operands["common_zero"] = -first.code_type.min_code
+    operands["prefetches"] = int(not is_amd())  # AMD's cores do better by themselves.
     operands |= dict.fromkeys(("function", "is_gate", "is_sorted"), 0)
     return CpuWeight(operator, operands, first.shape[0], first.group_offset, nbytes)
 
@@ -94,15 +101,20 @@ def _table_of(parts: Parts) -> NDArray[np.float32] | None:
 
 
 def _operator_for(parts: Parts, activation: str) -> CpuOperator:
-    """bfloat16 arithmetic is the quicker, most of all with a table, but must round no level."""
+    """Only AMD's cores multiply bfloat16 faster than float32. No level may be rounded for it."""
     if activation not in (*HALF_TYPES, "int8"):
         raise NoKernelsError(
             f"it has no kernels for {activation} activations: use int8 or a 16-bit type"
         )
     coding, table = _coding_of(parts), _table_of(parts)
-    choices = [{"coding": coding, "inputs": "int8" if activation == "int8" else "float32"}]
-    if activation == "bfloat16" and (table is None or (table.astype(BFLOAT16) == table).all()):
-        choices.insert(0, {"coding": coding if table is None else "table4", "inputs": activation})
+    if activation == "int8":
+        return find_operator(cpu.MATMUL, {"coding": coding, "inputs": activation})
+    if table is not None and "avx512" in allowed_instruction_sets():
+        coding = "table4"  # which one instruction decodes
+    choices = [{"coding": coding, "inputs": "float32"}]
+    is_exact = table is None or (table.astype(BFLOAT16) == table).all()
+    if activation == "bfloat16" and is_exact and is_amd():
+        choices.insert(0, {"coding": coding, "inputs": activation})
     return find_operator(cpu.MATMUL, *choices)
 
 
