@@ -82,7 +82,9 @@ def _installed(
     with tempfile.TemporaryDirectory(prefix="precast-") as name:
         folder, pip = Path(name), [python, "-m", "pip"]
         if emulator:
-            tags = (f"--platform=manylinux_2_{glibc}_{emulator.platform}" for glibc in range(17, 29))
+            tags = (
+                f"--platform=manylinux_2_{glibc}_{emulator.platform}" for glibc in range(17, 29)
+            )
             pip += ["install", *tags, "--only-binary=:all:", f"--target={name}"]
         else:
             _run([python, "-m", "venv", "--without-pip", name], folder)

@@ -11,7 +11,8 @@ from precast_build.core import compiler
 from precast_build.core.database import DEFAULT_DATABASE, read_database
 from precast_build.operators.decoder.programs import LlmKernels, NormKernels, SamplingKernels
 from precast_build.packing.catalog import load_catalog
-from precast_build.packing.planner import units_of
+from precast_build.packing.planner import for_shipping, plan, units_of
+from precast_build.targets.cpu.architectures import HOST, instruction_sets_named
 from precast_build.targets.cuda import toolchain
 from support import SMALL_CATALOG
 from support.machine import ADA, HOPPER, UNKNOWN, Gpu
@@ -29,7 +30,7 @@ SMALL_KERNELS = {
 }
 KERNELS = len(set(units_of([lineup for lineup in LINEUPS if lineup.request in MATMULS])))
 KERNELS += len(SMALL_KERNELS) * len(CATALOG.architectures)
-KERNELS += len(set(units_of([lineup for lineup in LINEUPS if lineup.request.runs_on_cpu])))
+KERNELS += len(set(units_of(plan(CATALOG, for_shipping([]), instruction_sets_named(HOST)))))
 
 
 def test_info_as_json(machine):
