@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 from precast import _native
@@ -65,7 +66,7 @@ def supported_instruction_sets() -> tuple[str, ...]:
 
 @functools.cache
 def is_amd() -> bool:
-    with suppress(OSError), open("/proc/cpuinfo", "rb") as file:
+    with suppress(OSError), Path("/proc/cpuinfo").open("rb") as file:
         return b"AuthenticAMD" in file.read(256)
     return False
 

@@ -49,7 +49,7 @@ class CpuCaller:
         return results if len(results) > 1 else next(iter(results), None)
 
     def bind(self, first: Any, values: Values) -> tuple[Binding, Values]:
-        """Gives the values with a NumPy array for each operand, and new ones for missing outputs."""
+        """Gives the values with a NumPy array for each operand, and new ones for absent outputs."""
         views = values.copy()
         for place, operand in enumerate(self._operands):
             if values[place] is not None:
