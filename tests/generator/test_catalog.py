@@ -193,19 +193,21 @@ def test_the_default_build_stays_under_a_thousand_cubins():
 
 def test_default_catalog(load):
     catalog = load_catalog(DEFAULT_CATALOG)
-    common, rare, *_ = catalog.tables
+    common, *rare = catalog.tables[:5]
     names = [architecture.name for architecture in catalog.architectures]
     assert names == ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
-    assert set(common.formats + rare.formats) == {
+    assert {format for table in (common, *rare) for format in table.formats} == {
         format
         for format in FORMATS.values()
         if format.weight in ("int4", "uint4")
         and format.has_wide_activations
         and format.group_size != 16
     }
-    assert {format.group_size for format in rare.formats} == {32, 64}
+    assert {format.group_size for table in rare for format in table.formats} == {32, 64}
     assert (common.search, common.case_count) == ("full", 8 * 16 * 10)
-    assert (rare.search, rare.m, rare.shapes) == ("basic", (1, 16, 64, 256, 4096), common.shapes)
+    assert [table.search for table in rare] == ["basic"] * 3 + ["minimal"]
+    for table in rare[:3]:
+        assert (table.m, table.shapes) == ((1, 16, 64, 256, 4096), common.shapes)
     assert load(render_catalog(catalog)) == catalog
 
 

@@ -37,7 +37,7 @@ def test_an_engines_failure_loses_nothing_else(supervisor, tmp_path):
 
 @pytest.mark.parametrize("name", ["30b", "7b:gptq:vllm", "30b-0:gptq:vllm", "8b:gptq:marlin"])
 def test_an_unknown_engine_is_refused_before_any_starts(supervisor, name):
-    with pytest.raises(ValueError, match="is no engine: use dense or experts, or SIZE"):
+    with pytest.raises(ValueError, match="is no engine: use dense or experts or decoder, or SIZE"):
         supervisor.jobs_of(["dense", name])
 
 

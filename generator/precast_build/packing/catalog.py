@@ -14,6 +14,7 @@ import tomli
 from precast_build.core.errors import BuildError, CaseError
 from precast_build.core.program import Hardware
 from precast_build.core.toml_values import Vocabulary, read_list, read_table, unique
+from precast_build.operators.fixed.kinds import FixedOperator
 from precast_build.operators.interface import Request, Table
 from precast_build.packing import catalog_limits
 from precast_build.packing.operator_table import OPERATORS
@@ -217,8 +218,11 @@ def _read_tables(
 
 
 def _check_names(tables: Mapping[str, Table]) -> None:
-    """A call gives a name, so no two kinds may share one. Every kind is a name too."""
-    kinds = {name: name for name in OPERATORS}
+    """A call gives a name, so no two kinds may share one.
+
+    A kind is a name too, unless it is fixed: those are called by names such as `precast.rope`.
+    """
+    kinds = {name: name for name, item in OPERATORS.items() if not isinstance(item, FixedOperator)}
     for key, table in tables.items():
         if table.called and kinds.setdefault(table.called, table.operator) != table.operator:
             raise BuildError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+import threading
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from precast._spec.routines import PRECISION
 from precast._spec.signature import OUTPUT, Signature
 
 Sizes = Mapping[str, int]
+
+_LISTING = threading.Lock()
 
 
 class Decision(NamedTuple):
@@ -134,9 +137,14 @@ def parameters_of(
     return _native.Parameters(operands, scalars)
 
 
-@functools.cache
 def all_operators(pack: Pack) -> tuple[PackedOperator, ...]:
     """In the order of its table, with those for the runtime's own use."""
+    with _LISTING:  # They are compared by identity, so threads must not each make their own.
+        return _listed(pack)
+
+
+@functools.cache
+def _listed(pack: Pack) -> tuple[PackedOperator, ...]:
     return tuple(PackedOperator(pack, number, row) for number, row in enumerate(pack.operators))
 
 
