@@ -68,6 +68,15 @@ def test_a_decoders_tables_have_its_head_size(tables_for):
         tables_for(gemma | {"head_dim": 80}, (), (1,), (), (), True)
 
 
+def test_a_decoders_catalog_has_the_16_bit_matmul_that_its_head_needs(tables_for):
+    *_, head = tables_for(SMOLLM2 | {"vocab_size": 49152}, (), (1,), (), (), True)
+    assert {(item.weight_name, item.activation) for item in head.formats} == {
+        ("dense_channel", "float16"),
+        ("dense_channel", "bfloat16"),
+    }
+    assert head.shapes == ((49152, 576),)
+
+
 def weight_names(operator):
     return list(dict.fromkeys(format.weight_name for format in operator.formats))
 

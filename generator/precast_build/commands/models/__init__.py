@@ -35,6 +35,7 @@ __all__ = ["DEFAULT_ARCHITECTURES", "MODEL_TYPES", "catalog_for_model"]
 
 DEFAULT_ARCHITECTURES = ("sm_80", "sm_89", "sm_90a", "sm_100", "sm_120")
 _STEP_KINDS = ("attention", "rope", "rms_norm", "sample", "llm", "gated_activation")
+_HEAD_M = (1, 16, 64)  # The head sees one token of each sequence.
 
 
 def catalog_for_model(
@@ -81,7 +82,10 @@ def _step_tables(layers: Layers) -> list[Table]:
             "and add the tables by hand"
         )
     keys: dict[str, dict[str, object]] = {"attention": {"head_sizes": layers.head_dim}}
-    return [OPERATORS[kind].read_table(keys.get(kind, {}), "--decoder") for kind in _STEP_KINDS]
+    tables = [OPERATORS[kind].read_table(keys.get(kind, {}), "--decoder") for kind in _STEP_KINDS]
+    # A head and routers stay 16-bit, whatever the layers' format.
+    dense = parse_formats(["dense"], "--decoder", HALF_TYPES)
+    return [*tables, MatmulTable(dense, ((layers.vocabulary, layers.hidden),), _HEAD_M, "basic")]
 
 
 def _experts_table(formats: Sequence[Format], layers: tuple[Layer, ...]) -> ExpertsTable:

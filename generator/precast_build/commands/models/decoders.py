@@ -63,6 +63,7 @@ _EXPERT_COUNTS = {
     "qwen3_vl_moe_text": (60, 4),
 }
 _QWEN_MIXTURES = ("qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text")
+_USUAL_VOCABULARY = 32000  # It only sets the shape for which the head is tuned.
 
 
 class NeedsModel(Exception):
@@ -77,6 +78,7 @@ class Decoder:
     head_dim: int
     mlp_widths: tuple[int, ...]
     experts: tuple[Layer, ...]
+    vocabulary: int
 
     def shapes(self, world: int) -> list[Shape]:
         """The (N, K) of each layer on one of `world` GPUs: fused first, then unfused."""
@@ -128,6 +130,7 @@ def read_decoder(config: Mapping[str, Any]) -> Decoder:
         head_dim=size("head_dim", None if hidden % heads else hidden // heads),
         mlp_widths=tuple(size(key) for key in _mlp_width_keys(model_type, config)),
         experts=tuple(experts),
+        vocabulary=size("vocab_size", _USUAL_VOCABULARY),
     )
 
 
