@@ -260,6 +260,7 @@ def test_no_queries_or_no_keys():
         ({"query_starts": indices()}, "is empty"),
         ({"window": 0}, "window is 0"),
         ({"soft_cap": 0}, "above 0"),
+        ({"soft_cap": 1e9}, "at most 1000, or leave it out"),
         ({"scale": math.nan}, "finite"),
         ({"sinks": floats(2)}, r"shape \[4\]"),
         ({"k_scale": np.ones(1, np.float32)}, "is for FP8"),
@@ -271,6 +272,12 @@ def test_no_queries_or_no_keys():
 def test_bad_arguments(changes, message):
     with pytest.raises(precast.InputError, match=message):
         Batch((1, 9), (1, 3)).run(**changes)
+
+
+def test_a_cache_of_bytes_is_to_be_viewed_and_not_converted():
+    q, codes = floats(2, 3, 2, 8), np.zeros((2, 5, 2, 8), np.uint8)
+    with pytest.raises(precast.InputError, match=r"k is uint8.*a view of it as float8_e4m3fn"):
+        precast.attention(q, codes, codes)
 
 
 def test_heads_that_do_not_divide():

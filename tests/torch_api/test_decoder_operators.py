@@ -48,6 +48,11 @@ def test_greedy_sampling():
     assert torch.equal(precast.sample(logits), logits.argmax(1).int())
 
 
+def test_a_first_argument_that_is_no_array_is_blamed_and_not_the_next():
+    with pytest.raises(precast.InputError, match=r"^x is a list"):
+        precast.rms_norm([1.0], torch.ones(1))
+
+
 def test_libraries_do_not_mix():
     with pytest.raises(precast.InputError, match="pass a torch array, like x"):
         precast.rms_norm(torch.ones(4).half(), np.ones(4, np.float16))

@@ -1,7 +1,7 @@
 """What the operators of a decoder's step ask of their arrays and numbers.
 
 A call gathers its arrays in a dict by name. The checks read only shapes and types, so they serve
-every device. `host_views` then gives the arrays to a NumPy reference, or `kernels.py` to a GPU.
+every device. `host_views` then gives the arrays to the CPU, or `kernels.py` to a GPU.
 """
 
 from __future__ import annotations
@@ -53,6 +53,8 @@ def gpu_of(arrays: Arrays) -> int | None:
     """
     first_name, first = next(iter(arrays.items()))
     library, first_type = library_of(first), type(first)
+    if library is None and not isinstance(first, np.ndarray):
+        raise _not_an_array(first_name, first)
     for name, array in arrays.items():
         if type(array) is not first_type and library_of(array) != library:
             raise InputError(
@@ -67,15 +69,19 @@ def gpu_of(arrays: Arrays) -> int | None:
             return ordinal
     for name, array in arrays.items():
         if not isinstance(array, np.ndarray) and library != "torch":
-            raise InputError(
-                f"{name} is a {type(array).__name__}: pass a NumPy or torch array on the CPU, "
-                "or a torch, CuPy or JAX array on a GPU"
-            )
+            raise _not_an_array(name, array)
         if not is_on_host(array, library):
             raise InputError(
                 f"{name} is on {array.device}: move all arrays to the CPU, or to one NVIDIA GPU"
             )
     return None
+
+
+def _not_an_array(name: str, value: object) -> InputError:
+    return InputError(
+        f"{name} is a {type(value).__name__}: pass a NumPy or torch array on the CPU, "
+        "or a torch, CuPy or JAX array on a GPU"
+    )
 
 
 def type_of(array: Any) -> str:

@@ -20,6 +20,7 @@ from precast._spec.dtypes import HALF_TYPES
 from precast._spec.errors import InputError
 
 _FLOAT32_EXPONENT = 100  # Kernels multiply a scale and a cap by small constants, and invert them.
+_LARGEST_CAP = 1000  # A capped score's error in float32 is about 2e-7 times the cap.
 
 
 class Settings(NamedTuple):
@@ -54,7 +55,7 @@ def read_settings(
         causal=bool(causal),
         scale=None if scale is None else _as_factor(scale, "scale"),
         window=None if window is None else _as_count(window, "window", least=1),
-        soft_cap=None if soft_cap is None else _as_factor(soft_cap, "soft_cap"),
+        soft_cap=None if soft_cap is None else _as_cap(soft_cap),
         rotary=rotary,
         batch_invariant=bool(batch_invariant),
         max_queries=None if max_queries is None else _as_count(max_queries, "max_queries", least=0),
@@ -77,6 +78,15 @@ def _as_factor(value: object, name: str) -> float:
             f"2**{_FLOAT32_EXPONENT}, or leave it out"
         )
     return factor
+
+
+def _as_cap(value: object) -> float:
+    if (cap := _as_factor(value, "soft_cap")) > _LARGEST_CAP:
+        raise InputError(
+            f"soft_cap is {value!r}, and under so large a cap scores lose their precision: pass at "
+            f"most {_LARGEST_CAP}, or leave it out for no cap"
+        )
+    return cap
 
 
 def check_arrays(arrays: Arrays) -> None:

@@ -1,4 +1,4 @@
-"""`rms_norm`: from a call's arguments to a GPU's kernel or the CPU's reference."""
+"""`rms_norm`: from a call's arguments to a GPU's kernel or the CPU's."""
 
 from __future__ import annotations
 

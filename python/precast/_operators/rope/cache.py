@@ -17,6 +17,12 @@ _FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
 def check_caches(arrays: Arrays, keys: str, values: str, kv_heads: int | str) -> None:
     """`keys` and `values` are the names of the two caches, which must suit q."""
     q = arrays["q"]
+    for name in (keys, values):
+        if type_of(arrays[name]) == "uint8":  # Converting it would turn codes into numbers.
+            raise InputError(
+                f"{name} is uint8: if it holds FP8 codes, pass a view of it as "
+                f"{' or '.join(_FP8_TYPES)}"
+            )
     shape = ("pages", "page size", kv_heads, q.shape[-1])
     check_array(arrays, keys, (type_of(q), *_FP8_TYPES), shape)
     check_array(arrays, values, (type_of(arrays[keys]),), arrays[keys].shape)
