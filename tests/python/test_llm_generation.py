@@ -147,6 +147,14 @@ def test_a_cache_beyond_the_machine_is_refused(tmp_path, monkeypatch):
         model.stream("a", max_tokens=2**20)
 
 
+def test_logits_may_take_the_room_of_the_last_calls_cache(folder, monkeypatch):
+    model = precast.llm.load(folder, "cpu")
+    expected = model.logits("abc")
+    model.generate("a", max_tokens=2)
+    monkeypatch.setattr(_cpu.Cpu, "room", lambda self: 0 if model._idle else 2**30)
+    assert np.array_equal(model.logits("abc"), expected)
+
+
 def test_an_overflow_is_reported(tmp_path):
     write_llama(tmp_path, torch_dtype="float16")
     edit_tensors(tmp_path, {"model.norm.weight": np.full(HIDDEN, 60_000, bfloat16)})
@@ -225,6 +233,23 @@ def test_the_command_with_a_system_message_on_a_terminal(tmp_path, monkeypatch):
     options = "--device cpu --system s --prompt u --weights int4 --max-tokens 120"
     assert main(["generate", str(tmp_path), *options.split()]) == 0
     assert terminal.buffer.getvalue() == shown.encode("ascii", "backslashreplace") + b"\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--prompt", "b" * 600], "prompt 1: its 601 tokens"),
+        (["--max-tokens", "511"], "lower max_tokens to 510"),
+        (["--system", "s"], "no chat template"),
+        (["--stop", ""], "none empty"),
+        (["--top-p", "95"], "from 0 to 1"),
+    ],
+)
+def test_the_command_refuses_a_bad_call_before_it_reads_weights(options, message, tmp_path, capsys):
+    write_llama(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    assert main(["generate", str(tmp_path), "--device", "cpu", "--prompt", "a", *options]) == 1
+    assert message in capsys.readouterr().err
 
 
 def test_the_command_never_takes_the_cpu_unasked(folder, no_driver):

@@ -82,7 +82,8 @@ def test_a_missing_package_is_named(folder, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"weights": "int5"}, "int5"),
+        ({"weights": "int5"}, "^weights 'int5' is not a weight type"),
+        ({"head": "int5"}, "^head 'int5' is not a weight type"),
         ({"weights": "mxfp4", "group_size": 64}, "every 32 columns"),
         ({"weights": "float16", "dtype": "bfloat16"}, "pass only one"),
         ({"group_size": 64}, "for quantised weights"),

@@ -126,7 +126,7 @@ def test_a_text_comes_back_from_its_tokens(splitting, tmp_path):
     model = load(with_vocabulary(tmp_path, splitting))
     ids = model.encode(SAMPLES[0])
     assert (ids[0] == START) == (splitting in (None, "llama-bpe", "tekken"))
-    assert model._encoder.tokenizer.decode(ids[ids[0] == START :]) == SAMPLES[0]
+    assert model._intake.encoder.tokenizer.decode(ids[ids[0] == START :]) == SAMPLES[0]
     assert len(ids) < len(SAMPLES[0]) and TURN in model.encode(SAMPLES[1])
 
 
@@ -146,7 +146,7 @@ def test_the_files_template_and_end_or_a_named_tokenizers(tmp_path):
     model = load(path := write_model(tmp_path / "model.gguf", twin_for("qwen3"), **template))
     ids = model.encode("ab</s>")
     assert ids[:2] == [START, TURN] and ids[-2:] == [END, TURN] and ids.count(END) == 1
-    assert VOCABULARY - 1 in ids and model._sampling.stop_tokens == {END}
+    assert VOCABULARY - 1 in ids and model._intake.sampling.stop_tokens == {END}
     (other := tmp_path / "other").mkdir()
     write_tokenizer(other)
     assert len(load(path, tokenizer=other).encode("ab")) == 3

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from precast._spec.errors import UnsupportedError
 
 if TYPE_CHECKING:
+    from precast.llm._loading import Outline
     from precast.llm._model import Model
     from precast.llm._place import Place
 
@@ -33,7 +34,7 @@ def load(
     revision: str | None = None,
     progress: bool | None = None,
 ) -> Model:
-    """A model with its tokenizer. `device` is "cuda", "cuda:N" or "cpu", which is slow.
+    """A model with its tokenizer. `device` is "cuda", "cuda:N" or "cpu".
 
     Args:
         path: The model's folder, a safetensors file in it, its name on the Hub, or a GGUF file.
@@ -49,6 +50,33 @@ def load(
         revision: A branch, tag or commit on the Hub.
         progress: Whether to show a bar while loading. Left out, a terminal gets one.
     """
+    outline, place = _begin(
+        path,
+        device,
+        tokenizer=tokenizer,
+        generation_config=generation_config,
+        revision=revision,
+        weights=weights,
+        group_size=group_size,
+        head=head,
+        dtype=dtype,
+        cache_dtype=cache_dtype,
+        cache_tokens=cache_tokens,
+        max_batch=max_batch,
+    )
+    return outline.load(place, progress)
+
+
+def _begin(
+    path: str | os.PathLike[str],
+    device: Any,
+    *,
+    tokenizer: str | os.PathLike[str] | None,
+    generation_config: bool,
+    revision: str | None,
+    **others: Any,
+) -> tuple[Outline, Place]:
+    """All of `load` that comes before the weights."""
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
         raise UnsupportedError(
             f"precast.llm needs the packages of the extra `llm`: pip install {' '.join(missing)}"
@@ -56,21 +84,18 @@ def load(
     # Imported here, since `import precast` needs none of those, and a GPU starts up meanwhile.
     from precast.llm._options import Options
 
-    options = Options.checked(
-        weights, group_size, head, dtype, cache_dtype, cache_tokens, max_batch
-    )
+    options = Options.checked(**others)
     place = _place_of(device)
-    from precast.llm._loading import load_model
+    from precast.llm._loading import read_outline
 
-    return load_model(
+    outline = read_outline(
         path,
-        place,
         options,
         tokenizer=tokenizer,
         applies_generation_config=generation_config,
         revision=revision,
-        progress=progress,
     )
+    return outline, place
 
 
 def _place_of(device: Any) -> Place:

@@ -9,10 +9,8 @@ from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from precast._operators.sampling.arguments import checked_number
 from precast._spec.errors import InputError
-from precast.llm import load
-from precast.llm._options import as_size
+from precast.llm import _begin
 
 if TYPE_CHECKING:
     from precast.llm._scheduler import Piece
@@ -30,7 +28,7 @@ def add_generate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a model's folder, its name on the Hugging Face Hub, or a GGUF file")
     add("--prompt", action="append", required=True, help="repeat it for a batch; - reads stdin")
-    add("--device", default="cuda", help="cuda, cuda:N or cpu, which is slow (cuda)")
+    add("--device", default="cuda", help="cuda, cuda:N or cpu (cuda)")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", help="a system message ahead of each prompt")
     form.add_argument(
@@ -67,21 +65,16 @@ def add_generate(parser: argparse.ArgumentParser) -> None:
 
 def _generate(arguments: argparse.Namespace) -> int:
     given = vars(arguments)
-    # A slip should not have to wait for the model to load.
-    for name in _NUMBERS:
-        if given[name] is not None:
-            checked_number(given[name], name)
-    if arguments.max_tokens is not None:
-        as_size(arguments.max_tokens, "max_tokens")
     piped = _read_stdin() if "-" in arguments.prompt else ""
     prompts: list[Any] = [piped if text == "-" else text for text in arguments.prompt]
     if arguments.system is not None:
         system = {"role": "system", "content": arguments.system}
         prompts = [[system, {"role": "user", "content": text}] for text in prompts]
-    model = load(arguments.model, arguments.device, **{name: given[name] for name in _FOR_LOAD})
-    _print_in_order(
-        model.stream(prompts, **{name: given[name] for name in _FOR_STREAM}), len(prompts)
-    )
+    options = {name: given[name] for name in _FOR_LOAD}
+    settings = {name: given[name] for name in _FOR_STREAM}
+    outline, place = _begin(arguments.model, arguments.device, **options)
+    outline.intake.read(prompts, **settings)  # A slip should not have to wait for the weights.
+    _print_in_order(outline.load(place).stream(prompts, **settings), len(prompts))
     return 0
 
 

@@ -26,7 +26,7 @@ from precast.llm._description import Decoder
 from precast.llm._place import Array, Call, Loader, Place, Queue
 from precast.llm._uploading import Uploader
 
-CPU_ADVICE = 'To run on the CPU, which is slow, pass device="cpu" or --device cpu'
+CPU_ADVICE = 'To run on the CPU, pass device="cpu" or --device cpu'
 _RESERVE = 2**28  # bytes, for the graphs and the operators' scratch
 
 

@@ -18,13 +18,14 @@ from precast.llm import _chat, _tokenizer
 from precast.llm._cache_type import checked_cache_type, settings_and_cache_type
 from precast.llm._config import Config
 from precast.llm._description import Decoder, describe, text_config
+from precast.llm._intake import Intake
 from precast.llm._layers import read_weights
 from precast.llm._model import Model
 from precast.llm._options import Options
 from precast.llm._place import Place
 from precast.llm._prompts import Encoder
 from precast.llm._safetensors import SafetensorsSource
-from precast.llm._sampling import Sampling, read_sampling
+from precast.llm._sampling import read_sampling
 from precast.llm._source import Source
 
 PathLike = str | os.PathLike[str]
@@ -33,42 +34,41 @@ _GENERATION_CONFIG = "generation_config.json"
 _TEXT_FILES = [*_tokenizer.FILES, *_chat.FILES]
 
 
-class _Outline(NamedTuple):
+class Outline(NamedTuple):
     """A model without its weights."""
 
     decoder: Decoder
-    encoder: Encoder
-    sampling: Sampling
+    intake: Intake
+    max_batch: int
     dtype: str
     cache_dtype: str
     open_source: Callable[[], Source]  # which may download them
 
+    def load(self, place: Place, progress: bool | None = None) -> Model:
+        decoder, layers = self.decoder, len(self.decoder.blocks)
+        place.check(decoder, self.dtype, self.cache_dtype)
+        source = self.open_source()
+        is_hidden = None if progress is None else not progress
+        with tqdm(desc="Loading", total=layers, unit="layer", disable=is_hidden) as bar:
+            weights = read_weights(decoder, source, place, self.cache_dtype, bar.update)
+        return Model(decoder, weights, place, self.intake, self.max_batch)
 
-def load_model(
+
+def read_outline(
     path: PathLike,
-    place: Place,
     options: Options,
     *,
     tokenizer: PathLike | None,
     applies_generation_config: bool,
     revision: str | None,
-    progress: bool | None,
-) -> Model:
+) -> Outline:
     files = locate(path, revision, _TEXT_FILES, with_weights=False)
     text_folder = None
     if tokenizer is not None:
         text_folder = _folder_of(locate(tokenizer, None, _TEXT_FILES, with_weights=False))
     if (file := gguf_file(files)) is not None:
-        outline = _outline_of_gguf(file, text_folder, options)
-    else:
-        outline = _outline(path, _folder_of(files), text_folder, options, applies_generation_config)
-    decoder = outline.decoder
-    place.check(decoder, outline.dtype, outline.cache_dtype)
-    source = outline.open_source()
-    is_hidden = None if progress is None else not progress
-    with tqdm(desc="Loading", total=len(decoder.blocks), unit="layer", disable=is_hidden) as bar:
-        weights = read_weights(decoder, source, place, outline.cache_dtype, bar.update)
-    return Model(decoder, weights, place, outline.encoder, outline.sampling, options)
+        return _outline_of_gguf(file, text_folder, options)
+    return _outline(path, _folder_of(files), text_folder, options, applies_generation_config)
 
 
 def _outline(
@@ -77,7 +77,7 @@ def _outline(
     text_folder: Path | None,
     options: Options,
     applies_generation_config: bool,
-) -> _Outline:
+) -> Outline:
     if not (folder / CONFIG).exists():
         raise InputError(f"{folder} has no {CONFIG}: pass the folder of a transformers model")
     values = read_json(folder / CONFIG)
@@ -100,10 +100,11 @@ def _outline(
         files = locate(path, folder.name, [])  # On the Hub, that name is the commit.
         return SafetensorsSource(files, settings, options, dtype)
 
-    return _Outline(decoder, encoder, sampling, dtype, cache_dtype, open_source)
+    intake = Intake(encoder, sampling, decoder.context, options.cache_tokens)
+    return Outline(decoder, intake, options.max_batch, dtype, cache_dtype, open_source)
 
 
-def _outline_of_gguf(path: Path, text_folder: Path | None, options: Options) -> _Outline:
+def _outline_of_gguf(path: Path, text_folder: Path | None, options: Options) -> Outline:
     file = _open_gguf(path)
     # Imported here, since they need the optional package that has opened the file.
     from precast.llm._gguf.description import describe_file
@@ -124,7 +125,8 @@ def _outline_of_gguf(path: Path, text_folder: Path | None, options: Options) -> 
     dtype = options.dtype or decoder.dtype
     source = GgufSource(file, decoder.family, options, dtype)
     cache_dtype = checked_cache_type(options.cache_dtype, dtype)
-    return _Outline(decoder, encoder, sampling, dtype, cache_dtype, lambda: source)
+    intake = Intake(encoder, sampling, decoder.context, options.cache_tokens)
+    return Outline(decoder, intake, options.max_batch, dtype, cache_dtype, lambda: source)
 
 
 def _encoder_in(folder: Path, decoder: Decoder) -> Encoder:

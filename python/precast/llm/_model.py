@@ -14,17 +14,13 @@ from numpy.typing import NDArray
 from precast._spec.errors import InputError, blaming
 from precast.llm._buffers import PAGE_SIZE, Capacity, Size, bytes_for, pages_for
 from precast.llm._description import Decoder
-from precast.llm._detokenizer import Detokenizer
+from precast.llm._intake import Intake
 from precast.llm._layers import Weights
-from precast.llm._options import Options, as_size
 from precast.llm._place import Place
-from precast.llm._prompts import Encoder, is_one_prompt
-from precast.llm._sampling import Sampling
-from precast.llm._scheduler import Piece, Request, Scheduler, capacity_for
+from precast.llm._prompts import is_one_prompt
+from precast.llm._scheduler import Piece, Scheduler, capacity_for
 from precast.llm._steps import Steps
 
-_USUAL_MAX_TOKENS = 256
-_LEAST_USUAL_CACHE_TOKENS = 32768
 _LOGITS_AT_ONCE = 256  # rows
 
 
@@ -32,18 +28,10 @@ class Model:
     """A decoder with its tokenizer. Calls may overlap, and each then has a cache of its own."""
 
     def __init__(
-        self,
-        decoder: Decoder,
-        weights: Weights,
-        place: Place,
-        encoder: Encoder,
-        sampling: Sampling,
-        options: Options,
+        self, decoder: Decoder, weights: Weights, place: Place, intake: Intake, max_batch: int
     ) -> None:
-        self._decoder, self._weights, self._encoder = decoder, weights, encoder
-        self._sampling, self._max_batch = sampling, options.max_batch
-        self._cache_tokens = options.cache_tokens or max(decoder.context, _LEAST_USUAL_CACHE_TOKENS)
-        self._place = place
+        self._decoder, self._weights, self._place = decoder, weights, place
+        self._intake, self._max_batch = intake, max_batch
         self._idle: deque[Steps] = deque(maxlen=1)  # the last call's, with their cache and graphs
 
     @property
@@ -53,7 +41,7 @@ class Model:
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its new text may have together."""
-        return min(self._decoder.context, self._cache_tokens)
+        return self._intake.context
 
     def generate(self, prompts: Any, **settings: Any) -> Any:
         """The new text for one prompt, or a list of texts for a list. See `stream` for settings."""
@@ -95,25 +83,23 @@ class Model:
             template_variables: More values for the chat template, such as `enable_thinking`.
             keep_special_tokens: Whether the text shows special tokens.
         """
-        numbers = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        numbers["repetition_penalty"] = repetition_penalty
-        sampling = self._sampling.for_call(numbers, stop, stop_tokens)
-        if max_tokens is not None:
-            max_tokens = as_size(max_tokens, "max_tokens")
-        requests = []
-        for number, prompt in enumerate([prompts] if is_one_prompt(prompts) else prompts):
-            with blaming(f"prompt {number}"):
-                ids, is_chat = self._encoder.encode(prompt, chat, template_variables)
-                self._check_fit(len(ids), max_tokens or 1)
-            count = max_tokens or min(_USUAL_MAX_TOKENS, self.context - len(ids))
-            continued = [] if is_chat else ids.tolist()
-            text = Detokenizer(
-                self._encoder.tokenizer, continued, sampling.stop, keep_special_tokens
-            )
-            requests.append(Request(number, ids, count, text))
+        requests, sampling = self._intake.read(
+            prompts,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+            stop=stop,
+            stop_tokens=stop_tokens,
+            chat=chat,
+            template_variables=template_variables,
+            keep_special_tokens=keep_special_tokens,
+        )
         if not requests:
             return iter(())
-        limits = self._max_batch, self._cache_tokens, self._place.step_tokens
+        limits = self._max_batch, self._intake.cache_tokens, self._place.step_tokens
         steps = self._steps_for(capacity := capacity_for(requests, *limits))
         return self._pieces(Scheduler(steps, requests, sampling, capacity), steps)
 
@@ -133,18 +119,20 @@ class Model:
     ) -> list[int]:
         """The token ids that the model reads for one prompt."""
         with blaming("prompt"):
-            return list(self._encoder.encode(prompt, chat, template_variables).ids.tolist())
+            return list(self._intake.encoder.encode(prompt, chat, template_variables).ids.tolist())
 
     def logits(self, prompt: Any) -> NDArray[np.float32]:
         """The logits [tokens, vocabulary] after each token of one prompt."""
         ids = self.encode(prompt)
         with blaming("prompt"):
-            self._check_fit(len(ids), 0)
+            self._intake.check_fit(len(ids), 0)
         chunk, pages = min(len(ids), _LOGITS_AT_ONCE), pages_for(len(ids))
         # A step has logits for each of its sequences. All but the first are empty here, and each
         # points at another token of that one.
         room = Capacity(chunk, chunk, pages, pages).rounded(with_pages=False)
-        self._check_room(room)
+        if bytes_for(self._decoder, self._weights, room) > self._place.room():
+            self._idle.clear()  # which frees the last call's cache
+            self._check_room(room)
         steps = Steps(self._decoder, self._weights, self._place, room)
         size = Size(room.tokens, room.sequences, room.tokens, room.width)
         logits = np.empty((len(ids), self._decoder.vocabulary), np.float32)
@@ -158,18 +146,6 @@ class Model:
             steps.start(step)
             steps.read_logits(step, logits[start : start + count])
         return logits
-
-    def _check_fit(self, prompt_tokens: int, new_tokens: int) -> None:
-        if prompt_tokens + new_tokens <= self.context:
-            return
-        is_cache = self.context < self._decoder.context
-        limit = "cache_tokens" if is_cache else "the model's context"
-        room = self.context - prompt_tokens
-        fix = f"lower max_tokens to {room}" if room > 0 else "shorten the prompt"
-        raise InputError(
-            f"its {prompt_tokens} tokens and {new_tokens} new ones do not fit, since {limit} is "
-            f"{self.context}: {fix}{', or raise cache_tokens' if is_cache else ''}"
-        )
 
     def _steps_for(self, capacity: Capacity) -> Steps:
         """New buffers are somewhat larger where there is room, so that later calls fit them too."""

@@ -15,6 +15,7 @@ from precast._arrays.host import as_int
 from precast._operators.matmul.activations import activation_name
 from precast._spec.dtypes import HALF_TYPES
 from precast._spec.errors import InputError
+from precast._spec.weight_types import WeightType
 from precast._weights import QuantizedWeight
 from precast._weights.formats import weight_type
 from precast._weights.quantize import quantize
@@ -42,7 +43,7 @@ class Options:
         max_batch: int,
     ) -> Options:
         dtype = _type_among(dtype, "dtype", HALF_TYPES)
-        if weights is not None and (code_type := weight_type(weights)).is_dense:
+        if weights is not None and (code_type := _weight_type(weights, "weights")).is_dense:
             if dtype not in (None, code_type.name):
                 raise InputError(
                     f"weights is {code_type.name}, but dtype is {dtype}: pass only one"
@@ -50,7 +51,7 @@ class Options:
             weights, dtype = None, code_type.name
         if weights is None and group_size is not None:
             raise InputError("group_size is for quantised weights: pass their type as weights too")
-        if head is not None and weight_type(head).is_dense:
+        if head is not None and _weight_type(head, "head").is_dense:
             raise InputError(
                 f"head is {head!r}: pass a quantised type, such as int8, or leave it out"
             )
@@ -82,6 +83,14 @@ def as_size(value: object, name: str) -> int:
     if (size := as_int(value, name)) < 1:
         raise InputError(f"{name} is {size}: pass 1 or more")
     return size
+
+
+def _weight_type(value: str, name: str) -> WeightType:
+    """The message of `weight_type` blames `dtype`, which is another argument here."""
+    try:
+        return weight_type(value)
+    except InputError as error:
+        raise InputError(name + str(error).removeprefix("dtype")) from None
 
 
 def _type_among(value: Any, name: str, choices: tuple[str, ...]) -> str | None:
