@@ -1,5 +1,6 @@
 """What `attention` and `rope` ask of the driver, and what they refuse."""
 
+import math
 import re
 import struct
 from dataclasses import replace
@@ -11,12 +12,13 @@ from precast import InputError, UnsupportedError
 from precast._bench.decoder.attention import attention_trials
 from precast._bench.decoder.trial import REPEATS
 from precast._operators.attention.gpu import HEAD_SIZES
-from precast_build.operators.attention import signature
+from precast_build.operators.attention import signature, tiling
+from precast_build.packing.build import build_pack
 from precast_build.packing.catalog import load_catalog
 from support import ATTENTION_CATALOG, ROOT
 from support.attention_launches import attention_launches
 from support.fake_cupy import CPU, Device, ndarray
-from support.machine import AMPERE, HOPPER
+from support.machine import ADA, AMPERE, HOPPER
 from support.pack_files import install
 
 HEADS, KV_HEADS, SIZE, PAGES = 8, 2, 64, 100
@@ -118,6 +120,29 @@ def test_a_call_only_launches_and_does_so_on_the_callers_stream(machine, gpu, in
 )
 def test_which_kernels_a_call_launches(launches_of, arguments, roles):
     assert [launch.role for launch in launches_of("attention", arguments)] == roles.split()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processors", [1, 10, 47])
+def test_a_small_card_without_dependent_launch(machine, tmp_path, processors):
+    catalog, pack = tmp_path / "portable.toml", tmp_path / "portable.pack"
+    catalog.write_text(ATTENTION_CATALOG.read_text().replace("sm_90a", "sm_80"))
+    pack.write_bytes(build_pack(load_catalog(catalog), []))
+    card = ADA._replace(processors=processors)
+    process = machine.start(gpus=[card])
+    process.use_pack(pack)
+    part_bytes = tiling.part_bytes(signature.Format("bfloat16", "bfloat16", SIZE))
+    for tokens, sequences in ((1, 1), (4, 4), (300, 300), (400, 100), (400, 1)):
+        machine.calls()
+        process.call("attention", **appending(tokens, sequences=sequences), read_ahead=True)
+        launches = attention_launches(machine.calls())
+        assert {"decoding", "prompts"} & {launch.role for launch in launches}
+        for launch in launches:
+            assert not launch.overlaps
+            assert launch.shared_bytes <= card.shared_bytes
+            if launch.role == "decoding":  # Each block has a part of the scratch.
+                scratch = process.allocated()[-1]
+                assert 0 < math.prod(launch.grid) * part_bytes <= scratch.shape[0]
 
 
 def test_rope_is_one_launch_that_allocates_nothing(gpu, launches_of):
