@@ -148,7 +148,7 @@ def random_attention(random):
         "key_starts": indices(random, random.integers(-1, 20, count)),
         "scale": 0.3,
         "window": pick(random, (1, 5, 18, 2**40)),
-        "soft_cap": pick(random, (2.0, 1e4)),
+        "soft_cap": pick(random, (2.0, 1e3)),
         "sinks": normal(random, [heads], pick(random, (dtype, "float32"))),
         "out": normal(random, call["q"].shape, dtype),
     }
