@@ -119,12 +119,12 @@ class _Plan:
     ],
     ids=str,
 )
-def test_a_stack_gives_the_plan_what_each_matrix_would(monkeypatch, kind, changes):
+def test_a_stack_gives_the_plan_what_each_matrix_would(cpu_reference, monkeypatch, kind, changes):
     arrived, prepare = [], RankExperts._prepare
     monkeypatch.setattr(RankExperts, "_prepare", lambda *a: arrived.extend(a[1]) or prepare(*a))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
     model = Experts(kind)
-    layer = load_experts(empty_experts(model, "cpu", 1, 4)[0], model)._portable
+    layer = load_experts(empty_experts(model, "cpu", 1, 4)[0], model)._on_cpu
     kernels = replace(built_in_pack().kind("int4_g128_bfloat16", 1, 1), **changes)
     for projection, halves in ((layer.gate_up, arrived[:2]), (layer.down, arrived[2:])):
         stack, name = Stack(kernels, projection.samples()), projection.name

@@ -10,7 +10,8 @@ from precast._operators.moe.cpu import cpu_moe
 from precast._operators.moe.gpu import gpu_moe
 from precast._spec.errors import UnsupportedError
 from precast.torch._binding import check_device, check_together
-from precast.torch._moe_binding import bound_on_gpu, layer_on_host
+from precast.torch._cpu_copies import experts_on_cpu
+from precast.torch._moe_binding import bound_on_gpu
 from precast.torch._moe_layout import GpuLayout, parse_experts_layout
 from precast.torch._registration import NO_GRADIENT, register
 from precast.torch._watchers import has_other_derivatives, is_watched
@@ -72,7 +73,7 @@ def _run(
         return gpu_moe(x.contiguous(), bound, bound.stored, ids, weights, None, expert_map)
     if experts.is_meta:
         return _describe_result(x, experts, layout, ids, weights, expert_map)
-    return cpu_moe(x, layer_on_host(experts, layout), ids, weights, None, expert_map)
+    return cpu_moe(x, experts_on_cpu(experts, layout), ids, weights, None, expert_map)
 
 
 def _describe_result(

@@ -12,10 +12,9 @@ from precast._operators.matmul.call import result_code
 from precast._operators.matmul.cpu import cpu_matmul
 from precast._operators.matmul.epilogues import epilogue_of
 from precast._operators.matmul.gpu import GPU_CALLS, gpu_call_for
-from precast._operators.matmul.preparation import for_cpu
 from precast._spec.errors import InputError, UnsupportedError
-from precast._weights import QuantizedWeight
-from precast.torch._binding import SITES, check_place, check_together, parts_of, site_of
+from precast.torch._binding import SITES, check_place, check_together, site_of
+from precast.torch._cpu_copies import weight_on_cpu
 from precast.torch._layout import parse_layout
 from precast.torch._registration import NO_GRADIENT, register
 from precast.torch._watchers import has_other_derivatives, is_watched
@@ -102,12 +101,10 @@ def _multiply(
             x, weight, layout, bias, x_scale, out_dtype, epilogue, residual, gate
         )
     else:
-        # The tensor holds the portable arrays, which anything may overwrite between calls.
-        kind = parse_layout(layout).kind
         return cpu_matmul(
             x,
-            for_cpu(QuantizedWeight._of(parts_of(weight, layout)), kind),
-            kind,
+            weight_on_cpu(weight, layout),
+            parse_layout(layout).kind,
             bias=bias,
             out=None,
             x_scale=x_scale,

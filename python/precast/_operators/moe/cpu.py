@@ -16,7 +16,7 @@ from precast._operators.matmul.cpu_weight import CpuWeight, lay_out
 from precast._operators.moe.arguments import check_arrays
 from precast._operators.moe.layer import Layer, Projection
 from precast._operators.moe.reference import reference_moe
-from precast._packs.cpu import find_operator
+from precast._packs.cpu import find_operator, or_else_the_reference
 from precast._spec import cpu
 
 _MOST_PAIRS = 4096  # at a time, which bounds the memory between the products
@@ -25,7 +25,10 @@ Views = dict[str, NDArray[Any]]
 
 
 class CpuExperts:
-    """A layer that is laid out for the kernels. Making one may raise NoKernelsError."""
+    """A layer that is laid out for the kernels, in memory of its own.
+
+    Making one may raise NoKernelsError.
+    """
 
     def __init__(self, layer: Layer) -> None:
         self.settings = settings = layer.settings
@@ -40,7 +43,7 @@ class CpuExperts:
                 settings.activation_group_size,
             )
             if biases is not None:
-                weight.operands["bias"] = biases[half :: 1 + source.is_gated]
+                weight.operands["bias"] = biases[half :: 1 + source.is_gated].copy()
             return weight
 
         halves = ("gate", "up")[: 1 + settings.is_gated]
@@ -93,6 +96,13 @@ class CpuExperts:
         given["results"] = multiply(self.down, inner, y.dtype, 1)
         steps.launch(self._combine, given | {"y": steps.write(y)})
         steps.perform()
+
+
+def experts_for_cpu(layer: Layer) -> CpuExperts | Layer:
+    """The layer laid out for the kernels, or else as it is for the reference."""
+    with or_else_the_reference():
+        return CpuExperts(layer)
+    return layer
 
 
 def cpu_moe(

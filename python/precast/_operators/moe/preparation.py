@@ -8,10 +8,9 @@ from typing import Any, NoReturn
 from precast import _driver
 from precast._arrays.capsules import Described
 from precast._operators.matmul.preparation import parse_device
-from precast._operators.moe.cpu import CpuExperts
+from precast._operators.moe.cpu import CpuExperts, experts_for_cpu
 from precast._operators.moe.layer import Layer, Settings, read_layer
 from precast._operators.moe.site import STORED, Site
-from precast._packs.cpu import or_else_the_reference
 from precast._spec.dtypes import OPERAND_BYTES
 from precast._spec.errors import InputError
 
@@ -111,10 +110,9 @@ def prepare_experts(
         batch_invariant=batch_invariant,
     )
     prepared = object.__new__(PreparedExperts)
-    prepared._settings, prepared._on_cpu = layer.settings, layer
+    prepared._settings = layer.settings
     if (ordinal := parse_device(device)) is None:
-        with or_else_the_reference():
-            prepared._on_cpu = CpuExperts(layer)
+        prepared._on_cpu = experts_for_cpu(layer)
         return prepared
     site, gpu = Site(layer, ordinal), _driver.device(ordinal)
     buffers = {

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from precast._operators.moe.cpu import cpu_moe
+from precast._operators.moe.cpu import CpuExperts, cpu_moe, experts_for_cpu
 from precast._operators.moe.gpu import gpu_moe
 from precast._operators.moe.layer import Layer, Settings, read_layer
 from precast._operators.moe.site import STORED, Site
@@ -49,7 +49,7 @@ class RankExperts:
         self._device, self._has_biases = device, has_biases
         self._arriving: list[ArrivingProjection] = []
         self._site: Site | None = None  # on a GPU
-        self._portable: Layer | None = None  # on the CPU
+        self._on_cpu: CpuExperts | Layer | None = None
         self._stored: list[torch.Tensor | None] = []  # each of `STORED`
         self.tensors: dict[str, torch.nn.Parameter] = {}  # those that the layer has
 
@@ -67,7 +67,7 @@ class RankExperts:
                 self._prepare(arrived)
 
     def check_loaded(self) -> None:
-        if (self._site or self._portable) and not self._arriving:
+        if (self._site or self._on_cpu) and not self._arriving:
             return
         missing = list(dict.fromkeys(name for item in self._arriving for name in item.missing()))
         names = ", ".join(missing[:_MOST_NAMED]) or self._name
@@ -83,8 +83,8 @@ class RankExperts:
     ) -> Any:
         if self._site is not None:
             return gpu_moe(x, self._site, self._stored, ids, weights, None, expert_map)
-        assert self._portable is not None, "`check_loaded` comes first"
-        return cpu_moe(x, self._portable, ids, weights, None, expert_map)
+        assert self._on_cpu is not None, "`check_loaded` comes first"
+        return cpu_moe(x, self._on_cpu, ids, weights, None, expert_map)
 
     def _empty_projections(self) -> list[ArrivingProjection]:
         hidden = Cut(self._settings.hidden, 0, self._settings.hidden)
@@ -97,7 +97,8 @@ class RankExperts:
     def _prepare(self, arrived: Sequence[ArrivingProjection]) -> None:
         runs = [projection.runs for projection in arrived]
         if self._device.type != "cuda":
-            self._portable = self._with_biases(self._layer_of(_on_host(runs)), arrived)
+            layer = self._with_biases(self._layer_of(_on_host(runs)), arrived)
+            self._on_cpu = experts_for_cpu(layer)
             return
         layer = self._with_biases(self._layer_of(_samples(runs)), arrived)
         with torch.cuda.device(self._device):
