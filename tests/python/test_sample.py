@@ -61,6 +61,18 @@ def test_frequencies(settings, weights):
     assert (abs(found - count * chances) <= 4 * np.sqrt(count * chances * (1 - chances))).all()
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_top_k_and_top_p_keep_what_a_whole_sort_would(seed):
+    random = np.random.default_rng(seed)
+    logits = np.round(random.standard_normal(300) * random.choice([0, 1, 4]), 1)  # with ties
+    top_k, top_p = int(random.choice([0, 1, 7, 299, 400])), random.random()
+    order = np.argsort(-logits, kind="stable")[: top_k or None]
+    chances = np.exp(logits[order])
+    kept = order[np.cumsum(chances) - chances < top_p * chances.sum()]
+    only_kept = np.where(np.isin(np.arange(300), kept), logits, -np.inf)
+    assert draws(logits, 50, top_k=top_k, top_p=top_p).tolist() == draws(only_kept, 50).tolist()
+
+
 def test_greedy_takes_the_first_of_the_largest():
     logits = np.array([[1, 3, 3, np.nan], [-5, -4, -np.inf, -4]], np.float16)
     chosen = precast.sample(logits)

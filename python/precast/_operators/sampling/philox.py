@@ -32,10 +32,12 @@ def gumbel_noise(
     tokens: NDArray[np.intp], seed: int, stream: int, counter: int
 ) -> NDArray[np.float64]:
     """Token t takes word t % 4 of the counter (t // 4, stream, low and high half of `counter`)."""
-    counters = np.empty((len(tokens), 4), np.uint32)
-    counters[:, 0] = tokens // 4
+    fours = tokens // 4
+    is_new = np.diff(fours, prepend=-1) != 0  # Neighbouring tokens share their counter's work.
+    counters = np.empty((np.count_nonzero(is_new), 4), np.uint32)
+    counters[:, 0] = fours[is_new]
     counters[:, 1:] = stream, *_halves(counter)
-    words = philox(counters, _halves(seed))[np.arange(len(tokens)), tokens % 4]
+    words = philox(counters, _halves(seed))[np.cumsum(is_new) - 1, tokens % 4]
     # Small words give the large noise, so that float32 too can resolve the tail.
     noise: NDArray[np.float64] = -np.log(-np.log1p(-(words + 0.5) / 2**32))
     return noise

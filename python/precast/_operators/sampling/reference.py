@@ -56,10 +56,19 @@ def _choose(logits: Floats, row: _Row, stream: int) -> int:
 
 def _likeliest(logits: Floats, scores: Floats, row: _Row) -> NDArray[np.intp]:
     """The places that top-k and then top-p keep. Of equal logits, the lower id comes first."""
-    order = np.argsort(-logits, kind="stable")
-    if row.top_k > 0:
-        order = order[: row.top_k]
+    kept: NDArray[np.intp] = np.arange(len(logits))
+    if 0 < row.top_k < len(logits):
+        floor = np.partition(logits, -row.top_k)[-row.top_k]
+        kept = _descending(np.flatnonzero(logits >= floor), logits)[: row.top_k]
     if row.top_p < 1:
-        sums = np.cumsum(np.exp(scores[order]))
-        order = order[: np.searchsorted(sums, row.top_p * sums[-1]) + 1]
-    return order
+        chances = np.exp(scores[kept])
+        total = chances.sum()
+        # All the chances below this come to less than top-p leaves out, and so need no sorting.
+        floor = min((1 - row.top_p) * total / len(kept), 1)
+        kept = _descending(kept[~(chances < floor)], logits)
+        kept = kept[: np.searchsorted(np.cumsum(np.exp(scores[kept])), row.top_p * total) + 1]
+    return kept
+
+
+def _descending(places: NDArray[np.intp], logits: Floats) -> NDArray[np.intp]:
+    return places[np.argsort(-logits[places], kind="stable")]
