@@ -150,3 +150,10 @@ def test_bfloat16_is_computed_as_numbers_wherever_it_stands(tmp_path):
     x = np.array([-3, -0.25, 0, 1.5], "bfloat16")
     magnitudes = precast.operator("mine", pack=pack_of(tmp_path, {"mine": example}))
     assert magnitudes(x).tolist() == [6, 1, 0, 3]
+
+
+def test_jax_s_arrays_give_the_same_results(pack):
+    jax = pytest.importorskip("jax")
+    norm, arrays = precast.operator(NORM, pack=pack), norm_operands()
+    y = norm(*jax.device_put(arrays, jax.devices("cpu")[0]), 1e-5)
+    assert isinstance(y, jax.Array) and y.tolist() == norm(*arrays, 1e-5).tolist()

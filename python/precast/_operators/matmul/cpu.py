@@ -94,6 +94,8 @@ def host_view(array: Any, name: str, library: str | None) -> NDArray[Any]:
     if library_of(array) != library or not (library or isinstance(array, np.ndarray)):
         raise InputError(f"{name} is a {type(array).__name__}: pass a {library or 'NumPy'} array")
     if not is_on_host(array, library):
+        if library == "jax" and isinstance(array, sys.modules["jax"].core.Tracer):
+            raise InputError(f"{name} is being traced: call outside jax.jit and other tracing")
         raise InputError(
             f"{name} is not on the CPU, but the weight is: prepare the weight on {name}'s device"
         )
