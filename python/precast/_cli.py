@@ -82,21 +82,52 @@ def _known_format(packs: Sequence[Pack], name: str) -> str:
 
 
 def _check_cpu(arguments: argparse.Namespace) -> int:
-    from precast._bench import cpu as on_cpu
-
-    if arguments.pack or arguments.format:
+    if arguments.format:
+        raise InputError("--device cpu checks every format: leave out --format")
+    named = arguments.pack and named_pack(arguments.pack)
+    installed, refusals = ((), {}) if named else installed_packs()
+    verdicts = [] if named and named.path else _check_built_in_on_cpu()
+    for pack in (named or built_in_pack(), *installed):
+        verdicts += _check_functions_on_cpu(pack, arguments.timeout, pack not in installed)
+    for reason in refusals.values():
+        print(f"REFUSED: {reason}")
+    if not verdicts:
         raise InputError(
-            "--device cpu checks all the built-in operators: leave out --pack and --format"
+            f"the pack {named.name} has no function that can be checked on this CPU: give it one "
+            'with a `reference`, and "cpu" in its `architectures`'
         )
+    caveat = ", without the refused packs" if refusals else ""
+    print(f"Precast {'works' if all(verdicts) else 'gives WRONG results'} on this CPU{caveat}.")
+    return int(not all(verdicts) or bool(refusals))
+
+
+def _check_built_in_on_cpu() -> list[bool]:
+    from precast._bench.cpu import faults_of
+
     cpu.find_operator(NORM)  # which says why, if there is nothing to check
-    failed = False
-    for name in cpu.built_instruction_sets():
-        outcomes = dict(on_cpu.faults_of(name))
-        faults = [f"{title}: {fault}" for title, fault in outcomes.items() if fault]
-        _show(f"{name}: {len(outcomes)} cases {'FAILED' if faults else 'ok'}", *faults)
-        failed |= bool(faults)
-    print(f"Precast {'gives WRONG results' if failed else 'works'} on this CPU.")
-    return int(failed)
+    return [_show_outcomes(name, dict(faults_of(name))) for name in cpu.built_instruction_sets()]
+
+
+def _check_functions_on_cpu(pack: Pack, timeout: float, may_run_python: bool) -> list[bool]:
+    from precast._bench.custom.calls import title_of
+    from precast._bench.custom.cpu import functions_of, outcomes_of
+    from precast._bench.custom.examiner import why_unverifiable
+
+    verdicts = []
+    for function in functions_of(pack):
+        title = f"{title_of(function.signature)} for {function.row.architecture}"
+        if reason := why_unverifiable(function, may_run_python):
+            _show(f"{title} was not checked: {reason}")
+        else:
+            verdicts.append(_show_outcomes(title, outcomes_of(function, timeout)))
+    return verdicts
+
+
+def _show_outcomes(title: str, outcomes: dict[str, str | None]) -> bool:
+    """Whether every case was right."""
+    faults = [f"{case}: {fault}" for case, fault in outcomes.items() if fault]
+    _show(f"{title}: {len(outcomes)} cases {'FAILED' if faults else 'ok'}", *faults)
+    return not faults
 
 
 def _check(arguments: argparse.Namespace) -> int:
@@ -299,7 +330,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     survey.add_argument("--json", action="store_true")
     survey.set_defaults(run=_survey)
-    add_generate(commands.add_parser("generate", help="answer prompts with a model, on the CPU"))
+    add_generate(commands.add_parser("generate", help="answer prompts with a model"))
     check.add_argument("--format", nargs="+", help="only matmuls and experts of these formats")
     for command in (check, timing):
         command.add_argument(

@@ -14,6 +14,7 @@ from precast._bench.rows import RowExaminer, VariantAttempt
 from precast._bench.supervisor import Channel, SetupError
 from precast._operators import kernels
 from precast._operators.named.binding import open_sizes
+from precast._operators.named.cpu import is_for_cpu
 from precast._operators.routines.operands import Case
 from precast._packs.operators import Binding, Decision, PackedOperator
 from precast._spec import experts
@@ -28,31 +29,17 @@ class CustomExaminer(RowExaminer):
     name = "operators"
 
     def examines(self, operator: PackedOperator) -> bool:
-        signature = operator.signature
-        return signature.is_public and signature.kind not in _BUILT_IN_KINDS
+        return is_custom(operator)
 
     def title(self, operator: PackedOperator) -> str:
         return title_of(operator.signature)
 
     def why_unverifiable(self, subject: PackedOperator, may_run_python: bool) -> str | None:
-        try:
-            checks = read_checks(subject.row.checks)
-        except ValueError as error:
-            return str(error)
-        if checks is None:
-            return f"this release does not know the kind {subject.signature.kind}: upgrade precast"
-        if checks.plain and checks.plain not in (item.name for item in subject.row.variants):
-            return "its pack lacks the schedule that it is compared with: give it a `reference`"
-        if not may_run_python and (function := checks.reference or checks.make_inputs):
-            return (
-                f"that would run the pack's {function.file}. If you trust the pack, name it: "
-                f"`precast check --pack {self.pack.name}`"
-            )
-        return None
+        return why_unverifiable(subject, may_run_python)
 
     def check(self, subject: PackedOperator, left_out: Sequence[str], channel: Channel) -> None:
         processors = self.device.processors
-        for call, variants in runs(subject, _checks_of(subject), processors):
+        for call, variants in runs(subject, checks_of(subject), processors):
             variants = [variant for variant in variants if variant.name not in left_out]
             if variants and (call.checks.reference or call.fits(plain_variant(call), processors)):
                 self._check_call(call, variants, channel)
@@ -95,14 +82,36 @@ class CustomExaminer(RowExaminer):
         return decision
 
 
-def _checks_of(operator: PackedOperator) -> Checks:
+def is_custom(operator: PackedOperator) -> bool:
+    return operator.signature.is_public and operator.signature.kind not in _BUILT_IN_KINDS
+
+
+def why_unverifiable(subject: PackedOperator, may_run_python: bool) -> str | None:
+    try:
+        checks = read_checks(subject.row.checks)
+    except ValueError as error:
+        return str(error)
+    if checks is None:
+        return f"this release does not know the kind {subject.signature.kind}: upgrade precast"
+    if checks.plain and checks.plain not in (item.name for item in subject.row.variants):
+        return "its pack lacks the schedule that it is compared with: give it a `reference`"
+    if not may_run_python and (function := checks.reference or checks.make_inputs):
+        device = " --device cpu" if is_for_cpu(subject) else ""
+        return (
+            f"that would run the pack's {function.file}. If you trust the pack, name it: "
+            f"`precast check --pack {subject.pack.name}{device}`"
+        )
+    return None
+
+
+def checks_of(operator: PackedOperator) -> Checks:
     checks = read_checks(operator.row.checks)
     assert checks is not None  # `why_unverifiable` has seen to that.
     return checks
 
 
 def _usual_call(operator: PackedOperator, case: Case) -> Call:
-    call = Call(operator, _checks_of(operator), case)
+    call = Call(operator, checks_of(operator), case)
     if reason := why_impossible(call):
         raise SetupError(f"{call.occasion} cannot be checked, since {reason}: choose other sizes")
     return call

@@ -1,4 +1,4 @@
-"""An array on the GPU with poison around it, which shows a stray write and spoils a stray read."""
+"""An array with poison around it, which shows a stray write and spoils a stray read."""
 
 from __future__ import annotations
 
@@ -19,26 +19,29 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-class Guarded:
-    def __init__(self, device: _driver.Device, layout: Layout) -> None:
-        self.layout, self._stream = layout, _driver.stream_of(device)
+class Poisoned:
+    """In host memory."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
         row_bytes = OPERAND_BYTES[layout.dtype] * (layout.shape[-1] if layout.shape else 1)
         guard = aligned(min(max(_GUARD_ROWS * row_bytes, _LEAST_GUARD_BYTES), _MOST_GUARD_BYTES))
         self._start = guard + layout.offset
-        self._buffer = _driver.Buffer(device, self._start + layout.bytes + guard)
-        self._bytes = np.empty(self._buffer.size, np.uint8)  # the host's copy
-        self.address = self._buffer.address + self._start
+        size = self._start + layout.bytes + guard
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        self._bytes = memory[-memory.ctypes.data % ALIGNMENT :][:size]
+
+    def array(self) -> NDArray[Any]:
+        return self._elements().view(self.layout.dtype)
 
     def write(self, values: NDArray[Any] | None, poison: int) -> None:
         """Without `values`, the elements are poison too."""
         self._bytes.fill(poison)
         if values is not None:
             self._elements()[...] = bits_of(values)
-        self._stream.upload(self._buffer.address, self._bytes)
 
     def read(self, poison: int) -> tuple[NDArray[Any], str | None]:
         """Its elements, and where the poison outside them has been overwritten, if anywhere."""
-        self._stream.download(self._buffer.address, self._bytes)
         elements = self._elements()
         values = elements.copy().view(self.layout.dtype)
         elements[...] = np.full(elements.itemsize, poison, np.uint8).view(elements.dtype)[0]
@@ -50,7 +53,25 @@ class Guarded:
         return values, "beyond the end" if stray[0] >= self.layout.bytes else "between the elements"
 
     def _elements(self) -> NDArray[Any]:
-        """A view of the host's copy, as unsigned integers."""
+        """A view of them, as unsigned integers."""
         size = OPERAND_BYTES[self.layout.dtype]
         strides = [size * stride for stride in self.layout.strides]
         return np.ndarray(self.layout.shape, f"uint{8 * size}", self._bytes, self._start, strides)
+
+
+class Guarded(Poisoned):
+    """On a GPU. The host's bytes are a copy."""
+
+    def __init__(self, device: _driver.Device, layout: Layout) -> None:
+        super().__init__(layout)
+        self._stream = _driver.stream_of(device)
+        self._buffer = _driver.Buffer(device, self._bytes.size)
+        self.address = self._buffer.address + self._start
+
+    def write(self, values: NDArray[Any] | None, poison: int) -> None:
+        super().write(values, poison)
+        self._stream.upload(self._buffer.address, self._bytes)
+
+    def read(self, poison: int) -> tuple[NDArray[Any], str | None]:
+        self._stream.download(self._buffer.address, self._bytes)
+        return super().read(poison)

@@ -1,0 +1,98 @@
+"""A pack of users' functions for the CPU: `precast check`, and a C program."""
+
+import re
+import subprocess
+
+import pytest
+
+from precast import _cli
+from precast._packs.cpu import supported_instruction_sets
+from precast._packs.installed import named_pack
+from precast_build.packing.build import build_pack
+from precast_build.packing.catalog import load_catalog
+from support.c_programs import compiled
+
+SUPPORTED = supported_instruction_sets()
+pytestmark = pytest.mark.skipif(not SUPPORTED, reason="no kernels run here")
+
+FUNCTIONS = """
+from tvm import te
+
+def shares(x, m, n):
+    k = te.reduce_axis((0, n))
+    total = te.compute((m,), lambda i: te.sum(x[i, k], axis=k))
+    return te.compute((m, n), lambda i, j: x[i, j] / total[i])
+"""
+REFERENCES = """
+def right(x):
+    return x / x.sum(axis=1, keepdims=True)
+
+def wrong(x):
+    return x / x.sum(axis=0, keepdims=True)
+"""
+TABLE = """
+[[operator]]
+kind = "custom"
+name = "{}"
+dtype = "float32"
+function = "functions.py:shares"
+dynamic = ["m"]
+cases = [{{ m = 3, n = 4 }}]
+operands = {{ x = {{ shape = ["m", "n"], range = [1, 2] }}, y = {{ shape = ["m", "n"], role = "output" }} }}
+"""  # noqa: E501
+
+
+def pack_of(folder, **references):
+    (folder / "functions.py").write_text(FUNCTIONS)
+    (folder / "references.py").write_text(REFERENCES)
+    text = f'version = 1\narchitectures = ["{SUPPORTED[-1]}"]\n'
+    for name, reference in references.items():
+        text += TABLE.format(name) + f'reference = "references.py:{reference}"\n' * bool(reference)
+    (folder / "all.toml").write_text(text)
+    (folder / "all.pack").write_bytes(build_pack(load_catalog(folder / "all.toml"), []))
+    return str(folder / "all.pack")
+
+
+@pytest.fixture(scope="module")
+def pack(tmp_path_factory):
+    return pack_of(tmp_path_factory.mktemp("pack"), shares="right", bare=None)
+
+
+def check(pack):
+    return _cli.main(["check", "--device", "cpu", "--pack", pack])
+
+
+def test_check_runs_each_function_that_has_a_reference(pack, capsys):
+    assert check(pack) == 0
+    out = capsys.readouterr().out
+    assert int(re.search(rf"shares dtype=float32 for {SUPPORTED[-1]}: (\d+) cases ok", out)[1]) > 3
+    assert re.search("bare .* was not checked: .* give it a `reference`", out)
+    assert out.endswith("Precast works on this CPU.\n")
+
+
+def test_check_finds_wrong_results(tmp_path, capsys):
+    assert check(pack_of(tmp_path, shares="wrong")) == 1
+    out = capsys.readouterr().out
+    assert "cases FAILED" in out and "elements of y are wrong" in out and "WRONG results" in out
+
+
+def test_check_does_not_vouch_for_a_pack_of_which_it_ran_nothing(tmp_path, capsys):
+    assert check(pack_of(tmp_path, bare=None)) == 1
+    assert "has no function that can be checked on this CPU" in capsys.readouterr().err
+
+
+def test_check_runs_no_python_of_a_pack_that_is_only_installed(pack, capsys, monkeypatch):
+    monkeypatch.setattr(_cli, "installed_packs", lambda: ((named_pack(pack),), {}))
+    monkeypatch.setattr(_cli, "_check_built_in_on_cpu", lambda: [True])
+    assert _cli.main(["check", "--device", "cpu"]) == 0
+    assert re.search(
+        "shares .* was not checked: .*`precast check --pack all --device cpu`",
+        capsys.readouterr().out,
+    )
+
+
+def test_a_c_program_runs_a_function_with_a_workspace(pack, package, tmp_path_factory):
+    program = compiled("cpu_function.c", package, tmp_path_factory)
+    workspace, *results = subprocess.check_output([program, pack], text=True).split()
+    assert int(workspace) > 0
+    assert list(map(float, results)) == [0.125, 0.125, 0.25, 0.5, 0, 0.75, 0, 0.25]
