@@ -82,6 +82,20 @@ class Format:
         return 8 if self.instructions.name == "neon" else 4
 
     @property
+    def lone_panels(self) -> int:
+        """How many it reads side by side. Other formats gain nothing by two, or lack registers."""
+        return 2 if self._is_only_looked_up else 1
+
+    @property
+    def decodes_in_tile(self) -> bool:
+        """Whether a run's first tile can fill the slab as it multiplies, at little cost."""
+        return self.arithmetic == "int8" or self._is_only_looked_up
+
+    @property
+    def _is_only_looked_up(self) -> bool:
+        return (self.coding, self.inputs) == ("table4", "bfloat16")
+
+    @property
     def most_lone_tokens(self) -> int:
         """Up to this many tokens are quicker one by one than as a tile with padding."""
         return self.tile[0] // 4

@@ -7,8 +7,8 @@ neither on its batch nor on the threads.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 from precast_build.operators.cpu import epilogue, signatures
@@ -32,6 +32,8 @@ Levels = Callable[[int, int], Value]  # of one word's part, for one of a piece's
 class _Piece(NamedTuple):
     """Some vectors of a panel's rows, in one run."""
 
+    panel: Value
+    results: Row  # the panel's
     first_row: Value
     rows: range  # the first of each vector, counted from `first_row`
     run: Value
@@ -79,31 +81,49 @@ class _Product:
         self._results = new_row(kernel, BLOCK_TOKENS * PANEL_ROWS)
 
     def write(self) -> None:
-        tile_tokens, _ = self._format.tile
+        """With lone tokens, the first of each few tasks takes the others' panels too."""
+        (tile_tokens, _), together = self._format.tile, self._format.lone_panels
         is_lone = self._tokens <= self._format.most_lone_tokens
-        with ir.when(self._tokens > 0):
+        is_idle = ir.all_of(is_lone, ir.remainder(self._panel, together) != 0)
+        with ir.when(ir.all_of(self._tokens > 0, ir.negation(is_idle))):
+            left = self._kernel.integer("panels") - self._panel
+            panels = ir.variable(ir.select(is_lone, ir.minimum(left, together), 1))
             padded = ir.select(
-                is_lone, self._tokens, (self._tokens + tile_tokens - 1) & -tile_tokens
+                is_lone, self._tokens * together, (self._tokens + tile_tokens - 1) & -tile_tokens
             )
             self._results.clear(0, padded * PANEL_ROWS, self._lanes)
             with ir.when(is_lone), ir.loop(0, self._tokens) as token:
-                self._multiply_alone(token)
+                self._multiply_alone(token, panels)
             with ir.when(ir.negation(is_lone)):
                 self._multiply_in_slabs()
-            rows = epilogue.Rows(self._matrix, self._panel, self._first, self._tokens)
-            epilogue.write(self._kernel, self._results, rows)
+            with ir.loop(0, panels) as number:
+                rows = epilogue.Rows(self._matrix, self._panel + number, self._first, self._tokens)
+                epilogue.write(self._kernel, self._results_of(number), rows)
 
-    def _multiply_alone(self, token: Value) -> None:
+    def _results_of(self, number: Value) -> Row:
+        """Of one of the task's panels."""
+        results: Row = self._results + number * self._tokens * PANEL_ROWS
+        return results
+
+    def _multiply_alone(self, token: Value, panels: Value) -> None:
+        """The weight's last panel stands in for any that would lie beyond it."""
         prefetches = self._kernel.integer("prefetches") != 0
-        for piece in self._pieces(self._format.lone_vectors):
-            tile = self._new_tile(piece, token, 1)
-            with ir.loop(0, piece.words) as word:
+        homes = [
+            (ir.variable(self._panel + ir.minimum(panels - 1, number)), self._results_of(number))
+            for number in range(self._format.lone_panels)
+        ]
+        for pieces in self._pieces(self._format.lone_vectors, homes):
+            tiles = [self._new_tile(piece, token, 1) for piece in pieces]
+            with ir.loop(0, pieces[0].words) as word:
                 with ir.when(prefetches):
-                    ahead = piece.codes + (word * _PANEL_WORD_BYTES + _PREFETCHED_BYTES)
-                    for line in range(0, piece.rows.stop * WORD_BYTES, LINE_BYTES):
-                        (ahead + line).prefetch()
-                self._multiply_word(tile, word, self._decoder(piece, word))
-            self._add_tile(piece, tile, self._scales_of(piece))
+                    for piece in pieces:
+                        ahead = piece.codes + (word * _PANEL_WORD_BYTES + _PREFETCHED_BYTES)
+                        for line in range(0, piece.rows.stop * WORD_BYTES, LINE_BYTES):
+                            (ahead + line).prefetch()
+                for piece, tile in zip(pieces, tiles, strict=True):
+                    self._multiply_word(tile, word, self._decoder(piece, word))
+            for piece, tile in zip(pieces, tiles, strict=True):
+                self._add_tile(piece, tile, self._scales_of(piece))
 
     def _multiply_in_slabs(self) -> None:
         """While one run is multiplied, the codes of the next are fetched at an even pace."""
@@ -118,48 +138,64 @@ class _Product:
         def place(word: Value, part: int, vector: int) -> Any:
             return slab + (word * (parts * vectors) + (part * vectors + vector)) * vector_bytes
 
-        def stored(word: Value, part: int, vector: int) -> Value:
-            return place(word, part, vector).load("uint32", self._lanes)
+        def decoded(piece: _Piece, word: Value) -> Levels:
+            def keep(part: int, vector: int) -> Value:
+                levels = ir.variable(decode(part, vector))
+                place(word, part, vector).store(levels)
+                return levels
 
-        for piece in self._pieces(vectors):
-            with ir.loop(0, piece.words) as word:
-                levels = self._decoder(piece, word)
-                for part in range(parts):
-                    for vector in range(vectors):
-                        place(word, part, vector).store(levels(part, vector))
+            decode = self._decoder(piece, word)
+            return keep
+
+        def stored(piece: _Piece, word: Value) -> Levels:
+            return lambda part, vector: place(word, part, vector).load("uint32", self._lanes)
+
+        for (piece,) in self._pieces(vectors, [(self._panel, self._results)]):
+            if self._format.decodes_in_tile:
+                passes = [(0, tile_tokens, decoded), (tile_tokens, self._tokens, stored)]
+            else:
+                passes = [(0, self._tokens, stored)]
+                with ir.loop(0, piece.words) as word:
+                    keep = decoded(piece, word)
+                    for part, vector in itertools.product(range(parts), range(vectors)):
+                        keep(part, vector)
             scales = self._scales_of(piece)
             next_run = self._codes.at(self._matrix, self._panel, (piece.run + 1) * self._run_words)
             coming = (next_run + piece.first_row * self._run_words * WORD_BYTES).held()
-            with ir.loop(0, self._tokens, tile_tokens) as token:
-                tile = self._new_tile(piece, token, tile_tokens)
-                with ir.loop(0, piece.words) as word:
-                    for _ in range(lines):
-                        coming.prefetch()
-                        ir.assign(coming.offset, coming.offset + pace)
-                    self._multiply_word(tile, word, partial(stored, word))
-                self._add_tile(piece, tile, scales)
+            for first, end, levels_at in passes:
+                with ir.loop(first, end, tile_tokens) as token:
+                    tile = self._new_tile(piece, token, tile_tokens)
+                    with ir.loop(0, piece.words) as word:
+                        for _ in range(lines):
+                            coming.prefetch()
+                            ir.assign(coming.offset, coming.offset + pace)
+                        self._multiply_word(tile, word, levels_at(piece, word))
+                    self._add_tile(piece, tile, scales)
 
-    def _pieces(self, vectors: int) -> Iterator[_Piece]:
-        """A `for` over this is the kernel's loop over the panel."""
+    def _pieces(self, vectors: int, homes: list[tuple[Value, Row]]) -> Iterator[list[_Piece]]:
+        """A `for` over this is the kernel's loop over some panels, which come with their sums."""
         rows = range(0, vectors * self._lanes, self._lanes)
         with ir.loop(0, self._runs) as run, ir.loop(0, PANEL_ROWS, rows.stop) as first_row:
             word = run * self._run_words
             words = ir.variable(ir.minimum(self._run_words, self._words - word))
-            codes = self._codes.at(self._matrix, self._panel, word) + first_row * WORD_BYTES
-            piece = _Piece(first_row, rows, run, words, codes.held(), [None] * vectors)
-            if self._format.coding in INTEGER_CODINGS:
-                zeros = map(self._arithmetic.zeros, self._zero_points(piece))
-                piece = piece._replace(zeros=list(map(ir.variable, zeros)))
-            yield piece
+            pieces = []
+            for panel, results in homes:
+                codes = (self._codes.at(self._matrix, panel, word) + first_row * WORD_BYTES).held()
+                piece = _Piece(panel, results, first_row, rows, run, words, codes, [None] * vectors)
+                if self._format.coding in INTEGER_CODINGS:
+                    zeros = map(self._arithmetic.zeros, self._zero_points(piece))
+                    piece = piece._replace(zeros=list(map(ir.variable, zeros)))
+                pieces.append(piece)
+            yield pieces
 
     def _zero_points(self, piece: _Piece) -> Vectors:
-        start = self._zeros.at(self._matrix, self._panel, piece.run, piece.first_row).held()
+        start = self._zeros.at(self._matrix, piece.panel, piece.run, piece.first_row).held()
         return [(start + row).load("uint8", self._lanes) for row in piece.rows]
 
     def _scales_of(self, piece: _Piece) -> Vectors:
         scales = [ir.variable(ir.constant(0, "float32", self._lanes)) for _ in piece.rows]
         for dtype in self._scales.each_type():
-            place, size = (self._matrix, self._panel), ir.bits_of(dtype) // 8
+            place, size = (self._matrix, piece.panel), ir.bits_of(dtype) // 8
             start = self._scales.at(*place, piece.run, piece.first_row, dtype=dtype).held()
             for scale, row in zip(scales, piece.rows, strict=True):
                 ir.assign(scale, load_floats(start + row * size, dtype, self._lanes))
@@ -176,7 +212,7 @@ class _Product:
     def _new_tile(self, piece: _Piece, first: Value, count: int) -> list[_Token]:
         """Its tokens past the block's last are computed, but never used."""
         start = self._staged + (piece.run * self._rows + self._first + first) * self._entry_bytes
-        results = Row((self._results + (first * PANEL_ROWS + piece.first_row)).start.held())
+        results = Row((piece.results + (first * PANEL_ROWS + piece.first_row)).start.held())
         tile = []
         for number in range(count):
             entry = (start + self._entry_bytes * number).held()
@@ -212,7 +248,7 @@ class _Product:
             self._add_products(piece, token, token.sums, scales)
         if self._format.coding in INTEGER_CODINGS:
             with ir.when(self._offsets.is_given):
-                start = Row(self._offsets.at(self._matrix, self._panel, piece.run, piece.first_row))
+                start = Row(self._offsets.at(self._matrix, piece.panel, piece.run, piece.first_row))
                 offsets = [ir.variable(-start.load(row, self._lanes)) for row in piece.rows]
                 for token in tile:
                     sum_of_x = self._spread(self._sum_of_x(token.entry))
