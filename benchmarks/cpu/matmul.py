@@ -38,22 +38,27 @@ class Timing(NamedTuple):
 
 
 def entrants(arguments: argparse.Namespace) -> dict[tuple[str, str], Callable[..., Any]]:
-    """By field and name. Neither ONNX Runtime nor OpenVINO can be held to AVX2."""
+    """By field and name. ONNX Runtime cannot be held to AVX2, and OpenVINO only with an exact x."""
     import contenders as c
 
-    def has(package: str) -> bool:
-        return not arguments.avx2 and importlib.util.find_spec(package) is not None
-
+    avx2 = arguments.avx2
+    has_onnxruntime = not avx2 and importlib.util.find_spec("onnxruntime")
+    has_openvino = importlib.util.find_spec("openvino")
     rows = [
         (FLOOR, "reading", c.floor, arguments.threads == 1),
         (ROUNDED, "Precast", partial(c.precast_matmul, "int8"), True),
-        (ROUNDED, "ONNX Runtime", partial(c.onnxruntime, 4), has("onnxruntime")),
-        (ROUNDED, "OpenVINO", partial(c.openvino, "f32", c.GROUP), has("openvino")),
+        (ROUNDED, "ONNX Runtime", partial(c.onnxruntime, 4), has_onnxruntime),
+        (ROUNDED, "OpenVINO", partial(c.openvino, "f32", c.GROUP), has_openvino and not avx2),
         (ROUNDED, "ggml", partial(c.ggml, arguments.ggml), arguments.ggml),
         (EXACT, "Precast", partial(c.precast_matmul, "bfloat16"), True),
         (EXACT, "torch", c.torch_int4, True),
-        (EXACT, "ONNX Runtime", partial(c.onnxruntime, 1), has("onnxruntime")),
-        (EXACT, "OpenVINO", partial(c.openvino, "bf16", 0), has("openvino")),
+        (EXACT, "ONNX Runtime", partial(c.onnxruntime, 1), has_onnxruntime),
+        (
+            EXACT,
+            "OpenVINO",
+            partial(c.openvino, "f32" if avx2 else "bf16", 0),
+            has_openvino,
+        ),
     ]
     return {(field, name): make for field, name, make, is_present in rows if is_present}
 
@@ -136,6 +141,7 @@ def main() -> None:
     os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "GGML_NO_BACKTRACE": "1"}
     if arguments.avx2:
         os.environ |= {"ATEN_CPU_CAPABILITY": "avx2", "PRECAST_CPU_KERNELS": "avx2"}
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # for OpenVINO
     timings = [timing for shape in SHAPES for timing in measure(arguments, *shape)]
     if arguments.output:
         header = [] if arguments.output.exists() else [Timing._fields]
