@@ -97,7 +97,7 @@ def test_a_tensor_that_is_overwritten_gives_the_new_weight_s_results(mode, overw
         assert_same(precast.torch.matmul(X, tensor, layout), product(weight_of(1)))
 
 
-@pytest.mark.parametrize("way", ["copy", "reload", "reload in inference mode"])
+@pytest.mark.parametrize("way", ["copy", "data", "numpy in inference mode", "reload"])
 def test_a_change_to_one_code_is_seen(way):
     old, arguments = weight_of(0), weight_of(0).to_codes()
     arguments["codes"][0, 2] ^= 4
@@ -107,6 +107,10 @@ def test_a_change_to_one_code_is_seen(way):
         before = precast.torch.matmul(X, tensor, layout)
         if way == "copy":
             tensor.copy_(precast.torch.prepare(new, "cpu")[0])
+        elif way == "data":
+            tensor.data.copy_(precast.torch.prepare(new, "cpu")[0])
+        elif way.startswith("numpy"):
+            tensor.numpy()[:] = precast.torch.prepare(new, "cpu")[0].numpy()
         else:
             precast.torch.reload(tensor.data, layout, new)
         assert_same(precast.torch.matmul(X, tensor, layout), product(new))

@@ -22,15 +22,13 @@ from precast.torch._binding import check_bytes, parts_of
 from precast.torch._layout import parse_layout
 from precast.torch._moe_binding import layer_on_host
 
-_SAMPLED_BYTES = 512
-
 LaidOut = TypeVar("LaidOut")
 
 
 class _Copy(NamedTuple):
     laid_out: CpuWeight | CpuExperts
-    nbytes: int  # of the tensor
-    stamp: object
+    source: bytes  # the tensor's, when it was laid out
+    kernels: object
 
 
 # By a tensor's storage, and then by its offset there and its layout.
@@ -48,27 +46,18 @@ def experts_on_cpu(tensor: Tensor, layout: str) -> CpuExperts | Layer:
     return _kept(tensor, layout, lambda: experts_for_cpu(layer_on_host(tensor, layout)))
 
 
-def forget(tensor: Tensor, layout: str) -> None:
-    """For a write that torch does not count."""
-    _COPIES.get(tensor.untyped_storage(), {}).pop((tensor.storage_offset(), layout), None)
-
-
 def _kept(tensor: Tensor, layout: str, lay_out: Callable[[], LaidOut]) -> LaidOut | Any:
+    """Every byte is compared, since torch's version misses writes such as those to `data`."""
     storage, key = tensor.untyped_storage(), (tensor.storage_offset(), layout)
     if copy := _COPIES.get(storage, {}).get(key):
-        check_bytes(tensor, copy.nbytes)
-        if copy.stamp == _stamp(tensor):
+        check_bytes(tensor, len(copy.source))
+        # They have one length, so this is equality, without a copy of either.
+        if copy.kernels == chosen_name() and copy.source.startswith(tensor.numpy().data):
             return copy.laid_out
-        forget(tensor, layout)
+        _COPIES[storage].pop(key, None)
     laid_out = lay_out()
     # What the reference takes is a view of the tensor, and would keep its storage alive.
     if isinstance(laid_out, CpuWeight | CpuExperts):
-        _COPIES.setdefault(storage, {})[key] = _Copy(laid_out, tensor.numel(), _stamp(tensor))
+        source = tensor.numpy().tobytes()
+        _COPIES.setdefault(storage, {})[key] = _Copy(laid_out, source, chosen_name())
     return laid_out
-
-
-def _stamp(tensor: Tensor) -> object:
-    """It has some of the bytes, since torch's version misses writes such as those to `data`."""
-    memory = tensor.numpy()
-    sample = memory[:: len(memory) // _SAMPLED_BYTES | 1].tobytes()
-    return chosen_name(), None if tensor.is_inference() else tensor._version, sample

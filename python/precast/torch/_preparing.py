@@ -17,7 +17,6 @@ from precast._spec.errors import InputError, UnsupportedError
 from precast._weights import QuantizedWeight
 from precast._weights.parts import Parts
 from precast.torch._binding import parts_of, site_of
-from precast.torch._cpu_copies import forget
 from precast.torch._device_weight import DeviceWeight, upload_array
 from precast.torch._layout import Form, Layout, kernels_for, parse_layout
 
@@ -96,7 +95,6 @@ def reload_as(
     if not tensor.is_meta:
         parts_of(tensor, layout)
         form.write(parts, tensor.numpy())
-        forget(tensor, layout)
 
 
 def resolve_device(device: Any) -> torch.device:
