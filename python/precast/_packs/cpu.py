@@ -133,14 +133,22 @@ def _find(
     return None
 
 
-@contextmanager
-def or_else_the_reference() -> Iterator[None]:
-    """Ends its block at a NoKernelsError, with one warning unless the reference was asked for."""
-    try:
-        yield
-    except NoKernelsError as error:
+class or_else_the_reference:
+    """Ends its block at a NoKernelsError, with one warning unless the reference was asked for.
+
+    It is no generator, since from Python 3.12 one that swallows an error leaves a reference
+    cycle, which keeps every caller's arrays alive until the collector runs.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, NoKernelsError):
+            return False
         if chosen_name() != REFERENCE:
             _warn_once(str(error))
+        return True
 
 
 @functools.cache
