@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from precast_build.core.errors import BuildError
+from precast_build.core.program import Hardware
 from precast_build.core.record import Record
 from precast_build.core.toml_values import Vocabulary, read_list, read_table, unique
 from precast_build.operators.case import Case
-from precast_build.operators.interface import Failures, Operator, Request, Search, Table
+from precast_build.operators.interface import AnySearch, Failures, Operator, Request, Search, Table
 from precast_build.operators.variant import Script, Variant
 from precast_build.spec.catalog_text import as_toml
 from precast_build.spec.dtypes import HALF_TYPES
@@ -120,6 +121,31 @@ class _Search(Search):
 
     def untuned(self) -> Sequence[Variant]:
         return self.request.variants(self.architecture)
+
+
+class PortableRequest(FixedRequest):
+    """One that has kernels for the CPU too."""
+
+    @abstractmethod
+    def cpu_variants(self, instructions: Any) -> Sequence[Variant]:
+        """Like `variants`, for one of the CPU's instruction sets."""
+
+    @property
+    def runs_on_cpu(self) -> bool:
+        return True
+
+    def cpu_search(self, instructions: Hardware, failures: Failures) -> AnySearch:
+        return _CpuSearch(self, instructions, failures)
+
+
+class _CpuSearch(AnySearch):
+    request: PortableRequest
+
+    def offered(self, case: Case) -> Sequence[Variant]:
+        return self.untuned()
+
+    def untuned(self) -> Sequence[Variant]:
+        return self.request.cpu_variants(self.architecture)
 
 
 def fixed_variant(name: str, script: Script, unfit: Any = 0, needs: str = "") -> Variant:
