@@ -85,6 +85,7 @@ target_include_directories(cuda_target SYSTEM PRIVATE "${cuda_folder}/include")
 add_library(precast SHARED
   csrc/runtime/api/devices.cc
   csrc/runtime/api/matmul.cc
+  csrc/runtime/api/models.cc
   csrc/runtime/api/operators.cc
   csrc/runtime/api/packs.cc
   csrc/runtime/core/binding.cc
@@ -110,6 +111,12 @@ add_library(precast SHARED
   csrc/runtime/matmul/staging.cc
   csrc/runtime/matmul/step.cc
   csrc/runtime/matmul/variables.cc
+  csrc/runtime/model/bound_call.cc
+  csrc/runtime/model/file.cc
+  csrc/runtime/model/index.cc
+  csrc/runtime/model/ports.cc
+  csrc/runtime/model/stage.cc
+  csrc/runtime/model/weights.cc
   csrc/runtime/targets/cpu/device.cc
   csrc/runtime/targets/cpu/image.cc
   csrc/runtime/targets/cpu/processor.cc
@@ -126,7 +133,7 @@ target_link_options(precast PRIVATE
 
 pybind11_add_module(_native NO_EXTRAS
   csrc/bindings/array.cc csrc/bindings/host_array.cc csrc/bindings/matmul.cc
-  csrc/bindings/module.cc csrc/bindings/operators.cc)
+  csrc/bindings/models.cc csrc/bindings/module.cc csrc/bindings/operators.cc)
 target_compile_definitions(_native PRIVATE "PRECAST_VERSION=\"${PROJECT_VERSION}\"")
 target_include_directories(_native PRIVATE csrc/runtime)
 target_include_directories(_native SYSTEM PRIVATE "${dlpack_folder}/include")

@@ -46,6 +46,18 @@ def attention_pack(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def model_pack():
+    """The bytes of a pack with the operators of model_graphs.py, which costs no compiling."""
+    from precast._packs.cpu import supported_instruction_sets
+    from support.model_files import read_model
+    from support.small_classifier import STORED
+
+    if not supported_instruction_sets():
+        pytest.skip("no kernels run on this CPU")
+    return read_model(STORED).pack
+
+
 @pytest.fixture
 def no_driver(tmp_path):
     """A folder whose libcuda.so.1 cannot be loaded, and so hides a real one too."""

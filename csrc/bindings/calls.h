@@ -71,6 +71,7 @@ void define_fast_method(pybind11::class_<Self>& type, const char* name) {
 }
 
 void define_matmul(pybind11::module_& module);
+void define_models(pybind11::module_& module);
 void define_operators(pybind11::module_& module);
 
 }  // namespace precast::python

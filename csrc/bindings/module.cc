@@ -210,6 +210,7 @@ PYBIND11_MODULE(_native, module) {
   define_pack(module);
   define_devices(module);
   define_matmul(module);
+  define_models(module);
   define_operators(module);
 }
 

@@ -1,8 +1,9 @@
-/* Precast's C ABI: y[M, N] = x[M, K] @ W[N, K].T + bias, with a low-bit W and an epilogue; and a
- * pack's other operators, which are bound and run by name.
+/* Precast's C ABI: y[M, N] = x[M, K] @ W[N, K].T + bias, with a low-bit W and an epilogue; a
+ * pack's other operators, which are bound and run by name; and whole models.
  *
- * The caller owns all GPU memory. Work runs in the device's primary context, on the stream given,
- * with no synchronisation. Every function is thread-safe, and no exception crosses this boundary.
+ * The caller owns all GPU memory but a model's weights. Work runs in the device's primary context,
+ * on the stream given, with no synchronisation. Every function is thread-safe, and no exception
+ * crosses this boundary.
  *
  * A reset of the device, such as cudaDeviceReset, unloads every kernel. Plans and operators from
  * before it may then only be destroyed; new ones load their kernels again.
@@ -32,7 +33,7 @@ typedef enum precast_status {
   PRECAST_INPUT_ERROR = 1,       /* a wrong dtype, shape, device or value */
   PRECAST_UNSUPPORTED_ERROR = 2, /* the pack has no kernel for this GPU or format */
   PRECAST_DRIVER_ERROR = 3,      /* the driver is missing or too old, or it failed */
-  PRECAST_PACK_ERROR = 4,        /* the pack is damaged, or from a newer release */
+  PRECAST_PACK_ERROR = 4,        /* a pack or a model is damaged, or from a newer release */
   PRECAST_INTERNAL_ERROR = 5
 } precast_status;
 
@@ -263,6 +264,66 @@ PRECAST_API precast_status precast_operator_workspace_bytes(const precast_operat
 
 PRECAST_API precast_status precast_operator_run(const precast_operator* bound,
                                                 const precast_operator_args* args);
+
+/* A file that `precast-build compile` wrote, with its weights loaded on one device. */
+typedef struct precast_model precast_model;
+
+/* `device` is a CUDA device ordinal, or PRECAST_CPU. It checks all that it reads, and waits until
+ * the weights are there, so do not call it while a stream is being captured. */
+PRECAST_API precast_status precast_model_open(const char* path, int64_t device,
+                                              precast_model** model);
+/* This frees the weights, which any graph that captured a run still reads. */
+PRECAST_API void precast_model_close(precast_model* model);
+
+/* These two structs never grow. */
+typedef struct precast_model_dimension {
+  const char* name;
+  int64_t least, most;
+} precast_model_dimension;
+
+typedef struct precast_model_array {
+  const char* name;
+  const int64_t* shape;    /* with -1 for a size that depends on the dimensions */
+  const char* const* axes; /* each size in postfix, such as "224", "batch" or "batch 2 *" */
+  int32_t ndim;            /* at most 32 */
+  int32_t dtype;           /* a precast_dtype */
+} precast_model_array;
+
+typedef struct precast_model_info {
+  const precast_model_array* inputs;
+  size_t input_count;
+  const precast_model_array* outputs;
+  size_t output_count;
+  const precast_model_dimension* dimensions; /* the sizes that each run's inputs choose */
+  size_t dimension_count;
+  size_t weight_bytes; /* of the device's memory */
+} precast_model_info;
+
+/* The result lasts as long as the model. */
+PRECAST_API const precast_model_info* precast_model_describe(const precast_model* model);
+
+/* Every array is contiguous, aligned to 16 bytes, and in the memory of the model's device. */
+typedef struct precast_model_args {
+  size_t struct_size;
+  const precast_tensor* inputs;
+  size_t input_count;
+  const precast_tensor* outputs;
+  size_t output_count;
+  void* workspace; /* its contents do not matter. Runs at the same time each need their own */
+  size_t workspace_bytes;
+  void* stream; /* NULL on the CPU, where a run returns when its work is done */
+} precast_model_args;
+
+/* These two read only the inputs' types and shapes. `shape` has room for that output's axes. */
+PRECAST_API precast_status precast_model_output_shape(const precast_model* model,
+                                                      const precast_model_args* args, size_t output,
+                                                      int64_t* shape);
+PRECAST_API precast_status precast_model_workspace_bytes(const precast_model* model,
+                                                         const precast_model_args* args,
+                                                         size_t* bytes);
+
+PRECAST_API precast_status precast_model_run(const precast_model* model,
+                                             const precast_model_args* args);
 
 #ifdef __cplusplus
 }

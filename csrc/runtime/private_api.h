@@ -161,6 +161,43 @@ PRECAST_API precast_status precast_private_decide(const precast_operator* bound,
                                                   const precast_operator_args* args,
                                                   precast_private_decision* decision);
 
+// Models. A *port* is an input, an output, or an array between two stages. They all follow the
+// `inputs` of precast_model_info, in that order.
+
+// It takes a model with stages too. On the CPU it uses no instruction set beyond `cpu_capability`.
+PRECAST_API precast_status precast_private_open_model(const char* path, int64_t device,
+                                                      int cpu_capability, precast_model** model);
+
+struct precast_private_outline {
+  const char* returns;
+  size_t port_count, stage_count;
+};
+
+PRECAST_API precast_private_outline precast_private_outline_model(const precast_model* model);
+
+struct precast_private_stage {
+  int device;
+  const size_t* reads;  // ports
+  size_t read_count;
+  const size_t* writes;
+  size_t write_count;
+};
+
+PRECAST_API precast_private_stage precast_private_describe_stage(const precast_model* model,
+                                                                 size_t stage);
+
+// Checks the inputs' types and shapes, and gives each dimension's value and each stage's workspace.
+PRECAST_API precast_status precast_private_size_model(const precast_model* model,
+                                                      const precast_tensor* inputs,
+                                                      size_t input_count, int64_t* dimensions,
+                                                      size_t* workspace_bytes);
+
+// `ports` has every port's address. Those of the stage are on its device, and are trusted.
+PRECAST_API precast_status precast_private_run_stage(const precast_model* model, size_t stage,
+                                                     const int64_t* dimensions,
+                                                     const int64_t* ports, void* workspace,
+                                                     size_t workspace_bytes, void* stream);
+
 // The CPU. These open no driver.
 
 struct precast_private_processor {

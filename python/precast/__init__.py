@@ -4,6 +4,7 @@ from precast import (
     _installation,  # noqa: F401 (it checks, before any native code loads)
     llm,
 )
+from precast._models.model import CompiledModel, ModelArray, load_model
 from precast._native import version as __version__
 from precast._operators.attention.call import attention
 from precast._operators.gated.activation import gated_activation
@@ -27,8 +28,10 @@ from precast.checkpoints import load_checkpoint
 
 __all__ = [
     "Choice",
+    "CompiledModel",
     "DriverError",
     "InputError",
+    "ModelArray",
     "Operator",
     "OperatorChoice",
     "PackError",
@@ -47,6 +50,7 @@ __all__ = [
     "interleave",
     "llm",
     "load_checkpoint",
+    "load_model",
     "matmul",
     "moe",
     "operator",

@@ -91,6 +91,23 @@ class Matrix:
         self, address: int, dtype: int, shape: tuple[int, int], strides: tuple[int, int], /
     ) -> None: ...
 
+class Model:
+    def __init__(self, path: bytes, device: int, cpu_capability: int, /) -> None: ...
+    def describe(self) -> dict[str, Any]: ...
+    def size(self, inputs: list[tuple[int, tuple[int, ...]]], /) -> tuple[list[int], list[int]]:
+        """From each input's dtype and shape, the dimensions and each stage's workspace."""
+
+    def run(
+        self,
+        stage: int,
+        dimensions: list[int],
+        ports: list[int],
+        workspace: int,
+        workspace_bytes: int,
+        stream: int,
+        /,
+    ) -> None: ...
+
 class Pack:
     def __init__(self, path: bytes | None, /) -> None: ...
     def format_version(self) -> int: ...

@@ -23,7 +23,7 @@ LAYERS = """
     torch.__init__
     torch._graph
     torch
-    _ops checkpoints _hub
+    _ops checkpoints _hub _models
     _operators.attention _operators.gated
     _operators.rope
     _operators.decoder _operators.moe _operators.norm _operators.sampling

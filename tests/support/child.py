@@ -249,6 +249,20 @@ def call_operator_in_threads(name, settings, calls):
         list(pool.map(lambda arguments: precast.operator(name, **settings)(*arguments), calls))
 
 
+_load_model = functools.cache(precast.load_model)
+
+
+def call_model(path, *inputs, stream=0):
+    """`allocated` then gives only this call's arrays."""
+    fake_cupy.stream.ptr = stream
+    fake_cupy.allocated.clear()
+    return _load_model(path)(*inputs)
+
+
+def model_weight_bytes(path):
+    return _load_model(path).weight_bytes
+
+
 def first_call(n, k):
     return matmul(fake_cupy.ndarray(2**40, (1, k)), prepare(n, k))
 

@@ -135,6 +135,7 @@ std::vector<size_t> Binding::usable_variants(const BindingOptions& options) cons
     const Variant& variant = variants_[index];
     if (options.pinned && index != *options.pinned) continue;
     if (!variant.prepared.empty() && !(options.offers_prepared && is_settled(variant))) continue;
+    if (variant.prepared.empty() && options.needs_prepared) continue;
     allowed.push_back(index);
     const bool never_fits =
         is_settled(variant)

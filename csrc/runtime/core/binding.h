@@ -11,6 +11,7 @@ namespace precast {
 struct BindingOptions {
   std::optional<size_t> pinned;  // the one variant to run, for measuring and testing it
   bool offers_prepared = false;  // whether the caller will pass a prepared weight if it is asked to
+  bool needs_prepared = false;   // whether it has only a prepared weight
   bool is_flat = false;          // as `Interface` explains
 };
 

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "core/checksum.h"
 #include "core/error.h"
 
 extern "C" const char precast_built_in_pack[], precast_built_in_pack_end[];
@@ -13,31 +14,6 @@ namespace {
 
 constexpr std::string_view kMagic{"PRECAST\0", 8};
 constexpr uint32_t kFormatVersion = 2;
-
-// The CRC-32 of zlib, which a manylinux wheel cannot count on finding. It takes 8 bytes at a time.
-uint32_t crc32(std::string_view bytes) {
-  // The effect of a byte that so many zeros follow.
-  static const auto tables = [] {
-    std::array<std::array<uint32_t, 256>, 8> entries{};
-    for (uint32_t byte = 0; byte < 256; ++byte) {
-      uint32_t crc = byte;
-      for (auto& table : entries) {
-        for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320u : 0);
-        table[byte] = crc;
-      }
-    }
-    return entries;
-  }();
-  uint32_t crc = ~0u;
-  Reader in(bytes);
-  while (in.rest().size() >= sizeof(uint64_t)) {
-    const uint64_t word = in.raw<uint64_t>() ^ crc;
-    crc = 0;
-    for (int index = 0; index < 8; ++index) crc ^= tables[7 - index][word >> 8 * index & 0xFF];
-  }
-  for (const unsigned char byte : in.rest()) crc = crc >> 8 ^ tables[0][(crc ^ byte) & 0xFF];
-  return ~crc;
-}
 
 std::string read_file(const std::string& path) {
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rb"), std::fclose);
@@ -70,10 +46,15 @@ std::shared_ptr<const Pack> Pack::built_in() {
 }
 
 std::shared_ptr<const Pack> Pack::from_file(const std::string& path) {
+  return from_bytes(read_file(path), "the kernel pack " + path, "copy or build it again");
+}
+
+std::shared_ptr<const Pack> Pack::from_bytes(std::string bytes, const std::string& label,
+                                             const std::string& remedy) {
   std::shared_ptr<Pack> pack(new Pack);
-  pack->label = "the kernel pack " + path;
-  pack->remedy_ = "copy or build it again";
-  pack->storage_ = read_file(path);
+  pack->label = label;
+  pack->remedy_ = remedy;
+  pack->storage_ = std::move(bytes);
   pack->examine([&] {
     pack->parse(pack->storage_);
     for (const Operator& row : pack->operators) row.variants();  // A fault must show now.

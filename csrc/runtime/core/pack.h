@@ -13,10 +13,13 @@ class Pack {
  public:
   static std::shared_ptr<const Pack> built_in();
   static std::shared_ptr<const Pack> from_file(const std::string& path);
+  static std::shared_ptr<const Pack> from_bytes(std::string bytes, const std::string& label,
+                                                const std::string& remedy);
 
   Pack(const Pack&) = delete;
   Pack& operator=(const Pack&) = delete;
 
+  std::string_view bytes() const { return storage_; }  // none for the built-in one
   void verify(const Kernel& kernel) const;
 
   // Runs something that reads the index, and makes what it finds wrong an error of this pack.

@@ -12,6 +12,8 @@ class LoadedStep {
 
   // The size of the prepared weight that it reads, if any.
   virtual int64_t prepared_bytes() const { return 0; }
+  // Lays out that weight, from a contiguous one.
+  virtual void prepare(int64_t /*weight*/, int64_t /*prepared*/, void* /*stream*/) const {}
   // What it needs beyond the scratch that its variant declares.
   virtual int64_t workspace_bytes(const Values& /*values*/) const { return 0; }
   virtual void run(const Values& values, int64_t workspace, int64_t workspace_bytes,

@@ -42,6 +42,14 @@ class LoadedMatmul final : public LoadedStep {
 
   int64_t prepared_bytes() const override { return plan_.prepared_bytes(); }
 
+  void prepare(int64_t weight, int64_t prepared, void* stream) const override {
+    precast_prepare_args args{};
+    args.codes = reinterpret_cast<const void*>(weight);
+    args.prepared = reinterpret_cast<void*>(prepared);
+    args.stream = stream;
+    plan_.prepare(args);
+  }
+
   int64_t workspace_bytes(const Values& values) const override {
     const int64_t shape[] = {(*arguments_.m)(values), desc_.k};
     return plan_.workspace_bytes(tensor(*arguments_.x, values, shape, 2));

@@ -1,0 +1,1 @@
+"""Runs a file that `precast-build compile` wrote."""
