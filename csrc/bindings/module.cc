@@ -176,8 +176,8 @@ void define_devices(py::module_& module) {
   module.def("device_uuid", &device_uuid);
   module.attr("CPU") = PRECAST_CPU;
   module.def("describe_cpu", [] {
-    const auto [capability, oldest_capability, threads] = precast_private_describe_cpu();
-    return py::make_tuple(capability, oldest_capability, threads);
+    const auto [capability, oldest_capability, threads, name] = precast_private_describe_cpu();
+    return py::make_tuple(capability, oldest_capability, threads, name);
   });
   py::class_<Device>(module, "Device")
       .def(py::init<int>())

@@ -202,6 +202,7 @@ PRECAST_API precast_status precast_private_run_stage(const precast_model* model,
 
 struct precast_private_processor {
   int capability, oldest_capability, threads;
+  const char* name;
 };
 
 PRECAST_API precast_private_processor precast_private_describe_cpu();

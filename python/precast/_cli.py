@@ -56,6 +56,7 @@ def _info(arguments: argparse.Namespace) -> int:
     info |= {"packs": [built_in, *installed, *refused], **gpus}
     supported = cpu.supported_instruction_sets()
     info["cpu"] = {"instruction_sets": supported, "threads": cpu.thread_count()}
+    info["cpu"]["name"] = cpu.processor_name()
     if arguments.json:
         print(json.dumps(info, indent=2))
         return 0
@@ -88,13 +89,13 @@ def _check_cpu(arguments: argparse.Namespace) -> int:
     installed, refusals = ((), {}) if named else installed_packs()
     verdicts = [] if named and named.path else _check_built_in_on_cpu()
     for pack in (named or built_in_pack(), *installed):
-        verdicts += _check_functions_on_cpu(pack, arguments.timeout, pack not in installed)
+        verdicts += _check_pack_on_cpu(pack, arguments.timeout, pack not in installed)
     for reason in refusals.values():
         print(f"REFUSED: {reason}")
     if not verdicts:
         raise InputError(
-            f"the pack {named.name} has no function that can be checked on this CPU: give it one "
-            'with a `reference`, and "cpu" in its `architectures`'
+            f"the pack {named.name} has nothing that can be checked on this CPU: give it a "
+            'function with a `reference`, and "cpu" in its `architectures`'
         )
     caveat = ", without the refused packs" if refusals else ""
     print(f"Precast {'works' if all(verdicts) else 'gives WRONG results'} on this CPU{caveat}.")
@@ -102,24 +103,25 @@ def _check_cpu(arguments: argparse.Namespace) -> int:
 
 
 def _check_built_in_on_cpu() -> list[bool]:
-    from precast._bench.cpu import faults_of
+    from precast._bench.cpu.calls import faults_of
 
     cpu.find_operator(NORM)  # which says why, if there is nothing to check
     return [_show_outcomes(name, dict(faults_of(name))) for name in cpu.built_instruction_sets()]
 
 
-def _check_functions_on_cpu(pack: Pack, timeout: float, may_run_python: bool) -> list[bool]:
-    from precast._bench.custom.calls import title_of
-    from precast._bench.custom.cpu import functions_of, outcomes_of
-    from precast._bench.custom.examiner import why_unverifiable
+def _check_pack_on_cpu(pack: Pack, timeout: float, may_run_python: bool) -> list[bool]:
+    from precast._bench.check import check_operator
+    from precast._bench.operators import examiners_of
 
     verdicts = []
-    for function in functions_of(pack):
-        title = f"{title_of(function.signature)} for {function.row.architecture}"
-        if reason := why_unverifiable(function, may_run_python):
-            _show(f"{title} was not checked: {reason}")
-        else:
-            verdicts.append(_show_outcomes(title, outcomes_of(function, timeout)))
+
+    def report(name: str, kernels: int, faults: list[str]) -> None:
+        _show(f"{name}: {kernels} kernels {'FAILED' if faults else 'ok'}", *faults)
+        verdicts.append(not faults)
+
+    for examiner in examiners_of(pack, None):
+        for omission in check_operator(examiner, (), timeout, report, may_run_python):
+            _show(omission)
     return verdicts
 
 
@@ -194,7 +196,7 @@ def _has_faults(
 
 
 def _bench(arguments: argparse.Namespace) -> int:
-    from precast._bench import cpu as on_cpu
+    from precast._bench.cpu import calls as on_cpu
     from precast._bench.matmul.examiner import time_layer
 
     if arguments.operator is not None:
@@ -240,7 +242,8 @@ def _bench_operator(arguments: argparse.Namespace) -> int:
 def _measure(arguments: argparse.Namespace) -> int:
     from precast._bench.measure import measure
 
-    measure(arguments.pack, arguments.output, arguments.device, arguments.timeout)
+    ordinal = None if arguments.device == "cpu" else arguments.device
+    measure(arguments.pack, arguments.output, ordinal, arguments.timeout)
     return 0
 
 
@@ -339,7 +342,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (check, bench):
         command.add_argument("--pack", help="only this pack: an installed one's name, or a file")
         command.add_argument("--device", type=_device, default=0, help="a GPU's number, or cpu")
-    timing.add_argument("--device", type=int, default=0, help="the GPU's number")
+    timing.add_argument("--device", type=_device, default=0, help="a GPU's number, or cpu")
     for command, run in ((info, _info), (check, _check), (bench, _bench), (timing, _measure)):
         command.set_defaults(run=run)
     return parser

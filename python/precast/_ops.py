@@ -13,6 +13,7 @@ from precast._operators.moe.cpu import CpuExperts
 from precast._operators.moe.flat import decision_at
 from precast._operators.moe.gpu import chunk_tokens
 from precast._operators.moe.preparation import PreparedExperts
+from precast._packs.cpu import processor_name
 from precast._spec.errors import InputError
 from precast._spec.experts import KIND
 
@@ -45,17 +46,21 @@ def explain(weight: PreparedWeight | PreparedExperts, m: int, top_k: int | None 
         raise InputError("top_k is only for experts: leave it out")
     m = _count(m, "m", "the number of rows of x")
     if (on_cpu := weight._on_cpu) is not None:
-        return _cpu_choice(on_cpu) if isinstance(on_cpu, CpuWeight) else _REFERENCE
+        return _cpu_choice(on_cpu, m) if isinstance(on_cpu, CpuWeight) else _REFERENCE
     facts = weight._site.plan.explain(m) | {"pack": weight._site.pack.name}
     return Choice(**{key: value or None for key, value in facts.items()})  # type: ignore[arg-type]
 
 
-def _cpu_choice(weight: CpuWeight) -> Choice:
-    packed = weight.operator.packed
-    (variant,) = packed.row.variants
-    return Choice(
-        variant.name, "", 1, packed.row.architecture, "modelled", None, None, packed.pack.name
-    )
+def _cpu_choice(weight: CpuWeight, rows: int) -> Choice:
+    packed, (variant, _, record, _) = weight.operator.packed, weight.decision_at(rows)
+    origin, processor, tuned_m = "modelled", None, None
+    if record is not None:
+        processor, tuned_m = record.device, packed.signature.case_of(record.sizes)["rows"]
+        is_own = record.is_current and (processor, tuned_m) == (processor_name(), rows)
+        origin = "measured" if is_own else "inherited"
+    schedule = variant.name.rpartition(f"_{packed.identity['inputs']}_")[2]
+    architecture, pack = packed.row.architecture, packed.pack.name
+    return Choice(variant.name, schedule, 1, architecture, origin, processor, tuned_m, pack)
 
 
 def _count(value: Any, name: str, meaning: str) -> int:
@@ -66,7 +71,9 @@ def _count(value: Any, name: str, meaning: str) -> int:
 
 def _explain_experts(experts: PreparedExperts, tokens: int, top_k: int) -> Choice:
     if (on_cpu := experts._on_cpu) is not None:
-        return _cpu_choice(on_cpu.down) if isinstance(on_cpu, CpuExperts) else _REFERENCE
+        if not isinstance(on_cpu, CpuExperts):
+            return _REFERENCE
+        return _cpu_choice(on_cpu.down, tokens * top_k)
     site, device = experts._site, _driver.device(experts._site.ordinal)
     row = site.offer.rows(device)[0]
     sizes = site.sizes | {"tokens": chunk_tokens(site, tokens, top_k), "top_k": top_k}

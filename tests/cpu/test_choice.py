@@ -16,7 +16,7 @@ WEIGHT = precast.quantize(np.random.default_rng(0).standard_normal((70, 256)), "
 
 @pytest.fixture(autouse=True)
 def no_warning_has_been_given():
-    cpu._warn_once.cache_clear()
+    cpu.warn_once.cache_clear()
 
 
 def architecture(weight=WEIGHT, *arguments):

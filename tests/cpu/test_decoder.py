@@ -185,6 +185,26 @@ def test_attention_rotates_as_rope_does(instructions, seed):
     assert bits(y) == bits(precast.attention(q, k, v, **scales))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_keys_that_are_divided_between_tasks_give_the_same_bits(instructions, seed):
+    """A call with few queries divides its keys, and one with many does not."""
+    random = np.random.default_rng(seed)
+    dtype, size, queries = pick(random, HALF_TYPES), pick(random, (8, 20, 64)), 70
+    lengths = np.array([pick(random, (256, 257, 600, 1400)), pick(random, (70, 513))], np.int32)
+    q = random.standard_normal((2, queries, 4, size)).astype(dtype)
+    k, v = random.standard_normal((2, 180, 16, 2, size)).astype(dtype)
+    options = {
+        "lengths": lengths,
+        "page_table": random.permutation(180).reshape(2, 90).astype(np.int32),
+        "window": pick(random, (None, 300)),
+        "sinks": pick(random, (None, random.standard_normal(4, np.float32))),
+    }
+    whole = precast.attention(q, k, v, **options)
+    assert_next_to(whole, reference(precast.attention, q, k, v, **options), slack=2**-17)
+    for count in (1, 3):
+        assert bits(precast.attention(q[:, -count:], k, v, **options)) == bits(whole[:, -count:])
+
+
 def test_a_query_has_the_same_bits_alone_and_reads_no_slot_beyond_its_keys(instructions):
     random = np.random.default_rng(0)
     q, k, v = (normal(random, (1, 45, heads, 64), "bfloat16") for heads in (4, 2, 2))

@@ -29,7 +29,7 @@ from support.cpu_cases import (
 PAIRS = [(dtype, activation) for dtype in KERNEL_WEIGHT_TYPES for activation in HALF_TYPES]
 PAIRS += [(dtype, "int8") for dtype in ACTIVATION_TYPES["int8"].weights]
 # Around every tile, panel, run and block of tokens.
-TOKENS = (1, 1, 1, 2, 3, 4, 5, 7, 8, 9, 17, 63, 64, 65, 66, 130)
+TOKENS = (1, 1, 1, 2, 3, 4, 5, 7, 8, 9, 12, 13, 17, 63, 64, 65, 66, 130)
 ROWS = (1, 5, 15, 16, 17, 63, 64, 65, 130)
 COLUMNS = (1, 15, 16, 17, 100, 127, 128, 129, 256, 300, 576)
 
@@ -118,8 +118,26 @@ def test_a_token_has_the_same_bits_in_any_batch(instructions, maker, dtype, acti
     ready = precast.prepare(weight_of(random, dtype, activation, 70, 300, 32), "cpu", activation)
     x = random_x(70, 300, random).astype(bfloat16 if activation == "int8" else activation)
     whole = precast.matmul(x, ready, out_dtype="float32")
-    for rows in (slice(0, 1), slice(69, 70), slice(3, 5), slice(20, 31)):
+    for rows in (
+        slice(0, 1),
+        slice(69, 70),
+        slice(3, 5),
+        slice(20, 31),
+        slice(7, 29),
+        slice(2, 16),
+    ):
         assert_array_equal(precast.matmul(x[rows], ready, out_dtype="float32"), whole[rows])
+
+
+@pytest.mark.parametrize("activation", [*HALF_TYPES, "int8"])
+def test_a_plain_call_gives_what_one_with_options_gives(instructions, activation):
+    random, dtype = np.random.default_rng(4), "float16" if activation == "int8" else activation
+    ready = precast.prepare(weight_of(random, "uint4", activation, 70, 100, 32), "cpu", activation)
+    for tokens in [(), (0,), (1,), (5,), (2, 3), (2, 0)] * 6:
+        x, bias = random.standard_normal((*tokens, 100)).astype(dtype), normal(random, 70, dtype)
+        x, bias = scattered(random, x), pick(random, (bias, None))
+        y, expected = (precast.matmul(x, ready, bias, out_dtype=item) for item in (None, dtype))
+        assert (y.dtype, y.shape, y.tobytes()) == (x.dtype, (*tokens, 70), expected.tobytes())
 
 
 @pytest.mark.parametrize("dtype", ACTIVATION_TYPES["int8"].weights)

@@ -10,6 +10,7 @@ from precast_build.core import compiler
 from precast_build.core.errors import BuildError
 from precast_build.operators.cpu.formats import Format
 from precast_build.operators.cpu.programs import PlainProgram, ProductProgram
+from precast_build.operators.cpu.schedules import usual_schedule
 from precast_build.packing.catalog import load_catalog, render_catalog
 from precast_build.spec import cpu
 from precast_build.targets.cpu import linker, lowering
@@ -63,7 +64,8 @@ def test_nothing_is_listed_in_vain(tmp_path, architectures, tables, message):
 )
 def test_a_product_has_its_instruction_and_the_same_bytes_each_time(name, inputs, intrinsic):
     target = INSTRUCTION_SETS[name]
-    program = ProductProgram(Format(target, "int4", inputs))
+    format = Format(target, "int4", inputs)
+    program = ProductProgram(format, usual_schedule(format))
     module = program.emit()
     assert f"@llvm.{intrinsic}" in module.source
     assert module == program.emit()

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from precast import _cli
-from precast._operators.matmul import cpu_weight
+from precast._operators.matmul import cpu_panels
 from precast._packs.cpu import supported_instruction_sets
 from support import ROOT
 
@@ -34,8 +34,8 @@ def test_check_finds_a_fault(capsys, monkeypatch):
         if parts.dtype == "ternary":
             panels[0, 0, 0] ^= 1
 
-    write = cpu_weight._write_codes
-    monkeypatch.setattr(cpu_weight, "_write_codes", with_one_wrong_code)
+    write = cpu_panels._write_codes
+    monkeypatch.setattr(cpu_panels, "_write_codes", with_one_wrong_code)
     assert _cli.main(["check", "--device", "cpu"]) == 1
     faults = re.findall(r"(\w+) weights with \w+: it is off by", capsys.readouterr().out)
     assert faults == ["ternary"] * 3 * len(SUPPORTED)

@@ -11,45 +11,15 @@ from precast._packs.installed import named_pack
 from precast_build.packing.build import build_pack
 from precast_build.packing.catalog import load_catalog
 from support.c_programs import compiled
+from support.cpu_functions import catalog_of_functions
 
 SUPPORTED = supported_instruction_sets()
 pytestmark = pytest.mark.skipif(not SUPPORTED, reason="no kernels run here")
 
-FUNCTIONS = """
-from tvm import te
-
-def shares(x, m, n):
-    k = te.reduce_axis((0, n))
-    total = te.compute((m,), lambda i: te.sum(x[i, k], axis=k))
-    return te.compute((m, n), lambda i, j: x[i, j] / total[i])
-"""
-REFERENCES = """
-def right(x):
-    return x / x.sum(axis=1, keepdims=True)
-
-def wrong(x):
-    return x / x.sum(axis=0, keepdims=True)
-"""
-TABLE = """
-[[operator]]
-kind = "custom"
-name = "{}"
-dtype = "float32"
-function = "functions.py:shares"
-dynamic = ["m"]
-cases = [{{ m = 3, n = 4 }}]
-operands = {{ x = {{ shape = ["m", "n"], range = [1, 2] }}, y = {{ shape = ["m", "n"], role = "output" }} }}
-"""  # noqa: E501
-
 
 def pack_of(folder, **references):
-    (folder / "functions.py").write_text(FUNCTIONS)
-    (folder / "references.py").write_text(REFERENCES)
-    text = f'version = 1\narchitectures = ["{SUPPORTED[-1]}"]\n'
-    for name, reference in references.items():
-        text += TABLE.format(name) + f'reference = "references.py:{reference}"\n' * bool(reference)
-    (folder / "all.toml").write_text(text)
-    (folder / "all.pack").write_bytes(build_pack(load_catalog(folder / "all.toml"), []))
+    catalog = load_catalog(catalog_of_functions(folder, **references))
+    (folder / "all.pack").write_bytes(build_pack(catalog, []))
     return str(folder / "all.pack")
 
 
@@ -65,7 +35,9 @@ def check(pack):
 def test_check_runs_each_function_that_has_a_reference(pack, capsys):
     assert check(pack) == 0
     out = capsys.readouterr().out
-    assert int(re.search(rf"shares dtype=float32 for {SUPPORTED[-1]}: (\d+) cases ok", out)[1]) > 3
+    assert (
+        int(re.search(rf"shares dtype=float32 for {SUPPORTED[-1]}: (\d+) kernels ok", out)[1]) == 1
+    )
     assert re.search("bare .* was not checked: .* give it a `reference`", out)
     assert out.endswith("Precast works on this CPU.\n")
 
@@ -73,12 +45,12 @@ def test_check_runs_each_function_that_has_a_reference(pack, capsys):
 def test_check_finds_wrong_results(tmp_path, capsys):
     assert check(pack_of(tmp_path, shares="wrong")) == 1
     out = capsys.readouterr().out
-    assert "cases FAILED" in out and "elements of y are wrong" in out and "WRONG results" in out
+    assert "kernels FAILED" in out and "elements of y are wrong" in out and "WRONG results" in out
 
 
 def test_check_does_not_vouch_for_a_pack_of_which_it_ran_nothing(tmp_path, capsys):
     assert check(pack_of(tmp_path, bare=None)) == 1
-    assert "has no function that can be checked on this CPU" in capsys.readouterr().err
+    assert "has nothing that can be checked on this CPU" in capsys.readouterr().err
 
 
 def test_check_runs_no_python_of_a_pack_that_is_only_installed(pack, capsys, monkeypatch):

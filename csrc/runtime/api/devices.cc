@@ -51,7 +51,8 @@ precast_status precast_private_describe(int ordinal, precast_private_facts* fact
 }
 
 precast_private_processor precast_private_describe_cpu() {
-  return {cpu::device().capability, cpu::device().oldest_capability, cpu::thread_count()};
+  const Device& device = cpu::device();
+  return {device.capability, device.oldest_capability, cpu::thread_count(), device.name.c_str()};
 }
 
 precast_status precast_private_uuid(int ordinal, char uuid[16]) {

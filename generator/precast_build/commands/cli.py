@@ -22,6 +22,7 @@ from precast_build.core import cache, own_records, workers
 from precast_build.core.database import DEFAULT_DATABASE, all_files, database_files, read_rejected
 from precast_build.core.errors import BuildError
 from precast_build.core.outputs import check_output_file, check_output_folder
+from precast_build.core.program import Hardware
 from precast_build.core.toml_values import unique
 from precast_build.operators.fixed.kinds import FixedOperator
 from precast_build.packing import pack_wheel
@@ -38,14 +39,16 @@ from precast_build.packing.notices import write_notices
 from precast_build.packing.operator_table import OPERATORS
 from precast_build.packing.pack_origins import Origin, write_own_wheel
 from precast_build.packing.wheel_facts import WheelFacts, read_distribution, read_version
+from precast_build.spec import cpu
 from precast_build.spec.errors import PrecastError
 from precast_build.spec.files import write_atomically
-from precast_build.targets.cuda.architectures import ARCHITECTURES
+from precast_build.targets.cpu.architectures import HOST, INSTRUCTION_SETS, instruction_sets_named
+from precast_build.targets.cuda.architectures import ARCHITECTURES, Architecture
 
 _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".pt", ".pth")
 
 _TUNED_GROUPS = unique(
-    item.group for item in OPERATORS.values() if not isinstance(item, FixedOperator)
+    item.group for item in OPERATORS.values() if item.group != FixedOperator.group
 )
 
 
@@ -163,11 +166,23 @@ def _emit(arguments: argparse.Namespace) -> None:
     print(*emitting.program_names(catalog, own_records.read_records(arguments.database)), sep="\n")
 
 
-def _catalog_to_tune(arguments: argparse.Namespace) -> Catalog:
+def _catalog_to_tune(arguments: argparse.Namespace, is_for_cpu: bool, option: str) -> Catalog:
+    """`option` is the command's way to name the CPU."""
     catalog = load_catalog(arguments.catalog)
     tables = [item for item in catalog.tables if OPERATORS[item.operator].group in _TUNED_GROUPS]
     if not tables:
         raise BuildError(f"{arguments.catalog} has nothing to tune: build it as it is")
+    if is_for_cpu:
+        tables = [item for item in tables if any(r.runs_on_cpu for r in item.requests())]
+        if not (tables and catalog.cpus):
+            raise BuildError(
+                f'{arguments.catalog} has no kernels for the CPU: add "{HOST}" to its '
+                f'`architectures`, with a table of `kind = "{cpu.KIND}"` or a `function` of yours'
+            )
+    else:
+        tables = [item for item in tables if item.operator != cpu.KIND]
+        if not (tables and catalog.architectures) or arguments.only == cpu.KIND:
+            raise BuildError(f"that part of {arguments.catalog} is for the CPU: add {option}")
     if arguments.only is not None:
         tables = [item for item in tables if OPERATORS[item.operator].group == arguments.only]
     if not tables:
@@ -177,20 +192,35 @@ def _catalog_to_tune(arguments: argparse.Namespace) -> Catalog:
 
 def _candidates(arguments: argparse.Namespace) -> None:
     check_output_file(arguments.output, [arguments.catalog, *_record_files(arguments.database)])
-    catalog, architecture = _catalog_to_tune(arguments), ARCHITECTURES[arguments.architecture]
+    name = arguments.architecture
+    catalog = _catalog_to_tune(arguments, name not in ARCHITECTURES, f"--architecture {HOST}")
     check_output_file(arguments.output, catalog.files)
+    architecture = ARCHITECTURES.get(name) or _instructions_named(name, catalog, arguments.catalog)
     if arguments.winners:
         pack = build_winners(catalog, architecture, own_records.read_records(arguments.database))
         write_atomically(arguments.output, pack)
         return
+    if isinstance(architecture, Architecture):
+        _check_served(catalog, architecture, arguments.catalog)
+    write_atomically(arguments.output, build_candidates(catalog, architecture, arguments.top))
+
+
+def _instructions_named(name: str, catalog: Catalog, path: Path) -> Hardware:
+    """For "cpu", the best of those that the catalog has."""
+    named = instruction_sets_named(name)
+    if found := [item for item in named if item in catalog.targets]:
+        return found[0]
+    raise BuildError(f'{path} has no kernels for {name}: add "{name}" to its `architectures`')
+
+
+def _check_served(catalog: Catalog, architecture: Architecture, path: Path) -> None:
     advice = "give another --architecture"
     if earlier := [a for a in catalog.stand_ins(architecture) if catalog.has_kernels_for(a)]:
         advice = f"its GPUs run {earlier[0].name}'s kernels, so make candidates for that"
     if not catalog.has_kernels_for(architecture):
-        raise BuildError(f"{arguments.catalog} has no kernels for {architecture.name}: {advice}")
+        raise BuildError(f"{path} has no kernels for {architecture.name}: {advice}")
     if earlier:
         workers.report(f"{architecture.name} gets only part of the catalog: {advice} too")
-    write_atomically(arguments.output, build_candidates(catalog, architecture, arguments.top))
 
 
 def _merge(arguments: argparse.Namespace) -> None:
@@ -207,9 +237,14 @@ def _merge(arguments: argparse.Namespace) -> None:
 
 def _tune(arguments: argparse.Namespace) -> None:
     check_output_folder(arguments.database, "--database")
-    catalog = _narrowed(_catalog_to_tune(arguments), arguments)
+    is_for_cpu = arguments.device == HOST
+    catalog = _catalog_to_tune(arguments, is_for_cpu, f"--device {HOST}")
+    if not is_for_cpu:
+        catalog = _narrowed(catalog, arguments)
+    elif arguments.cards:
+        raise BuildError(f"--architecture names GPUs: leave it out with --device {HOST}")
     folder, top, database = cache.cache_folder() / "tuning", arguments.top, arguments.database
-    if arguments.client is None:
+    if arguments.client is None or is_for_cpu:  # for which a cluster only compiles
         device = arguments.device or 0
         steps.tune(catalog, top, device, database, folder / f"device-{device}")
     elif arguments.device is not None:
@@ -239,6 +274,13 @@ def _positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
+
+
+def _device(text: str) -> int | str:
+    try:
+        return HOST if text.lower() == HOST else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a GPU's number nor cpu") from None
 
 
 def _version(text: str) -> str:
@@ -305,14 +347,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     emit.add_argument("--catalog", type=Path, default=default_catalog, help="that has the kernel")
     candidates = command(_candidates, "compile a pack of candidates for `precast measure`")
-    candidates.add_argument("--architecture", choices=ARCHITECTURES, default="sm_90a")
+    targets = [*ARCHITECTURES, HOST, *INSTRUCTION_SETS]
+    candidates.add_argument("--architecture", choices=targets, default="sm_90a")
     candidates.add_argument(
         "--winners", action="store_true", help="only the database's winners, to measure them again"
     )
     merge = command(_merge, "put the winners of `precast measure` into the database")
     merge.add_argument("results", type=Path, nargs="+")
-    tune = command(_tune, "propose, measure and merge on this machine's GPU, or a cluster's")
-    tune.add_argument("--device", type=int, help="the GPU's number (0)")
+    tune = command(_tune, "propose, measure and merge on this machine, or on a cluster's GPUs")
+    tune.add_argument("--device", type=_device, help="a GPU's number (0), or cpu")
     report = command(_report, "write an HTML page about a build or a database")
     report.add_argument("subject", type=Path, nargs="?", help="a wheel, a pack or a database")
     report.add_argument("-o", "--output", type=Path, default=Path("report.html"))

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from precast_build.core.errors import BuildError
+from precast_build.core.program import Hardware
 from precast_build.core.record import Record
 from precast_build.packing import description, own_kernels, planner
 from precast_build.packing.catalog import Catalog
@@ -23,18 +24,17 @@ def build_pack(
     return description.shipped_pack(built, catalog)
 
 
-def build_candidates(catalog: Catalog, architecture: Architecture, top: int | None) -> bytes:
+def build_candidates(catalog: Catalog, architecture: Hardware, top: int | None) -> bytes:
     """Has only what a build has on this architecture, since a build ignores other records."""
     built = planner.build(catalog, planner.for_tuning(top), [architecture])
     own_kernels.report_slow_schedules(built)
     return description.candidates_pack(built)
 
 
-def build_winners(
-    catalog: Catalog, architecture: Architecture, database: Iterable[Record]
-) -> bytes:
+def build_winners(catalog: Catalog, architecture: Hardware, database: Iterable[Record]) -> bytes:
     """The database's winners as candidates, to measure with another compiler or source."""
-    catalog = replace(catalog, architectures=(architecture,))
+    if isinstance(architecture, Architecture):
+        catalog = replace(catalog, architectures=(architecture,))
     built = planner.build(catalog, planner.for_measuring_again(database), [architecture])
     if not built.lineups:
         raise BuildError(

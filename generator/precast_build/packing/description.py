@@ -16,6 +16,7 @@ from precast_build.packing.families import Family
 from precast_build.packing.operator_rows import OperatorRows
 from precast_build.packing.planner import Built, Lineup
 from precast_build.spec import experts
+from precast_build.targets.cpu.architectures import INSTRUCTION_SETS
 from precast_build.targets.cuda import toolchain
 from precast_build.targets.cuda.architectures import Architecture
 
@@ -109,6 +110,7 @@ def _serialize(built: Built, extra: Mapping[str, Any]) -> bytes:
     }
     if instruction_sets := [item.name for item in targets if not isinstance(item, Architecture)]:
         description["instruction_sets"] = instruction_sets
+        description["tvm"] = INSTRUCTION_SETS[instruction_sets[0]].compiler_version()
     return pack.serialize(
         description={**description, **extra},
         rows=[*(rows[place] for place in numbers), *others.kernels],

@@ -18,6 +18,7 @@ from precast_build.packing.catalog import Catalog
 from precast_build.packing.operator_table import OPERATORS
 from precast_build.packing.planner import Built, Lineup, units_of
 from precast_build.spec.catalog_text import as_toml
+from precast_build.targets.cpu.architectures import INSTRUCTION_SETS
 from precast_build.targets.cuda.architectures import ARCHITECTURES
 
 
@@ -28,8 +29,10 @@ def rejected_units(catalog: Catalog, rejected: Iterable[Record]) -> dict[Unit, B
     for request in filter(_is_users_own, catalog.requests):
         failed = {record.variant: record for record in _records_of(request, index)}
         errors = {}
-        for architecture in catalog.architectures if failed else ():
-            search = request.search(architecture, failures={})
+        for architecture in catalog.targets if failed else ():
+            if architecture.name in INSTRUCTION_SETS and not request.runs_on_cpu:
+                continue
+            search = request.search_on(architecture, failures={})
             for variant in (item for case in request.cases for item in search.offered(case)):
                 if record := failed.get(variant.name):
                     error = errors[variant.name] = _rejection(record)
@@ -71,7 +74,7 @@ def _is_users_own(request: Request) -> bool:
 
 
 def _records_of(request: Request, index: RecordIndex) -> Iterator[Record]:
-    for architecture in ARCHITECTURES:
+    for architecture in (*ARCHITECTURES, *INSTRUCTION_SETS):
         yield from index.serving(request.operator, [request.attributes], architecture, compiler="")
 
 

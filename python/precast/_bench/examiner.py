@@ -25,7 +25,7 @@ def step(text: str, kernel: str | None = None) -> Work:
 
 
 class Checker(ABC, Generic[Subject]):
-    """Checks one operator's kernels of one pack on one GPU.
+    """Checks one operator's kernels of one pack on one device.
 
     The supervisor and the worker each make one. Only the worker's runs anything.
     """
@@ -36,6 +36,11 @@ class Checker(ABC, Generic[Subject]):
 
     def __init__(self, pack: Pack, device: Device) -> None:
         self.pack, self.device = pack, device
+
+    @property
+    def device_word(self) -> str:
+        """The device as a command names it."""
+        return str(self.device.ordinal)
 
     def on_gpu(self) -> AbstractContextManager[object]:
         """The context in which `why_unverifiable`, `check` and `attempt_for` are used."""
@@ -70,6 +75,16 @@ class Examiner(Checker[Subject]):
     @abstractmethod
     def problems(self) -> Iterator[Problem]:
         """The pack's candidates, without the fields that describe the GPU and the compiler."""
+
+    def setting(self) -> Candidate:
+        """The fields of a result that describe the device and the compiler."""
+        (architecture,) = self.pack.description["architectures"]
+        return {
+            "gpu": self.device.name,
+            "processors": self.device.processors,
+            "architecture": architecture,
+            "compiler": self.pack.description["cuda"],
+        }
 
     def refuse_unmeasurable(self) -> None:
         """Raises if this machine could only fail every candidate."""

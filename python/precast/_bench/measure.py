@@ -14,7 +14,9 @@ from precast._bench import results
 from precast._bench.examiner import Candidate, Examiner
 from precast._bench.operators import arguments_of, examiners_of
 from precast._bench.supervisor import supervise
+from precast._packs.cpu import processor_name
 from precast._packs.pack import Pack
+from precast._spec.errors import InputError
 
 PROGRESS_SECONDS = 10
 
@@ -50,8 +52,16 @@ class _Log:
             print(f"  {kernel}: {len(failures)}, the first at {failures[0]}", flush=True)
 
 
-def measure(pack_path: Path, results_path: Path, ordinal: int, timeout: float) -> None:
-    pack, device = Pack(pack_path), _driver.device(ordinal)
+def measure(pack_path: Path, results_path: Path, ordinal: int | None, timeout: float) -> None:
+    """Candidates for the CPU are measured there, even if `ordinal` is not None."""
+    pack = Pack(pack_path)
+    is_for_cpu = "instruction_sets" in pack.description
+    if ordinal is None and not is_for_cpu:
+        raise InputError(
+            f"{pack_path} holds no candidates for the CPU: leave out --device cpu, "
+            "or make them with `precast-build candidates --architecture cpu`"
+        )
+    device = None if ordinal is None or is_for_cpu else _driver.device(ordinal)
     pack.native.verify()
     examiners = examiners_of(pack, device)
     results.refuse_older_kernels(results_path, examiners)
@@ -61,7 +71,10 @@ def measure(pack_path: Path, results_path: Path, ordinal: int, timeout: float) -
         if count:
             examiner.refuse_unmeasurable()
     total = sum(counts.values())
-    print(f"{total} candidates to measure on {device.name}", flush=True)
+    print(
+        f"{total} candidates to measure on {device.name if device else processor_name()}",
+        flush=True,
+    )
     with results_path.open("a") as file:
         log = _Log(file, total)
         try:

@@ -63,17 +63,9 @@ def pending_candidates(examiner: Examiner[Any], finished: set[str]) -> list[Cand
 
 
 def _setting(examiner: Examiner[Any]) -> Candidate:
-    description, device = examiner.pack.description, examiner.device
-    if not any(kind.problems_key in description for kind in EXAMINERS):
+    if not any(kind.problems_key in examiner.pack.description for kind in EXAMINERS):
         raise InputError("this pack holds no candidates: make one with `precast-build candidates`")
-    (architecture,) = description["architectures"]
-    return {
-        "version": FORMAT_VERSION,
-        "gpu": device.name,
-        "processors": device.processors,
-        "architecture": architecture,
-        "compiler": description["cuda"],
-    }
+    return {"version": FORMAT_VERSION} | examiner.setting()
 
 
 def refuse_older_kernels(path: Path, examiners: list[Examiner[Any]]) -> None:

@@ -28,6 +28,10 @@ def perform(*steps: Step) -> None:
         step()
 
 
+def is_recording() -> bool:
+    return _recorded.get() is not None
+
+
 def steps_of(call: Step) -> list[Step]:
     """Checks a call of an operator on NumPy arrays, and gives its steps in place of running them.
 

@@ -30,12 +30,18 @@ class NoKernelsError(UnsupportedError):
 class CpuOperator:
     """One of a pack's operators with its kernels loaded. It takes every size."""
 
-    def __init__(self, packed: PackedOperator) -> None:
+    def __init__(self, packed: PackedOperator, pinned: int | None = None) -> None:
+        """With `pinned` it runs only the variant of that number."""
         signature = packed.signature
         self.packed = packed
         self._names = [item.name for item in signature.operands]
         self._names += [item.name for item in signature.scalars]
-        self.run = Binding(packed, None, {}).run_on_cpu
+        self.binding = Binding(packed, None, {}, pinned=pinned)
+        self.run = self.binding.run_on_cpu
+
+    def place_of(self, name: str) -> int:
+        """Of an operand or a scalar, among the values that `run` takes."""
+        return self._names.index(name)
 
     def arranged(self, values: dict[str, Any]) -> list[Any]:
         """The operands and scalars as `run` takes them."""
@@ -60,7 +66,7 @@ def cpu_kernels(name: str) -> Iterator[None]:
 @functools.cache
 def supported_instruction_sets() -> tuple[str, ...]:
     """Those that this processor and its operating system run, from the best."""
-    newest, oldest, _ = _native.describe_cpu()
+    newest, oldest = _native.describe_cpu()[:2]
     return tuple(name for name, number in cpu.CAPABILITIES.items() if oldest <= number <= newest)
 
 
@@ -73,6 +79,11 @@ def is_amd() -> bool:
 
 def thread_count() -> int:
     return _native.describe_cpu()[2]
+
+
+def processor_name() -> str:
+    """Its model, as tuning records name it."""
+    return _native.describe_cpu()[3]
 
 
 def chosen_name() -> str:
@@ -147,11 +158,10 @@ class or_else_the_reference:
         if not isinstance(error, NoKernelsError):
             return False
         if chosen_name() != REFERENCE:
-            _warn_once(str(error))
+            warn_once(f"Precast takes its slow NumPy reference on the CPU, because {error}")
         return True
 
 
 @functools.cache
-def _warn_once(reason: str) -> None:
-    message = f"Precast takes its slow NumPy reference on the CPU, because {reason}"
+def warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from precast._operators.matmul import preparation
+from precast._operators.matmul.cpu_panels import read_panels
 from precast._packs.pack import Pack, Site, shared_site
 from precast._spec.errors import InputError, UnsupportedError
 from precast._weights.parts import Parts
@@ -42,13 +43,16 @@ def writer_of(layout: Layout, ordinal: int) -> Pack:
     return here[layout.kernels]
 
 
-def parts_of(weight: Any, layout: str) -> Parts:
-    """For a tensor on the CPU. The arrays share its memory."""
-    check_place(weight, layout)
-    form = parse_layout(layout).form
-    assert form is not None
-    check_bytes(weight, form.nbytes)
-    return form.view(weight.numpy())
+def parts_of(weight: Any, text: str) -> Parts:
+    """For a tensor on the CPU. The arrays share its memory if it holds the portable ones."""
+    layout = parse_layout(text)
+    check_place(weight, text)
+    check_bytes(weight, layout.nbytes)
+    assert layout.form is not None
+    if layout.stacks is None:
+        return layout.form.view(weight.numpy())
+    (arrays,) = layout.stacks.views(weight.numpy())
+    return read_panels(layout.form.blank(), layout.kind.activation_group_size, arrays, 0)
 
 
 def check_place(weight: Any, layout: str) -> None:

@@ -108,7 +108,7 @@ def layer_of(matrices: Matrices, **options: Any) -> Layer:
     )
 
 
-def without_values(matrices: Matrices) -> Matrices:
+def without_values(matrices: Matrices, keeps_biases: bool = False) -> Matrices:
     """Zeros of the same forms, which take no memory until they are read."""
     blanks: dict[str, Parts] = {}
 
@@ -116,7 +116,7 @@ def without_values(matrices: Matrices) -> Matrices:
         form = Form.of(matrix.parts)
         if repr(form) not in blanks:
             blanks[repr(form)] = form.blank()
-        bias = None if matrix.bias is None else np.zeros_like(matrix.bias)
+        bias = matrix.bias if matrix.bias is None or keeps_biases else np.zeros_like(matrix.bias)
         return matrix._replace(parts=blanks[repr(form)], bias=bias)
 
     return [{role: blank(matrix) for role, matrix in expert.items()} for expert in matrices]

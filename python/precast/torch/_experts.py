@@ -29,7 +29,7 @@ from precast.torch._expert_matrices import (
 )
 from precast.torch._linear import Options
 from precast.torch._module import PreparedModule
-from precast.torch._moe_binding import layer_on_host
+from precast.torch._moe_binding import matrices_on_host
 from precast.torch._moe_layout import GpuLayout, parse_experts_layout
 from precast.torch._moe_operator import moe
 from precast.torch._moe_preparing import prepare_layer, reload_on_gpu
@@ -107,11 +107,11 @@ class Experts(PreparedModule[Matrices]):
     @property
     def gate_up(self) -> list[Any]:
         """Each expert's portable weights (gate, up), or its one weight if there is no gate."""
-        return weights_of(self._portable)[0]
+        return weights_of(self._stored_weight())[0]
 
     @property
     def down(self) -> list[QuantizedWeight]:
-        return weights_of(self._portable)[1]
+        return weights_of(self._stored_weight())[1]
 
     @property
     def activation(self) -> str:
@@ -154,18 +154,15 @@ class Experts(PreparedModule[Matrices]):
             others = layout.input_dtypes if isinstance(layout, GpuLayout) else HALF_TYPES
             names = [*(name for name in others if name != wanted), wanted]
         self._input_dtypes = tuple(getattr(torch, name) for name in names)
-        if device.type == "cpu":  # so that the weights are held only once
-            copies = matrices_of(layer_on_host(prepared, text))
-            weight = [
-                {role: matrix._replace(parts=copy[role].parts) for role, matrix in expert.items()}
-                for expert, copy in zip(weight, copies, strict=True)
-            ]
         self._keep(weight, prepared, text, dtype)
 
     def _keep(self, weight: Matrices, prepared: Tensor, layout: str, dtype: torch.dtype) -> None:
         self.register_buffer("prepared", prepared, persistent=False)
         self.layout, self._dtype = layout, dtype
-        self._portable: Matrices = without_values(weight) if prepared.is_meta else weight
+        self._is_held_once = prepared.is_cpu and bool(layout)  # with its values only in `prepared`
+        if prepared.is_meta or self._is_held_once:
+            weight = without_values(weight, keeps_biases=self._is_held_once)
+        self._portable: Matrices = weight
         self._activation = self._activation_for(weight, dtype)
 
     def _reload(self, weight: Matrices) -> None:
@@ -196,13 +193,19 @@ class Experts(PreparedModule[Matrices]):
         return self.activation in HALF_TYPES or _half_for(dtype) == _half_for(self._dtype)
 
     def _stored_weight(self) -> Matrices:
-        return self._portable
+        if not self._is_held_once:
+            return self._portable
+        found = iter(matrices_on_host(self.prepared, self.layout))
+        return [
+            {role: matrix._replace(parts=next(found)) for role, matrix in expert.items()}
+            for expert in self._portable
+        ]
 
     def _for_pickle(self) -> Any:
         is_meta = self.prepared.is_meta
         return [
             [(for_pickle(m.parts, is_meta), m.bias, m.input_scale) for m in expert.values()]
-            for expert in self._portable
+            for expert in self._stored_weight()
         ]
 
     def _from_pickle(self, stored: Any) -> Matrices:
@@ -215,8 +218,8 @@ class Experts(PreparedModule[Matrices]):
         """As in checkpoints, such as "3.gate_proj"."""
         return f"{number}.{role}"
 
-    def _named_matrices(self) -> Iterator[tuple[str, Matrix]]:
-        for number, expert in enumerate(self._portable):
+    def _named_matrices(self, needs_values: bool = True) -> Iterator[tuple[str, Matrix]]:
+        for number, expert in enumerate(self._stored_weight() if needs_values else self._portable):
             for role, matrix in expert.items():
                 yield self._name_of(number, role), matrix
 
@@ -257,7 +260,7 @@ class Experts(PreparedModule[Matrices]):
         """Takes each matrix's entries out of the state dict, and lists the keys that it lacks."""
         states, missing = {}, []
         scale = () if self.activation in HALF_TYPES else ("input_scale",)
-        for name, matrix in self._named_matrices():
+        for name, matrix in self._named_matrices(needs_values=False):
             start, bias = f"{prefix}{name}.", () if matrix.bias is None else ("bias",)
             found = [key for key in (*NAMES, *bias, *scale) if start + key in state_dict]
             states[name] = {key: state_dict.pop(start + key) for key in found}

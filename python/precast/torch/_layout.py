@@ -1,6 +1,7 @@
 """What the bytes of a prepared tensor mean. An operator gets that as a string beside the tensor.
 
-On a GPU the bytes are in a pack's private layout. On the CPU they are the portable arrays.
+On a GPU the bytes are in a pack's private layout. On the CPU they are panels, which every
+processor reads, or the portable arrays if no processor has kernels for the weight.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from precast._packs.pack import Pack, WeightKind
 from precast._spec.errors import InputError
 from precast._weights.file import LAYOUT
 from precast._weights.parts import Parts
+from precast.torch._cpu_layout import Stacks
 
 _ALIGNMENT = 16
 
@@ -86,9 +88,18 @@ class Layout:
     kind: WeightKind
     kernels: str | None = None  # on a GPU: those that wrote the bytes, and alone can read them
     form: Form | None = None  # elsewhere
+    stacks: Stacks | None = None  # what the tensor holds, if not the arrays of `form`
+
+    @property
+    def nbytes(self) -> int:
+        """Of a tensor that is not on a GPU."""
+        assert self.form is not None
+        return self.form.nbytes if self.stacks is None else self.stacks.nbytes
 
     def __str__(self) -> str:
         where = {"kernels": self.kernels} if self.form is None else vars(self.form)
+        if self.stacks is not None:
+            where = {**where, "stacks": self.stacks.fields()}
         return json.dumps({"kind": vars(self.kind), **where}, separators=(",", ":"))
 
 
@@ -99,7 +110,8 @@ def parse_layout(text: str) -> Layout:
         kind = WeightKind(**fields["kind"])
         if "kernels" in fields:
             return Layout(kind, kernels=str(fields["kernels"]))
-        return Layout(kind, form=Form.parse(fields))
+        stacks = Stacks.parse(fields["stacks"]) if "stacks" in fields else None
+        return Layout(kind, form=Form.parse(fields), stacks=stacks)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"the layout {text!r} is not one of this release's: "

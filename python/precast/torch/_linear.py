@@ -194,7 +194,7 @@ class Linear(PreparedModule[QuantizedWeight]):
         )
 
     def extra_repr(self) -> str:
-        weight = self._stored_weight()
+        weight = self._outline()
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, weight_dtype={weight.dtype!r}, "
@@ -229,7 +229,8 @@ class Linear(PreparedModule[QuantizedWeight]):
         self.register_buffer("input_scale", self.prepared.new_full((), value, dtype=torch.float32))
 
     def _portable_weight(self) -> QuantizedWeight:
-        if self._portable is not None or self.prepared.is_meta:
+        has_panels = parse_layout(self.layout).stacks is not None
+        if self._portable is not None or self.prepared.is_meta or has_panels:
             return self._stored_weight()
         return QuantizedWeight._of(parts_of(self.prepared.clone(), self.layout))
 
@@ -250,16 +251,22 @@ class Linear(PreparedModule[QuantizedWeight]):
             self._floats = values.to(self.prepared.device, self._dtype)
 
     def _stored_weight(self) -> QuantizedWeight:
-        """On the CPU it shares the memory of `prepared`, which a reload overwrites."""
+        """On the CPU it may share the memory of `prepared`, which a reload overwrites."""
+        is_on_meta = self.prepared.is_meta and parse_layout(self.layout).form is not None
+        if self._portable is not None or is_on_meta:
+            return self._outline()
+        return QuantizedWeight._of(parts_of(self.prepared, self.layout))
+
+    def _outline(self) -> QuantizedWeight:
+        """The weight's sizes and types, without the work of reading its values."""
         if self._portable is not None:
             return self._portable
         form = parse_layout(self.layout).form
-        if self.prepared.is_meta and form is not None:
-            return QuantizedWeight._of(form.blank())
-        return QuantizedWeight._of(parts_of(self.prepared, self.layout))
+        assert form is not None
+        return QuantizedWeight._of(form.blank())
 
     def _serves(self, dtype: torch.dtype) -> bool:
-        options = self._options.resolved(self._stored_weight(), dtype)
+        options = self._options.resolved(self._outline(), dtype)
         return bool(options.activation == self.activation)
 
     def _follow(self, device: torch.device, dtype: torch.dtype) -> None:

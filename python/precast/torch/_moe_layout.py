@@ -7,10 +7,14 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from precast._operators.moe.function import Function
 from precast._operators.moe.layer import Settings
 from precast._packs.pack import WeightKind
 from precast._spec.errors import InputError
+from precast.torch._cpu_layout import Stacks
 from precast.torch._layout import Form, Layout
 
 
@@ -32,17 +36,26 @@ class GpuLayout:
 
 @dataclass(frozen=True)
 class HostLayout:
-    """The tensor holds any biases, and then each expert's portable matrices in their order."""
+    """The tensor holds the matrices, and then any biases.
+
+    The matrices are `stacks`, or if no processor has kernels for them, each expert's portable ones.
+    """
 
     settings: Settings
     biases: Form
     forms: list[Form]  # each only once, since most matrices are alike
     choices: list[int]  # each matrix's place among the forms
+    stacks: Stacks | None  # one for each of an expert's matrices
 
     @property
     def nbytes(self) -> int:
+        if self.stacks is not None:
+            return self.stacks.nbytes + self.biases.nbytes
         sizes = [form.nbytes for form in self.forms]
-        return self.biases.nbytes + sum(sizes[choice] for choice in self.choices)
+        return sum(sizes[choice] for choice in self.choices) + self.biases.nbytes
+
+    def biases_in(self, memory: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+        return self.biases.views(memory[len(memory) - self.biases.nbytes :])
 
 
 def layout_text(layout: GpuLayout | HostLayout) -> str:
@@ -62,6 +75,7 @@ def parse_experts_layout(text: str) -> GpuLayout | HostLayout:
             return GpuLayout(**fields)
         fields["biases"] = Form.parse(fields["biases"])
         fields["forms"] = [Form.parse(form) for form in fields["forms"]]
+        fields["stacks"] = fields["stacks"] and Stacks.parse(fields["stacks"])
         return HostLayout(**fields)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(

@@ -10,7 +10,7 @@ from precast._operators.moe.cpu import cpu_moe
 from precast._operators.moe.gpu import gpu_moe
 from precast._spec.errors import UnsupportedError
 from precast.torch._binding import check_device, check_together
-from precast.torch._cpu_copies import experts_on_cpu
+from precast.torch._cpu_binding import experts_on_cpu
 from precast.torch._moe_binding import bound_on_gpu
 from precast.torch._moe_layout import GpuLayout, parse_experts_layout
 from precast.torch._registration import NO_GRADIENT, register

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from precast import _driver
+from precast._operators.matmul.cpu_weight import check_activation
 from precast._operators.moe.layer import Layer, read_layer
 from precast._operators.moe.site import STORED, Site
+from precast._packs.cpu import NoKernelsError
 from precast._spec.errors import InputError, UnsupportedError
+from precast.torch._cpu_layout import Stacks
 from precast.torch._device_weight import upload_array
 from precast.torch._layout import Form, Layout, kernels_for
 from precast.torch._moe_binding import matrix_memories
@@ -98,16 +102,22 @@ def _on_host(layer: Layer, device: torch.device) -> tuple[Tensor, str]:
     places = {text: place for place, text in enumerate(forms)}
     biases = Form({}, {name: ("float32", bias.shape) for name, bias in layer.biases().items()})
     choices = [places[repr(form)] for form in every]
-    layout = HostLayout(layer.settings, biases, list(forms.values()), choices)
+    settings, count = layer.settings, len(matrices) // layer.settings.experts
+    by_role, stacks = [matrices[first::count] for first in range(count)], None
+    with suppress(NoKernelsError):  # of which a call warns
+        check_activation(settings.activation)
+        stacks = Stacks.of(by_role, settings.activation_group_size)
+    layout = HostLayout(settings, biases, list(forms.values()), choices, stacks)
     tensor = torch.zeros(layout.nbytes, dtype=torch.uint8, device=device)
     if device.type == "cpu":
         memory = tensor.numpy()
-        for name, target in biases.views(memory).items():
+        for name, target in layout.biases_in(memory).items():
             target[...] = layer.biases()[name]
-        for form, parts, piece in zip(
-            every, matrices, matrix_memories(layout, memory), strict=True
-        ):
-            form.write(parts, piece)
+        if stacks is not None:
+            stacks.write(by_role, settings.activation_group_size, memory)
+        else:
+            for parts, piece in zip(matrices, matrix_memories(layout, memory), strict=True):
+                Form.of(parts).write(parts, piece)
     return tensor, layout_text(layout)
 
 

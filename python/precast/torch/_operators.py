@@ -14,7 +14,7 @@ from precast._operators.matmul.epilogues import epilogue_of
 from precast._operators.matmul.gpu import GPU_CALLS, gpu_call_for
 from precast._spec.errors import InputError, UnsupportedError
 from precast.torch._binding import SITES, check_place, check_together, site_of
-from precast.torch._cpu_copies import weight_on_cpu
+from precast.torch._cpu_binding import weight_on_cpu
 from precast.torch._layout import parse_layout
 from precast.torch._registration import NO_GRADIENT, register
 from precast.torch._watchers import has_other_derivatives, is_watched

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 
 from precast import _native
-from precast._operators.matmul import preparation
+from precast._operators.matmul import cpu_weight, preparation
 from precast._operators.matmul.kernel_weight import Arrays, for_kernels, lay_out
+from precast._packs.cpu import NoKernelsError
 from precast._packs.pack import Pack, Site, WeightKind, shared_site
 from precast._spec.errors import InputError, UnsupportedError
 from precast._weights import QuantizedWeight
 from precast._weights.parts import Parts
-from precast.torch._binding import parts_of, site_of
+from precast.torch._binding import check_bytes, check_place, site_of
+from precast.torch._cpu_layout import Stacks
 from precast.torch._device_weight import DeviceWeight, upload_array
 from precast.torch._layout import Form, Layout, kernels_for, parse_layout
 
@@ -45,11 +47,11 @@ def prepare_as(
 ) -> tuple[torch.Tensor, str]:
     if device.type != "cuda":
         parts = _on_host(weight)
-        form = Form.of(parts)
-        tensor = torch.zeros(form.nbytes, dtype=torch.uint8, device=device)
+        layout = _for_host(request, parts)
+        tensor = torch.zeros(layout.nbytes, dtype=torch.uint8, device=device)
         if device.type == "cpu":
-            form.write(parts, tensor.numpy())
-        return tensor, str(Layout(request, form=form))
+            _write(layout, parts, tensor)
+        return tensor, str(layout)
     pack, layout, arrays = _for_gpu(weight, request, preparation.packs_in_use(), device.index)
     site = shared_site(pack, layout.kind, device.index)
     tensor = torch.empty(site.plan.prepared_bytes(), dtype=torch.uint8, device=device)
@@ -90,11 +92,12 @@ def reload_as(
         _fill(weight, arrays, site, tensor)
         return
     parts = _on_host(weight)
-    form = Form.of(parts)
-    _check_same(old, Layout(request, form=form))
+    new = Layout(request, form=Form.of(parts)) if old.stacks is None else _for_host(request, parts)
+    _check_same(old, new)
     if not tensor.is_meta:
-        parts_of(tensor, layout)
-        form.write(parts, tensor.numpy())
+        check_place(tensor, layout)
+        check_bytes(tensor, old.nbytes)
+        _write(old, parts, tensor)
 
 
 def resolve_device(device: Any) -> torch.device:
@@ -113,6 +116,21 @@ def resolve_device(device: Any) -> torch.device:
 
 def _on_host(weight: Parts | DeviceWeight) -> Parts:
     return weight.on_host() if isinstance(weight, DeviceWeight) else weight
+
+
+def _for_host(kind: WeightKind, parts: Parts) -> Layout:
+    stacks = None
+    with suppress(NoKernelsError):  # of which a call warns
+        cpu_weight.check_kind(kind)
+        stacks = Stacks.of([[parts]], kind.activation_group_size)
+    return Layout(kind, form=Form.of(parts), stacks=stacks)
+
+
+def _write(layout: Layout, parts: Parts, tensor: torch.Tensor) -> None:
+    if layout.stacks is None:
+        Form.of(parts).write(parts, tensor.numpy())
+    else:
+        layout.stacks.write([[parts]], layout.kind.activation_group_size, tensor.numpy())
 
 
 def _for_gpu(
@@ -172,4 +190,7 @@ def _check_same(old: Layout, new: Layout) -> None:
 
 def _facts(layout: Layout) -> dict[str, Any]:
     form = {} if layout.form is None else layout.form.sizes | layout.form.arrays
+    if layout.stacks is not None:  # Act-order pads each group to whole runs.
+        (panels,) = layout.stacks.panels
+        form |= {"run": panels.run, "padded codes": panels.arrays["codes"]}
     return vars(layout.kind) | form

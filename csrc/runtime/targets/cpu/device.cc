@@ -85,7 +85,7 @@ DeviceFacts facts_of_processor() {
   DeviceFacts facts{};
   facts.ordinal = PRECAST_CPU;
   facts.place = "the CPU";
-  facts.name = "this processor";
+  facts.name = model_name();
   facts.architecture = instructions.name;
   facts.capability = instructions.capability;
   facts.oldest_capability = instructions.oldest_capability;

@@ -53,6 +53,16 @@ InstructionSet find_instruction_set() {
   return has_avx512 ? InstructionSet{"avx512", 3, 2} : InstructionSet{"avx2", 2, 2};
 }
 
+std::string find_model_name() {
+  const Leaf vendor(0, 0);
+  const unsigned letters[] = {vendor.b, vendor.d, vendor.c}, signature = Leaf(1, 0).a;
+  std::string name(reinterpret_cast<const char*>(letters), sizeof letters);
+  std::replace_if(name.begin(), name.end(), [](char c) { return c < ' ' || c > '~'; }, '?');
+  const unsigned family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
+  const unsigned model = (signature >> 4 & 0xF) | (signature >> 12 & 0xF0);
+  return name + " family " + std::to_string(family) + " model " + std::to_string(model);
+}
+
 #elif defined(__aarch64__)
 
 InstructionSet find_instruction_set() {
@@ -60,9 +70,19 @@ InstructionSet find_instruction_set() {
   return (getauxval(AT_HWCAP) & kWanted) == kWanted ? InstructionSet{"neon", 1, 1} : kNone;
 }
 
+// Linux answers for this register wherever it reports HWCAP_CPUID.
+std::string find_model_name() {
+  uint64_t id = 0;
+  if (getauxval(AT_HWCAP) & HWCAP_CPUID) __asm__ volatile("mrs %0, midr_el1" : "=r"(id));
+  return "Arm implementer " + std::to_string(id >> 24 & 0xFF) + " part " +
+         std::to_string(id >> 4 & 0xFFF);
+}
+
 #else
 
 InstructionSet find_instruction_set() { return kNone; }
+
+std::string find_model_name() { return "this processor"; }
 
 #endif
 
@@ -115,6 +135,8 @@ InstructionSet instruction_set() {
   static const InstructionSet found = find_instruction_set();
   return found;
 }
+
+std::string model_name() { return find_model_name(); }
 
 int usable_threads(const std::string& root) {
   return static_cast<int>(

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from precast_build.commands.report.contents import Contents
 from precast_build.commands.report.entries import Entry, operator_name
 from precast_build.commands.report.markup import Markup, counted, section, table, tag
-from precast_build.spec import experts
+from precast_build.spec import cpu, experts
 from precast_build.spec.operator_table import Operator
 from precast_build.spec.pack_index import Image
 from precast_build.targets.cuda.architectures import ARCHITECTURES
@@ -53,7 +53,7 @@ def of_build(contents: Contents, entries: Sequence[Entry]) -> Markup:
 
 def _shares_kernels(row: Operator) -> bool:
     """Whether its variants combine a few kernels, so that their images are counted instead."""
-    return row.signature.kind == experts.KIND or not row.cases
+    return row.signature.kind in (experts.KIND, cpu.KIND) or not row.cases
 
 
 def of_database(entries: Sequence[Entry]) -> Markup:

@@ -18,8 +18,9 @@ from precast_build.operators.interface import Caption
 from precast_build.operators.moe.catalog import Layer
 from precast_build.operators.variant import Variant
 from precast_build.packing.operator_table import OPERATORS
-from precast_build.spec import experts
+from precast_build.spec import cpu, experts
 from precast_build.spec.operator_table import Operator
+from precast_build.targets.cpu.architectures import INSTRUCTION_SETS
 from precast_build.targets.cuda import toolchain
 from precast_build.targets.cuda.architectures import ARCHITECTURES
 
@@ -54,6 +55,8 @@ def _record_of(
     case = row.signature.case_of(sizes)
     if row.signature.kind == experts.KIND:  # whose records leave out the sizes that are usually 0
         case = {name: case[name] for name in (*Layer._fields, "tokens") if name in case}
+    elif row.signature.kind == cpu.KIND:
+        case = {"rows": case.get("rows")}
     return Record(
         device=device,
         architecture=row.architecture,
@@ -101,11 +104,12 @@ def _experts_of(record: Record) -> tuple[Layer, int] | None:
 
 def of_build(contents: Contents, database: Sequence[Record]) -> list[Entry]:
     """The pack says what is stale. The database gives times, from the pack's compiler if it can."""
-    index, cuda = RecordIndex(database), contents.description["cuda"]
+    index, description = RecordIndex(database), contents.description
 
     @functools.cache
     def known(operator: str, attributes: str, architecture: str) -> dict[tuple[str, ...], Record]:
-        records = index.serving(operator, [json.loads(attributes)], architecture, cuda)
+        own = description.get("tvm" if architecture in INSTRUCTION_SETS else "cuda", "")
+        records = index.serving(operator, [json.loads(attributes)], architecture, own)
         return {(record.device, record.case, record.variant): record for record in records}
 
     entries = []
@@ -132,7 +136,7 @@ def _packed_records(contents: Contents) -> Iterator[tuple[Record, bool]]:
 
 def of_database(database: Sequence[Record]) -> list[Entry]:
     """Compares the records with today's kernels, which are emitted unless the cache has them."""
-    ours, hashes = toolchain.compiler_version(), _source_hashes(database)
+    cuda, hashes = toolchain.compiler_version(), _source_hashes(database)
     places = {record.place for record in database}
 
     def why_stale(record: Record) -> str:
@@ -142,11 +146,17 @@ def of_database(database: Sequence[Record]) -> list[Entry]:
             if hashes[record] != record.source:
                 return _CHANGED
         # Beside one of this compiler's, another's record serves that compiler's builds.
+        instructions = INSTRUCTION_SETS.get(record.architecture)
+        ours = instructions.compiler_version() if instructions else cuda
         if replace(record, compiler=ours).place not in places:
-            return f"measured only with nvcc {record.compiler}"
+            return f"measured only with {compiler_name(record.architecture)} {record.compiler}"
         return ""
 
     return [_entry(record, why_stale(record)) for record in database]
+
+
+def compiler_name(architecture: str) -> str:
+    return "TVM" if architecture in INSTRUCTION_SETS else "nvcc"
 
 
 def needs_its_catalog(record: Record) -> bool:
@@ -169,14 +179,15 @@ def _source_hashes(records: Sequence[Record]) -> dict[Record, str]:
 
 
 def _variant(record: Record) -> Variant | None:
-    operator, architecture = OPERATORS.get(record.operator), ARCHITECTURES.get(record.architecture)
+    operator, gpu = OPERATORS.get(record.operator), ARCHITECTURES.get(record.architecture)
+    architecture = gpu or INSTRUCTION_SETS.get(record.architecture)
     if operator is None or architecture is None:
         return None
     try:
         request = operator.request_for(record)
-        if not request.runs_on(architecture):
+        if not (request.runs_on(gpu) if gpu else request.runs_on_cpu):
             return None
         (case,) = request.cases
-        return request.search(architecture, failures={}).recorded(case, record.variant, held=())
+        return request.search_on(architecture, failures={}).recorded(case, record.variant, held=())
     except BuildError:
         return None

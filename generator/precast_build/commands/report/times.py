@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from precast_build.commands.report.entries import Entry
+from precast_build.commands.report.entries import Entry, compiler_name
 from precast_build.commands.report.markup import Markup, counted, section, table, tag
 from precast_build.operators.matmul import floor
 from precast_build.operators.matmul.problem import FORMATS
@@ -54,7 +54,9 @@ def _setting(gpu: str, architecture: str, compiler: str, entries: list[Entry]) -
         time = entry.microseconds or 0
         if entry.sizes and min(entry.sizes) > 0 and 0 < time < math.inf:  # the axes are logarithmic
             formats[entry.operator][entry.sizes[:2]].append(_Point(entry.sizes[2], time, entry))
-    yield tag("h3", gpu, tag("span.note", f"{architecture}, nvcc {compiler}"))
+    yield tag(
+        "h3", gpu, tag("span.note", f"{architecture}, {compiler_name(architecture)} {compiler}")
+    )
     if formats:
         yield from _formats(formats, has_floor=gpu == floor.GPU)
     if any(entry.experts for entry in entries):

@@ -1,4 +1,4 @@
-"""The tuner's three steps. The middle one is `precast measure`, which needs a GPU and no TVM."""
+"""The tuner's three steps. The middle one is `precast measure`, which needs no TVM."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 from precast_build.commands.tune.merge import pick_winners, read_results
 from precast_build.core.database import update_database, update_rejected, withdraw_shipped
 from precast_build.core.errors import BuildError
+from precast_build.core.program import Hardware
 from precast_build.packing.build import build_candidates
 from precast_build.packing.catalog import Catalog
 from precast_build.packing.operator_table import OPERATORS
@@ -41,10 +42,20 @@ def merge(results: Sequence[Path], database: Path) -> None:
         print(f"{removed} stored winners and {withdrawn} shipped ones failed, and no longer count")
 
 
-def tune(catalog: Catalog, top: int | None, device: int, database: Path, folder: Path) -> None:
-    """All three on this machine. The results in `folder` let an interrupted run resume."""
+def tune(
+    catalog: Catalog, top: int | None, device: int | str, database: Path, folder: Path
+) -> None:
+    """All three on this machine. The results in `folder` let an interrupted run resume.
+
+    `device` is a GPU's number, or "cpu".
+    """
     candidates, results = folder / "candidates.pack", []
-    for architecture in architectures_for(_gpu(device), catalog):
+    targets: Sequence[Hardware]
+    if isinstance(device, int):
+        targets = architectures_for(_gpu(device), catalog)
+    else:
+        targets = [instructions_here(catalog)]
+    for architecture in targets:
         write_atomically(candidates, build_candidates(catalog, architecture, top))
         path = folder / f"{hashlib.sha256(candidates.read_bytes()).hexdigest()[:16]}.jsonl"
         _runtime("measure", str(candidates), "-o", str(path), "--device", str(device))
@@ -77,7 +88,7 @@ def _runtime(*arguments: str, capture: bool = False) -> str:
     )
     if result.returncode:
         raise BuildError(
-            f"`precast {arguments[0]}` failed, as shown above: tuning needs a GPU, and the "
+            f"`precast {arguments[0]}` failed, as shown above: tuning needs the device, and the "
             "precast wheel in this environment (`ci/build-wheel --tune` installs it)"
         )
     return result.stdout
@@ -92,6 +103,18 @@ def _gpu(device: int) -> dict[str, str]:
             "run `precast-build candidates` here and `precast measure` where there is one"
         )
     return dict(info["gpus"][device])
+
+
+def instructions_here(catalog: Catalog) -> Hardware:
+    """The best of the catalog's instruction sets that this processor runs, as a call takes it."""
+    supported = json.loads(_runtime("info", "--json", capture=True))["cpu"]["instruction_sets"]
+    listed = {target.name: target for target in catalog.targets}
+    if usable := [listed[name] for name in supported if name in listed]:
+        return usable[0]
+    raise BuildError(
+        f"this processor runs {', '.join(supported) or 'no kernels'}, which the catalog lacks: "
+        'add "cpu" to its `architectures`, or tune on another machine'
+    )
 
 
 def architectures_for(gpu: Mapping[str, str], catalog: Catalog) -> list[Architecture]:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from precast_build.operators.cpu import signatures
+from precast_build.operators.cpu import key_parts, signatures
+from precast_build.operators.cpu.key_parts import SEGMENT_KEYS
 from precast_build.operators.cpu.operands import operands_of
 from precast_build.spec.cpu import QUERY_FACTS
 from precast_build.spec.dtypes import HALF_TYPES
 from precast_build.spec.expression import Expression, combine, round_up
 from precast_build.targets.cpu import floats, ir
-from precast_build.targets.cpu.arrays import CACHE_TYPES, FLOATS, INDICES, Array, new_row
+from precast_build.targets.cpu.arrays import CACHE_TYPES, FLOATS, INDICES, Array, Row, new_row
 from precast_build.targets.cpu.ir import Kernel, Value
 
 _BLOCK_QUERIES = 16  # of one sequence, which share the work of widening its keys
@@ -76,11 +77,21 @@ def place_queries(kernel: Kernel) -> list[Any]:
 
 def attend(kernel: Kernel) -> list[Any]:
     _Attention(kernel).write()
-    return ["tokens", "kv_heads"]
+    is_merging = Expression("is_merging")
+    parts = is_merging * key_parts.IS_DIVIDED + (1 - is_merging) * key_parts.PARTS
+    return [parts * Expression("kv_heads"), "tokens"]
+
+
+class _State(NamedTuple):
+    """A row's sums over some keys, relative to `peak`, which is the highest of their scores."""
+
+    mixed: Row
+    sums: Row  # of the weights, in a vector
+    peak: Row
 
 
 class _Attention:
-    """A task takes a block of queries and one KV head, and walks the keys a vector at a time.
+    """A task takes a block of queries and one KV head, and walks its keys a vector at a time.
 
     A *row* is one head of one query. Vectors of keys start at multiples of the lanes, so a row's
     result does not depend on its block.
@@ -89,7 +100,14 @@ class _Attention:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self._lanes = kernel, kernel.lanes
         self._operand = operands_of(kernel, signatures.ATTEND)
-        self._token, self._kv_head = kernel.task
+        number, self._token = kernel.task
+        self._parts, self._is_merging = (
+            kernel.integer(key_parts.PARTS),
+            kernel.integer("is_merging"),
+        )
+        kv_heads = kernel.integer("kv_heads")
+        self._part = ir.variable(ir.quotient(number, kv_heads))
+        self._kv_head = ir.variable(ir.remainder(number, kv_heads))
         facts = self._operand("facts")
         self._facts = {name: facts.integer(self._token, at) for at, name in enumerate(QUERY_FACTS)}
         group = Expression("heads") // combine("max", Expression("kv_heads"), 1)
@@ -97,25 +115,63 @@ class _Attention:
         self._group, self._padded = kernel.integer(group), kernel.integer(padded)
         self._size = kernel.integer("size")
         rows = combine("min", Expression("tokens"), _BLOCK_QUERIES) * group
-        self._queries, self._mixed = (new_row(kernel, rows * padded) for _ in range(2))
-        self._peaks, self._sums = new_row(kernel, rows), new_row(kernel, rows * kernel.lanes)
+        state = key_parts.state_floats(kernel.lanes)
+        self._queries, self._state_floats = new_row(kernel, rows * padded), kernel.integer(state)
+        self._segments, self._totals = (new_row(kernel, rows * state) for _ in range(2))
         self._keys, self._values = (new_row(kernel, padded * kernel.lanes) for _ in range(2))
         self._held, self._weights = new_row(kernel, kernel.lanes), new_row(kernel, kernel.lanes)
 
     def write(self) -> None:
         queries, place = self._facts["block_queries"], self._facts["place"]
-        with ir.when(queries > 0):
-            with ir.loop(0, queries * self._group) as row:
-                self._start(row)
-            for vectors in (self._keys, self._values):
-                vectors.clear(0, self._padded * self._lanes, self._lanes)
-            (first, _), (_, end) = self._reach(place), self._reach(place + queries - 1)
-            with ir.when(first < end), ir.loop(first & -self._lanes, end, self._lanes) as start:
-                self._widen(start, first, end)
-                with ir.loop(0, queries) as query:
-                    self._attend(query, start)
-            with ir.loop(0, queries * self._group) as row:
+        rows, is_whole = ir.variable(queries * self._group), self._parts == 1
+        is_merging = self._is_merging != 0
+        finishes = ir.any_of(is_whole, is_merging)
+        (first, _), (_, end) = self._reach(place), self._reach(place + queries - 1)
+        segment, last = self._own_segments(first, end)
+        with ir.when(ir.all_of(queries > 0, ir.any_of(finishes, segment < last))):
+            with ir.when(finishes), ir.loop(0, rows) as row:
+                self._start_total(row)
+            with ir.when(ir.negation(is_merging)):
+                self._read_queries(rows)
+            with ir.loop(segment, last) as number:
+                with ir.when(ir.negation(is_merging)):
+                    self._sum_segment(number, rows, first, end)
+                with ir.loop(0, rows) as row:
+                    own, stored = (
+                        self._segments + row * self._state_floats,
+                        self._stored(number, row),
+                    )
+                    with ir.when(is_merging):
+                        self._copy(stored, own)
+                    with ir.when(finishes):
+                        self._merge(row)
+                    with ir.when(ir.negation(finishes)):
+                        self._copy(own, stored)
+            with ir.when(finishes), ir.loop(0, rows) as row:
                 self._finish(row)
+
+    def _own_segments(self, first: Value, end: Value) -> tuple[Value, Value]:
+        """Of those that hold these keys, the task's first, and the one after its last."""
+        lowest = ir.variable(ir.quotient(first, SEGMENT_KEYS))
+        count = ir.quotient(end + (SEGMENT_KEYS - 1), SEGMENT_KEYS) - lowest
+        count = ir.variable(ir.select(first < end, count, 0))
+        parts = ir.variable(ir.select(self._is_merging != 0, 1, self._parts))
+        start, stop = (ir.quotient(count * part, parts) for part in (self._part, self._part + 1))
+        return ir.variable(lowest + start), ir.variable(lowest + stop)
+
+    def _state(self, states: Row, row: Value) -> _State:
+        mixed = Row((states + row * self._state_floats).start.held())
+        return _State(mixed, mixed + self._padded, mixed + (self._padded + self._lanes))
+
+    def _stored(self, segment: Value, row: Value) -> Row:
+        (token, head), sizes = self._indices(row), self._kernel.integer
+        number = (segment * sizes("tokens") + token) * sizes("heads") + head
+        states: Row = Row(self._kernel.pointer("scratch")) + number * self._state_floats
+        return states
+
+    def _copy(self, source: Row, target: Row) -> None:
+        with ir.loop(0, self._state_floats, self._lanes) as index:
+            target.store(index, source.load(index, self._lanes))
 
     def _indices(self, row: Value) -> list[Value]:
         head = self._kv_head * self._group + ir.remainder(row, self._group)
@@ -132,16 +188,43 @@ class _Attention:
             ir.assign(end, ir.minimum(end, place + window))
         return first, end
 
-    def _start(self, row: Value) -> None:
-        query, indices, lanes = self._queries + row * self._padded, self._indices(row), self._lanes
-        self._operand("q", *HALF_TYPES).read(indices, self._size, query)
-        query.clear(self._size, self._padded, lanes)
-        (self._mixed + row * self._padded).clear(0, self._padded, lanes)
-        sink = self._operand("sinks", *FLOATS).real(indices[1], otherwise=-math.inf)
+    def _start_total(self, row: Value) -> None:
+        total, head = self._state(self._totals, row), self._indices(row)[1]
+        total.mixed.clear(0, self._state_floats, self._lanes)
+        sink = self._operand("sinks", *FLOATS).real(head, otherwise=-math.inf)
         peak = ir.variable(floats.at_least(sink, _LOWEST))
-        self._peaks.store(row, peak)
-        self._sums.store(row * lanes, ir.constant(0, "float32", lanes))
-        self._sums.store(row * lanes, floats.exp(sink - peak))
+        total.peak.store(0, peak)
+        total.sums.store(0, floats.exp(sink - peak))
+
+    def _read_queries(self, rows: Value) -> None:
+        with ir.loop(0, rows) as row:
+            query = self._queries + row * self._padded
+            self._operand("q", *HALF_TYPES).read(self._indices(row), self._size, query)
+            query.clear(self._size, self._padded, self._lanes)
+        for vectors in (self._keys, self._values):
+            vectors.clear(0, self._padded * self._lanes, self._lanes)
+
+    def _sum_segment(self, segment: Value, rows: Value, first: Value, end: Value) -> None:
+        self._segments.clear(0, rows * self._state_floats, self._lanes)
+        with ir.loop(0, rows) as row:
+            self._state(self._segments, row).peak.store(0, ir.constant(_LOWEST, "float32"))
+        lowest = ir.maximum(first & -self._lanes, segment * SEGMENT_KEYS)
+        with ir.loop(lowest, ir.minimum(end, (segment + 1) * SEGMENT_KEYS), self._lanes) as start:
+            self._widen(start, first, end)
+            with ir.loop(0, self._facts["block_queries"]) as query:
+                self._attend(query, start)
+
+    def _merge(self, row: Value) -> None:
+        """A segment in which the row saw no key changes nothing."""
+        lanes = self._lanes
+        total, segment = (self._state(states, row) for states in (self._totals, self._segments))
+        peaks = [ir.variable(state.peak.load(0)) for state in (total, segment)]
+        peak = ir.variable(floats.at_least(*peaks))
+        total.peak.store(0, peak)
+        fading, weight = (ir.variable(ir.broadcast(floats.exp(own - peak), lanes)) for own in peaks)
+        with ir.loop(0, self._padded + lanes, lanes) as index:  # which covers the sums too
+            faded = total.mixed.load(index, lanes) * fading
+            total.mixed.store(index, ir.fma(segment.mixed.load(index, lanes), weight, faded))
 
     def _widen(self, start: Value, first: Value, end: Value) -> None:
         """Slots that none of the block's queries sees are never read, so they may hold NaN."""
@@ -199,16 +282,16 @@ class _Attention:
 
     def _mix(self, row: Value, scores: Value) -> None:
         """The running softmax: a row's sums are relative to its highest score so far."""
-        lanes, old_peak = self._lanes, ir.variable(self._peaks.load(row))
+        lanes, (mixed, sums, peaks) = self._lanes, self._state(self._segments, row)
+        old_peak = ir.variable(peaks.load(0))
         highest = ir.llvm("float32", "vector.reduce.fmax", scores)
         peak = ir.variable(floats.at_least(old_peak, ir.variable(highest)))
-        self._peaks.store(row, peak)
+        peaks.store(0, peak)
         weights = ir.variable(floats.exp(scores - ir.broadcast(peak, lanes)))
         fading = ir.variable(ir.broadcast(floats.exp(old_peak - peak), lanes))
-        self._sums.store(row * lanes, ir.fma(self._sums.load(row * lanes, lanes), fading, weights))
+        sums.store(0, ir.fma(sums.load(0, lanes), fading, weights))
         self._weights.store(0, weights)
         spread = [ir.variable(ir.broadcast(self._weights.load(key), lanes)) for key in range(lanes)]
-        mixed = self._mixed + row * self._padded
         with ir.loop(0, self._padded, lanes) as index:
             total = mixed.load(index, lanes) * fading
             for key, weight in enumerate(spread):
@@ -216,8 +299,8 @@ class _Attention:
             mixed.store(index, total)
 
     def _finish(self, row: Value) -> None:
-        lanes, mixed = self._lanes, self._mixed + row * self._padded
-        total = ir.variable(floats.lane_sum(self._sums.load(row * lanes, lanes)))
+        lanes, (mixed, sums, _) = self._lanes, self._state(self._totals, row)
+        total = ir.variable(floats.lane_sum(sums.load(0, lanes)))
         scale = self._operand("v_scale").real(self._kv_head, otherwise=1)
         factor = ir.variable(ir.broadcast(ir.select(total == 0.0, 0.0, scale / total), lanes))
         with ir.loop(0, self._padded, lanes) as index:

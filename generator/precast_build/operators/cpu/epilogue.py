@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from precast_build.operators.cpu import signatures
@@ -36,23 +38,26 @@ def write(kernel: Kernel, results: Row, rows: Rows) -> None:
     with ir.when(bias.is_given):
         bias.read([rows.matrix, column], count, biases)
 
-    def finish(sums: Row, index: Value) -> None:
-        z = ir.variable(ir.fma(sums.load(index, lanes), factor, biases.load(index, lanes)))
-        with ir.when(ir.negation(is_gate)):
-            ir.assign(z, z + operands.load(index, lanes))
-        for name in ir.cases(function, {name: FUNCTION_CODES[name] for name in FUNCTIONS}):
-            ir.assign(z, floats.activated(name, z))
-        with ir.when(is_gate):
-            ir.assign(z, z * operands.load(index, lanes))
-        sums.store(index, z)
+    def combine_with_operand(combine: Callable[[Value, Value], Value]) -> None:
+        with ir.loop(0, rows.tokens) as token:
+            operand.read([rows.first + token, column], count, operands)
+            sums = results + token * PANEL_ROWS
+            for index in range(0, PANEL_ROWS, lanes):
+                sums.store(index, combine(sums.load(index, lanes), operands.load(index, lanes)))
 
-    with ir.loop(0, rows.tokens) as token:
-        sums, row = results + token * PANEL_ROWS, rows.first + token
-        with ir.when(y.has_type("int32")), ir.loop(0, count) as index:
-            y.at(row, column + index, dtype="int32").store(sums.load(index))
-        with ir.when(ir.negation(y.has_type("int32"))):
-            with ir.when(operand.is_given):
-                operand.read([row, column], count, operands)
-            with ir.loop(0, count, lanes) as index:
-                finish(sums, index)
-            y.write([row, column], count, sums)
+    with ir.when(y.has_type("int32")), ir.loop(0, rows.tokens) as token, ir.loop(0, count) as index:
+        place = y.at(rows.first + token, column + index, dtype="int32")
+        place.store(results.load(token * PANEL_ROWS + index))
+    with ir.when(ir.negation(y.has_type("int32"))):
+        with ir.loop(0, rows.tokens * PANEL_ROWS, lanes) as index:
+            addend = biases.load(index & (PANEL_ROWS - 1), lanes)
+            results.store(index, ir.fma(results.load(index, lanes), factor, addend))
+        with ir.when(ir.all_of(operand.is_given, ir.negation(is_gate))):
+            combine_with_operand(operator.add)
+        for name in ir.cases(function, {name: FUNCTION_CODES[name] for name in FUNCTIONS}):
+            with ir.loop(0, rows.tokens * PANEL_ROWS, lanes) as index:
+                results.store(index, floats.activated(name, results.load(index, lanes)))
+        with ir.when(is_gate):
+            combine_with_operand(operator.mul)
+        with ir.loop(0, rows.tokens) as token:
+            y.write([rows.first + token, column], count, results + token * PANEL_ROWS)

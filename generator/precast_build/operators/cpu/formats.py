@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
-from precast_build.spec.cpu import CODING_BITS, INTEGER_CODINGS
+from precast_build.spec.cpu import CODING_BITS, COLUMN_MULTIPLE, INTEGER_CODINGS, LONGEST_RUN
 from precast_build.targets.cpu.architectures import InstructionSet
 
 WORD_BYTES = 4
+TERM_BYTES = 2 * WORD_BYTES  # of a run's sum and scale
 # The bits of a level and of an element of x, as they are multiplied.
 ARITHMETIC_BITS = {"float32": 32, "bfloat16": 16, "int16": 16, "int8": 8}
 
 
 @dataclass(frozen=True)
 class Staging:
-    """How x is rewritten for the kernels, as [runs, rows] of *entries*.
+    """How x is rewritten for the kernels, as [spans, rows] of *entries*.
 
     A word of codes is used up in `parts` dot products, each of which takes one word of x. Part p
-    has the word's columns p, p + parts, and so on. An entry has those words for one run, and then
-    the sum of the run's values and their scale.
+    has the word's columns p, p + parts, and so on. An entry has those words for the `LONGEST_RUN`
+    columns of a *span*, and then the sum and the scale of each run in it. Its size is fixed, so one
+    register addresses all the tokens of a tile.
     """
 
     arithmetic: str
@@ -33,14 +34,9 @@ class Staging:
     def element_bytes(self) -> int:
         return ARITHMETIC_BITS[self.arithmetic] // 8
 
-    def sum_offset(self, run: Any) -> Any:
-        return run * self.element_bytes
-
-    def scale_offset(self, run: Any) -> Any:
-        return self.sum_offset(run) + WORD_BYTES
-
-    def entry_bytes(self, run: Any) -> Any:
-        return self.scale_offset(run) + WORD_BYTES
+    @property
+    def entry_bytes(self) -> int:
+        return LONGEST_RUN * self.element_bytes + LONGEST_RUN // COLUMN_MULTIPLE * TERM_BYTES
 
 
 @dataclass(frozen=True)
@@ -69,36 +65,9 @@ class Format:
         return Staging(self.arithmetic, 1 if self.arithmetic == "float32" else self.parts)
 
     @property
-    def tile(self) -> tuple[int, int]:
-        """The tokens and the vectors of rows whose sums stay in registers, for many tokens."""
-        if self.instructions.name == "avx2":
-            return 4, 2
-        # The levels of 64 rows would not fit the nearest cache as float32.
-        return (8, 2) if (self.instructions.name, self.inputs) == ("avx512", "float32") else (4, 4)
-
-    @property
     def lone_vectors(self) -> int:
-        """The same for a single token. Fewer would wait for each other's results."""
+        """The vectors of rows that a single token sums at once. Fewer would wait for each other."""
         return 8 if self.instructions.name == "neon" else 4
-
-    @property
-    def lone_panels(self) -> int:
-        """How many it reads side by side. Other formats gain nothing by two, or lack registers."""
-        return 2 if self._is_only_looked_up else 1
-
-    @property
-    def decodes_in_tile(self) -> bool:
-        """Whether a run's first tile can fill the slab as it multiplies, at little cost."""
-        return self.arithmetic == "int8" or self._is_only_looked_up
-
-    @property
-    def _is_only_looked_up(self) -> bool:
-        return (self.coding, self.inputs) == ("table4", "bfloat16")
-
-    @property
-    def most_lone_tokens(self) -> int:
-        """Up to this many tokens are quicker one by one than as a tile with padding."""
-        return self.tile[0] // 4
 
 
 def formats_of(instructions: InstructionSet) -> list[Format]:

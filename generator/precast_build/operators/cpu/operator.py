@@ -1,91 +1,78 @@
-"""The entry of the CPU's kernels in the table of operators. Its table has only a `kind`."""
+"""The entry of the CPU's kernels in the table of operators.
+
+A table always asks for every kernel. Its keys only limit what the tuner measures.
+"""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from precast_build.core.program import Hardware
+from precast_build.core.errors import BuildError
 from precast_build.core.record import Record
 from precast_build.operators.case import Case
 from precast_build.operators.cpu import signatures
-from precast_build.operators.cpu.formats import Format, formats_of
-from precast_build.operators.cpu.programs import PlainProgram, ProductProgram, StagingProgram
-from precast_build.operators.fixed.kinds import FixedOperator, FixedRequest, fixed_variant
-from precast_build.operators.interface import AnySearch, Caption, Failures
-from precast_build.operators.variant import Call, Script, Variant
+from precast_build.operators.cpu.formats import formats_of
+from precast_build.operators.cpu.matmul import CASES, MatmulRequest
+from precast_build.operators.cpu.request import CpuRequest
+from precast_build.operators.fixed.kinds import Axis, FixedOperator, FixedRequest, FixedTable
+from precast_build.operators.interface import Caption, Request
 from precast_build.spec import cpu
-from precast_build.spec.expression import Expression
-from precast_build.spec.signature import Signature
-from precast_build.targets.cpu.architectures import INSTRUCTION_SETS, InstructionSet
-from precast_build.targets.cuda.architectures import Architecture
+from precast_build.targets.cpu.architectures import INSTRUCTION_SETS
+
+_BITS = tuple(sorted(set(cpu.CODING_BITS.values())))
+# The kernels that may multiply each type of activation, by their `inputs`.
+_INPUTS = {"float16": ("float32",), "bfloat16": ("bfloat16", "float32"), "int8": ("int8",)}
+_FORMATS = dict.fromkeys(
+    (format.coding, format.inputs)
+    for item in INSTRUCTION_SETS.values()
+    for format in formats_of(item)
+)
 
 
-@dataclass(frozen=True)
-class CpuRequest(FixedRequest):
-    own_signature: Signature
+class _Table(FixedTable):
+    def requests(self) -> list[FixedRequest]:
+        return list(self.reader.requests_of(*self.lists))
 
-    @property
-    def runs_on_cpu(self) -> bool:
-        return True
-
-    def signature(self) -> Signature:
-        return self.own_signature
-
-    @property
-    def attributes(self) -> dict[str, Any]:
-        return {"name": self.own_signature.name} | super().attributes
-
-    def runs_on(self, architecture: Architecture) -> bool:
-        return False
-
-    def variants(self, architecture: Architecture) -> Sequence[Variant]:
-        return ()
-
-    def cpu_search(self, instructions: Hardware, failures: Failures) -> AnySearch:
-        return _Search(self, instructions, failures)
-
-
-class _Search(AnySearch):
-    request: CpuRequest
-    architecture: InstructionSet
-
-    def offered(self, case: Case) -> Sequence[Variant]:
-        return self.untuned()
-
-    def untuned(self) -> Sequence[Variant]:
-        signature = self.request.signature()
-        if signature.name != cpu.MATMUL:
-            call = Call(PlainProgram(self.architecture, signature.name), launch=0)
-            return [fixed_variant(call.program.name, Script((call,), dependent="0"))]
-        attributes = signature.attribute_values()
-        format = Format(self.architecture, attributes["coding"], attributes["inputs"])
-        return [_matmul(format)] if format in formats_of(self.architecture) else []
-
-
-def _matmul(format: Format) -> Variant:
-    product = ProductProgram(format)
-    calls = Call(StagingProgram(format.instructions, format.staging), 0), Call(product, 0)
-    # The last tile of tokens may read entries beyond the last row's.
-    entries = Expression("runs") * Expression("rows") + format.tile[0]
-    scratch = entries * format.staging.entry_bytes(Expression("run"))
-    return fixed_variant(product.name, Script(calls, str(scratch), dependent="0"))
+    def written(self) -> dict[str, Any]:
+        usual = {axis.key: list(axis.default) for axis in self.reader.axes}
+        return {key: value for key, value in super().written().items() if value != usual.get(key)}
 
 
 class CpuOperator(FixedOperator):
-    name = cpu.KIND
-    axes = ()
+    name = group = cpu.KIND
+    axes = (
+        Axis("tune_bits", "width of codes", _BITS, default=_BITS),
+        Axis("tune_activations", "activation type", tuple(_INPUTS), default=tuple(_INPUTS)),
+    )
 
-    def caption(self, record: Record) -> Caption:
-        name = str(json.loads(record.attributes).get("name")).removeprefix("_cpu_")
-        return Caption(f"{name} on the CPU", "", record.variant)
+    def read_table(self, written: dict[str, object], key: str) -> FixedTable:
+        return _Table(self.name, super().read_table(written, key).lists, self)
 
     def requests_of(self, *values: Any) -> Sequence[FixedRequest]:
-        formats = (format for item in INSTRUCTION_SETS.values() for format in formats_of(item))
-        matmuls = (signatures.matmul(format.coding, format.inputs) for format in formats)
-        return [CpuRequest(item) for item in (*dict.fromkeys(matmuls), *signatures.OTHERS)]
+        """It takes each axis whole."""
+        bits, activations = values
+
+        def cases(coding: str, inputs: str) -> tuple[Case, ...]:
+            is_wanted = any(inputs in _INPUTS[activation] for activation in activations)
+            return CASES if is_wanted and cpu.CODING_BITS[coding] in bits else ()
+
+        matmuls = (MatmulRequest.of(*format, cases(*format)) for format in _FORMATS)
+        return [*matmuls, *map(CpuRequest, signatures.OTHERS)]
+
+    def request_for(self, record: Record) -> Request:
+        attributes, case = json.loads(record.attributes), Case.of(json.loads(record.case))
+        format = str(attributes.get("coding")), str(attributes.get("inputs"))
+        if format not in _FORMATS or case not in CASES:
+            raise BuildError(f"the CPU has no kernel for {record.attributes} at {record.case}")
+        return MatmulRequest.of(*format, (case,))
+
+    def caption(self, record: Record) -> Caption:
+        attributes, rows = json.loads(record.attributes), json.loads(record.case).get("rows")
+        name = str(attributes.get("name")).removeprefix("_cpu_")
+        case = f"{attributes.get('coding')} by {attributes.get('inputs')}, M = {rows}"
+        return Caption(f"{name} on the CPU", case, record.variant)
 
 
 OPERATORS = (CpuOperator(),)

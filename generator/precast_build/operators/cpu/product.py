@@ -1,13 +1,14 @@
 """The kernel that multiplies one panel of a weight by one block of staged tokens.
 
-A lone token meets each word of codes as it is decoded. More tokens share a *slab*: the levels of
-one run, which are decoded once. Both ways add the same terms in the same order, so a result depends
-neither on its batch nor on the threads.
+A lone token meets each word of codes as it is decoded, and more tokens are taken in tiles. Every
+way adds the same terms in the same order, so a result depends neither on its batch, nor on the
+schedule, nor on the threads.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from precast_build.operators.cpu import epilogue, signatures
 from precast_build.operators.cpu.arithmetic import arithmetic_of
 from precast_build.operators.cpu.formats import WORD_BYTES, Format
 from precast_build.operators.cpu.operands import operands_of
+from precast_build.operators.cpu.schedules import DIRECT, FIRST, SLAB, Schedule, Tile
+from precast_build.operators.cpu.staging import StagedRun, staged_run
 from precast_build.spec.cpu import BLOCK_TOKENS, INTEGER_CODINGS, LONGEST_RUN, PANEL_ROWS
 from precast_build.spec.expression import Expression, ceil_div, combine
 from precast_build.targets.cpu import ir
@@ -23,6 +26,7 @@ from precast_build.targets.cpu.ir import LINE_BYTES, Kernel, Pointer, Value
 
 _PANEL_WORD_BYTES = PANEL_ROWS * WORD_BYTES  # one word of each of a panel's rows
 _PREFETCHED_BYTES = 4096  # how far ahead of a lone token's reads
+_TILES_PREFETCHED_BYTES = 8192
 _PREFETCHED_RUNS = 4  # of scales
 
 Vectors = list[Value]
@@ -45,20 +49,45 @@ class _Piece(NamedTuple):
 class _Token(NamedTuple):
     """One token's share of a tile."""
 
-    entry: Pointer
+    x: StagedRun
     sums: Vectors
     results: Row
 
 
-def write(kernel: Kernel, format: Format) -> list[Any]:
-    _Product(kernel, format).write()
+class _Share(NamedTuple):
+    """The tokens of a block that one kind of tile takes."""
+
+    tile: Tile
+    first: Value
+    end: Value
+
+
+class _Prefetcher:
+    """Fetches memory at an even pace: `step` bytes in every so many `turns`."""
+
+    def __init__(self, start: Pointer, step: int, turns: Value = 1) -> None:
+        self._next, self._lines = start.held(), -(-step // LINE_BYTES)
+        self._pace = ir.variable(ir.quotient(ir.i64(turns) + (-(-step // self._lines) - 1), turns))
+
+    def move_to(self, start: Pointer) -> None:
+        ir.assign(self._next.offset, start.offset)
+
+    def fetch(self) -> None:
+        for _ in range(self._lines):
+            self._next.prefetch()
+            self.move_to(self._next + self._pace)
+
+
+def write(kernel: Kernel, format: Format, schedule: Schedule) -> list[Any]:
+    _Product(kernel, format, schedule).write()
     blocks = combine("max", Expression("block_count"), ceil_div(Expression("rows"), BLOCK_TOKENS))
     return ["panels", blocks]
 
 
 class _Product:
-    def __init__(self, kernel: Kernel, format: Format) -> None:
+    def __init__(self, kernel: Kernel, format: Format, schedule: Schedule) -> None:
         self._kernel, self._format, self._lanes = kernel, format, kernel.lanes
+        self._schedule, self._staging = schedule, format.staging
         operand = operands_of(kernel, signatures.matmul("", ""))
         self._rows, self._run = kernel.integer("rows"), kernel.integer("run")
         self._runs, self._words = kernel.integer("runs"), kernel.integer("words")
@@ -73,17 +102,15 @@ class _Product:
 
         self._codes, self._zeros = operand("codes"), operand("zeros")
         self._scales, self._offsets = operand("scales", *FLOATS), operand("offsets")
-        self._common_zero = ir.cast("int32", kernel.integer("common_zero"))
+        self._common_zero = kernel.integer("common_zero")
         self._wants_integers = operand("y").has_type("int32")
         self._arithmetic = arithmetic_of(format, operand("table").at(self._matrix))
-        self._staged, self._staging = kernel.pointer("scratch"), format.staging
-        self._entry_bytes = ir.variable(self._staging.entry_bytes(self._run))
         self._results = new_row(kernel, BLOCK_TOKENS * PANEL_ROWS)
 
     def write(self) -> None:
         """With lone tokens, the first of each few tasks takes the others' panels too."""
-        (tile_tokens, _), together = self._format.tile, self._format.lone_panels
-        is_lone = self._tokens <= self._format.most_lone_tokens
+        tile_tokens, together = self._schedule.small.tokens, self._schedule.lone_panels
+        is_lone = self._tokens <= self._schedule.most_lone_tokens
         is_idle = ir.all_of(is_lone, ir.remainder(self._panel, together) != 0)
         with ir.when(ir.all_of(self._tokens > 0, ir.negation(is_idle))):
             left = self._kernel.integer("panels") - self._panel
@@ -95,7 +122,7 @@ class _Product:
             with ir.when(is_lone), ir.loop(0, self._tokens) as token:
                 self._multiply_alone(token, panels)
             with ir.when(ir.negation(is_lone)):
-                self._multiply_in_slabs()
+                self._multiply_in_tiles()
             with ir.loop(0, panels) as number:
                 rows = epilogue.Rows(self._matrix, self._panel + number, self._first, self._tokens)
                 epilogue.write(self._kernel, self._results_of(number), rows)
@@ -110,7 +137,7 @@ class _Product:
         prefetches = self._kernel.integer("prefetches") != 0
         homes = [
             (ir.variable(self._panel + ir.minimum(panels - 1, number)), self._results_of(number))
-            for number in range(self._format.lone_panels)
+            for number in range(self._schedule.lone_panels)
         ]
         for pieces in self._pieces(self._format.lone_vectors, homes):
             tiles = [self._new_tile(piece, token, 1) for piece in pieces]
@@ -125,20 +152,80 @@ class _Product:
             for piece, tile in zip(pieces, tiles, strict=True):
                 self._add_tile(piece, tile, self._scales_of(piece))
 
-    def _multiply_in_slabs(self) -> None:
-        """While one run is multiplied, the codes of the next are fetched at an even pace."""
-        tile_tokens, vectors = self._format.tile
+    def _multiply_in_tiles(self) -> None:
+        large, small = self._schedule.large, self._schedule.small
+        if large is None:
+            self._multiply_share(_Share(small, 0, self._tokens))
+            return
+        step = math.gcd(large.tokens, small.tokens)
+        padded = ir.variable((self._tokens + (step - 1)) & -step)
+        split = ir.variable(padded - ir.remainder(padded, large.tokens))
+        with ir.when(ir.remainder(padded - split, small.tokens) != 0):
+            ir.assign(split, ir.maximum(split - large.tokens, 0))
+        shares = [_Share(large, 0, split), _Share(small, split, self._tokens)]
+        if (large.vectors, large.decoding, small.decoding) == (small.vectors, SLAB, SLAB):
+            self._multiply_with_slab(shares)
+            return
+        for share in shares:
+            with ir.when(share.end > share.first):
+                self._multiply_share(share)
+
+    def _multiply_share(self, share: _Share) -> None:
+        if share.tile.decoding == DIRECT:
+            with ir.loop(share.first, share.end, share.tile.tokens) as token:
+                self._multiply_directly(share.tile, token)
+        else:
+            self._multiply_with_slab([share])
+
+    def _multiply_directly(self, shape: Tile, token: Value) -> None:
+        """One tile of tokens passes over the whole panel, and fetches its next span of x too."""
+        x_bytes = shape.tokens * self._staging.entry_bytes
+        turns = LONGEST_RUN * self._format.bits // (8 * WORD_BYTES) * PANEL_ROWS
+        turns //= shape.vectors * self._lanes  # of the innermost loop, in a span
+        start = self._kernel.pointer("scratch") + (self._first + token) * self._staging.entry_bytes
+        coming_x = _Prefetcher(start, -(-x_bytes // turns))
+        for (piece,) in self._pieces(shape.vectors, [(self._panel, self._results)]):
+            column = ir.variable(piece.run * self._run)
+            with ir.when(ir.all_of(piece.first_row == 0, column & (LONGEST_RUN - 1) == 0)):
+                span = ir.quotient(column, LONGEST_RUN) + 1
+                coming_x.move_to(start + span * self._rows * self._staging.entry_bytes)
+            coming, scales = self._coming_codes(piece, 1), self._scales_of(piece)
+            tile = self._new_tile(piece, token, shape.tokens)
+            with ir.loop(0, piece.words) as word:
+                coming.fetch()
+                coming_x.fetch()
+                self._multiply_word(tile, word, self._decoder(piece, word))
+            self._add_tile(piece, tile, scales)
+
+    def _coming_codes(self, piece: _Piece, tiles: Value) -> _Prefetcher:
+        """So many tiles fetch as many codes as the piece has, from further on."""
+        start = self._codes.at(self._matrix, self._panel, piece.run * self._run_words)
+        own = piece.first_row * self._run_words * WORD_BYTES
+        return _Prefetcher(
+            start + (own + _TILES_PREFETCHED_BYTES), piece.rows.stop * WORD_BYTES, tiles
+        )
+
+    def _x_after(self, piece: _Piece, first: Value, token: Value, end: Value) -> Pointer:
+        """The x of the tile that starts at `token`. From `end` on, that is the next piece's."""
+        ends_run = ir.all_of(token >= end, piece.first_row + piece.rows.stop == PANEL_ROWS)
+        row = self._first + ir.select(token < end, token, ir.i64(first))
+        run = piece.run + ir.i64(ends_run)
+        return staged_run(self._kernel, self._staging, row, run).values
+
+    def _multiply_with_slab(self, shares: list[_Share]) -> None:
+        """As float32, a block's x outgrows the nearest cache, so each tile fetches the next's."""
+        (_, vectors, decoding), entry_bytes = shares[0].tile, self._staging.entry_bytes
         parts, vector_bytes = self._format.parts, self._lanes * WORD_BYTES
         row_bytes = LONGEST_RUN * self._staging.element_bytes
         slab = self._kernel.shared(vectors * self._lanes * row_bytes)
-        lines = vectors * vector_bytes // LINE_BYTES
-        tiles = ir.quotient(self._tokens + (tile_tokens - 1), tile_tokens)
-        pace = ir.variable(ir.quotient(LINE_BYTES + tiles - 1, tiles))
+        tiles = sum(
+            ir.quotient(end - first + (tile.tokens - 1), tile.tokens) for tile, first, end in shares
+        )
 
         def place(word: Value, part: int, vector: int) -> Any:
             return slab + (word * (parts * vectors) + (part * vectors + vector)) * vector_bytes
 
-        def decoded(piece: _Piece, word: Value) -> Levels:
+        def kept(piece: _Piece, word: Value) -> Levels:
             def keep(part: int, vector: int) -> Value:
                 levels = ir.variable(decode(part, vector))
                 place(word, part, vector).store(levels)
@@ -150,25 +237,28 @@ class _Product:
         def stored(piece: _Piece, word: Value) -> Levels:
             return lambda part, vector: place(word, part, vector).load("uint32", self._lanes)
 
+        passes = [(share, stored) for share in shares]
+        if decoding == FIRST:
+            (share,) = shares
+            second = share.first + share.tile.tokens
+            passes = [(share._replace(end=second), kept), (share._replace(first=second), stored)]
         for (piece,) in self._pieces(vectors, [(self._panel, self._results)]):
-            if self._format.decodes_in_tile:
-                passes = [(0, tile_tokens, decoded), (tile_tokens, self._tokens, stored)]
-            else:
-                passes = [(0, self._tokens, stored)]
+            if decoding == SLAB:
                 with ir.loop(0, piece.words) as word:
-                    keep = decoded(piece, word)
+                    keep = kept(piece, word)
                     for part, vector in itertools.product(range(parts), range(vectors)):
                         keep(part, vector)
-            scales = self._scales_of(piece)
-            next_run = self._codes.at(self._matrix, self._panel, (piece.run + 1) * self._run_words)
-            coming = (next_run + piece.first_row * self._run_words * WORD_BYTES).held()
-            for first, end, levels_at in passes:
-                with ir.loop(first, end, tile_tokens) as token:
-                    tile = self._new_tile(piece, token, tile_tokens)
+            coming, scales = self._coming_codes(piece, tiles), self._scales_of(piece)
+            for share, levels_at in passes:
+                with ir.loop(share.first, share.end, share.tile.tokens) as token:
+                    count = share.tile.tokens
+                    tile = self._new_tile(piece, token, count)
+                    next_x = self._x_after(piece, shares[0].first, token + count, shares[-1].end)
                     with ir.loop(0, piece.words) as word:
-                        for _ in range(lines):
-                            coming.prefetch()
-                            ir.assign(coming.offset, coming.offset + pace)
+                        coming.fetch()
+                        for number in range(count if self._format.arithmetic == "float32" else 0):
+                            distance = word * (parts * WORD_BYTES) + number * entry_bytes
+                            (next_x + distance).prefetch()
                         self._multiply_word(tile, word, levels_at(piece, word))
                     self._add_tile(piece, tile, scales)
 
@@ -177,7 +267,8 @@ class _Product:
         rows = range(0, vectors * self._lanes, self._lanes)
         with ir.loop(0, self._runs) as run, ir.loop(0, PANEL_ROWS, rows.stop) as first_row:
             word = run * self._run_words
-            words = ir.variable(ir.minimum(self._run_words, self._words - word))
+            words = ir.minimum(self._run_words, self._words - word)
+            words = ir.variable(ir.maximum(words, 1))  # which tells LLVM that no loop is empty
             pieces = []
             for panel, results in homes:
                 codes = (self._codes.at(self._matrix, panel, word) + first_row * WORD_BYTES).held()
@@ -211,20 +302,31 @@ class _Product:
 
     def _new_tile(self, piece: _Piece, first: Value, count: int) -> list[_Token]:
         """Its tokens past the block's last are computed, but never used."""
-        start = self._staged + (piece.run * self._rows + self._first + first) * self._entry_bytes
+        start = staged_run(self._kernel, self._staging, self._first + first, piece.run)
         results = Row((piece.results + (first * PANEL_ROWS + piece.first_row)).start.held())
         tile = []
         for number in range(count):
-            entry = (start + self._entry_bytes * number).held()
-            total = ir.constant(0, self._arithmetic.sum_type)
-            if self._arithmetic.keeps_zeros:
-                total = -self._common_zero * self._sum_of_x(entry)
-            sums = [ir.variable(ir.broadcast(total, self._lanes)) for _ in piece.rows]
-            tile.append(_Token(entry, sums, results + number * PANEL_ROWS))
+            x = StagedRun(*(pointer + self._staging.entry_bytes * number for pointer in start))
+            zeros = ir.constant(0, self._arithmetic.sum_type, self._lanes)
+            sums = [ir.variable(zeros) for _ in piece.rows]
+            tile.append(_Token(x, sums, results + number * PANEL_ROWS))
+        if self._arithmetic.keeps_zeros:
+            self._start_without_zeros(piece, tile)
         return tile
 
-    def _sum_of_x(self, entry: Pointer) -> Value:
-        return (entry + self._staging.sum_offset(self._run)).load(self._arithmetic.sum_type)
+    def _start_without_zeros(self, piece: _Piece, tile: list[_Token]) -> None:
+        """Each sum starts at minus what the zero points will add to it."""
+        for token in tile:
+            for total in token.sums:
+                ir.assign(total, self._spread(self._sum_of_x(token.x)))
+        with ir.when(self._common_zero == 0):
+            points = [ir.variable(ir.cast("int32", item)) for item in self._zero_points(piece)]
+            for token in tile:
+                for total, point in zip(token.sums, points, strict=True):
+                    ir.assign(total, total * point)
+
+    def _sum_of_x(self, x: StagedRun) -> Value:
+        return x.sum.load(self._arithmetic.sum_type)
 
     def _spread(self, value: Value) -> Value:
         return ir.variable(ir.broadcast(value, self._lanes))
@@ -235,7 +337,7 @@ class _Product:
         for parts in (range(first, first + together) for first in range(0, count, together)):
             levels = [[ir.variable(levels_of(part, v)) for part in parts] for v in vectors]
             for token in tile:
-                start = token.entry + word * (count * WORD_BYTES)
+                start = token.x.values + word * (count * WORD_BYTES)
                 xs = [self._spread((start + part * WORD_BYTES).load("uint32")) for part in parts]
                 for total, own in zip(token.sums, levels, strict=True):
                     ir.assign(total, self._arithmetic.dot(total, own, xs))
@@ -251,17 +353,10 @@ class _Product:
                 start = Row(self._offsets.at(self._matrix, piece.panel, piece.run, piece.first_row))
                 offsets = [ir.variable(-start.load(row, self._lanes)) for row in piece.rows]
                 for token in tile:
-                    sum_of_x = self._spread(self._sum_of_x(token.entry))
+                    sum_of_x = self._spread(self._sum_of_x(token.x))
                     self._add_products(piece, token, offsets, [sum_of_x] * len(offsets))
 
     def _add_integers(self, piece: _Piece, tile: list[_Token], scales: Vectors) -> None:
-        if self._arithmetic.keeps_zeros:
-            with ir.when(self._common_zero == 0):
-                points = [ir.variable(ir.cast("int32", item)) for item in self._zero_points(piece)]
-                for token in tile:
-                    sum_of_x = self._spread(self._sum_of_x(token.entry))
-                    for total, point in zip(token.sums, points, strict=True):
-                        ir.assign(total, total - point * sum_of_x)
         with ir.when(self._wants_integers):
             for token in tile:
                 for row, total in zip(piece.rows, token.sums, strict=True):
@@ -269,8 +364,7 @@ class _Product:
                     token.results.store(row, old + total)
         with ir.when(ir.negation(self._wants_integers)):
             for token in tile:
-                place = token.entry + self._staging.scale_offset(self._run)
-                x_scale = self._spread(place.load("float32"))
+                x_scale = self._spread(token.x.scale.load("float32"))
                 pairs = zip(token.sums, scales, strict=True)
                 sums = [ir.cast("float32", total) * scale for total, scale in pairs]
                 self._add_products(piece, token, sums, [x_scale] * len(sums))

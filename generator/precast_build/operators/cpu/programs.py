@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from precast_build.core.program import Module, Program
 from precast_build.operators.cpu.formats import Format, Staging
+from precast_build.operators.cpu.schedules import Schedule
 from precast_build.spec import cpu
 from precast_build.targets.cpu.architectures import InstructionSet
 
@@ -29,17 +30,22 @@ class StagingProgram(Program):
 @dataclass(frozen=True)
 class ProductProgram(Program):
     format: Format
+    schedule: Schedule
 
     @property
     def name(self) -> str:
-        return f"{self.format.instructions.name}_matmul_{self.format.coding}_{self.format.inputs}"
+        format = self.format
+        words = format.instructions.name, "matmul", format.coding, format.inputs, self.schedule.name
+        return "_".join(words)
 
     def emit(self) -> Module:
         from precast_build.operators.cpu import product
         from precast_build.targets.cpu import ir
 
         return ir.build(
-            self.name, self.format.instructions, lambda k: product.write(k, self.format)
+            self.name,
+            self.format.instructions,
+            lambda k: product.write(k, self.format, self.schedule),
         )
 
 

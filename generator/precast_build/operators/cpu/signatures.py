@@ -41,6 +41,10 @@ def _written(name: str, *shape: Any, **options: Any) -> Operand:
     return _read(name, *shape, role=UPDATED, **options)
 
 
+def _sizes_in(operand: Operand) -> list[str]:
+    return [size for axis in operand.shape for size in names_in(axis)]
+
+
 def _signature(
     name: str,
     *operands: Operand,
@@ -48,8 +52,14 @@ def _signature(
     reals: str = "",
     attributes: Mapping[str, str] | None = None,
 ) -> Signature:
-    shown = (size for operand in operands for axis in operand.shape for size in names_in(axis))
-    sizes = (Size(size, varies=True, least=0, default=0) for size in dict.fromkeys(shown))
+    # A size is 0 if the operands that show it are left out. The others are 1 in a record that
+    # does not name them, and so add no ranges to the selector's table.
+    shown = (size for operand in operands for size in _sizes_in(operand))
+    needed = {size for item in operands if not item.is_optional for size in _sizes_in(item)}
+    sizes = (
+        Size(size, varies=True, least=0, default=int(size in needed))
+        for size in dict.fromkeys(shown)
+    )
     scalars = [Scalar(scalar, "int64") for scalar in integers.split()]
     scalars += [Scalar(scalar, "float64") for scalar in reals.split()]
     values = {"revision": cpu.REVISION, **(attributes or {})}

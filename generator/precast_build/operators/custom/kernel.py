@@ -50,7 +50,8 @@ class Kernel(ABC):
     def runs_on_cpu(self) -> bool:
         return False
 
-    def for_cpu(self, instructions: InstructionSet) -> Variant:
+    def for_cpu(self, instructions: InstructionSet) -> list[Variant]:
+        """The first serves wherever no record names another."""
         raise NotImplementedError
 
 

@@ -176,16 +176,19 @@ class _Search(Search):
 
 
 class _CpuSearch(AnySearch):
-    """One variant serves every case."""
+    """Every variant serves every case."""
 
     request: CustomRequest
     architecture: InstructionSet
 
     def offered(self, case: Case) -> list[Variant]:
-        return self.untuned()
+        return self.request.kernel.for_cpu(self.architecture)
 
     def untuned(self) -> list[Variant]:
-        return [self.request.kernel.for_cpu(self.architecture)]
+        return self.request.kernel.for_cpu(self.architecture)[:1]
+
+    def ranked(self, case: Case) -> list[Variant]:
+        return self.offered(case)
 
     def modelled(self, case: Case, held: Collection[Program]) -> list[Variant]:
         return self.untuned()

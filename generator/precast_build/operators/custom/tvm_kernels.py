@@ -44,9 +44,8 @@ class UnscheduledKernel(_TvmKernel):
     def runs_on_cpu(self) -> bool:
         return not any("float8" in item.dtype for item in self.definition.signature.operands)
 
-    def for_cpu(self, instructions: InstructionSet) -> Variant:
-        (variant,) = self._restricted([tvm.for_cpu(self.definition, instructions)])
-        return variant
+    def for_cpu(self, instructions: InstructionSet) -> list[Variant]:
+        return self._restricted(tvm.for_cpu(self.definition, instructions))
 
     def _restricted(self, variants: Sequence[Variant]) -> list[Variant]:
         (setting,) = self.settings

@@ -56,7 +56,7 @@ class CustomExaminer(RowExaminer):
         channel.announce(None)
 
     def attempt_at(self, operator: PackedOperator, case: Case) -> VariantAttempt:
-        call = _usual_call(operator, case)
+        call = usual_call(operator, case)
         try:
             trial = Trial(self.device, call)
         except MemoryError:
@@ -73,7 +73,7 @@ class CustomExaminer(RowExaminer):
 
     def decision_at(self, operator: PackedOperator, case: Case) -> Decision:
         """The dynamic sizes are left open, as `precast.operator` leaves them."""
-        call, dynamic = _usual_call(operator, case), open_sizes(operator.signature, {})
+        call, dynamic = usual_call(operator, case), open_sizes(operator.signature, {})
         fixed = {name: size for name, size in call.sizes.items() if name not in dynamic}
         arrays = [call.layout(o).described(ALIGNMENT, self.device.ordinal) for o in call.operands]
         values = [*arrays, *call.scalars]
@@ -110,7 +110,7 @@ def checks_of(operator: PackedOperator) -> Checks:
     return checks
 
 
-def _usual_call(operator: PackedOperator, case: Case) -> Call:
+def usual_call(operator: PackedOperator, case: Case) -> Call:
     call = Call(operator, checks_of(operator), case)
     if reason := why_impossible(call):
         raise SetupError(f"{call.occasion} cannot be checked, since {reason}: choose other sizes")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from precast._arrays.host import BFLOAT16, to_numpy, type_name
 from precast._arrays.libraries import about_to_write, library_of
-from precast._operators.cpu_steps import Steps, perform
+from precast._operators.cpu_steps import Steps, is_recording, perform, team_of
 from precast._operators.matmul.activations import (
     activation_values,
     broadcast_scales,
@@ -31,6 +31,9 @@ from precast._weights import QuantizedWeight
 from precast._weights.formats import group_count
 
 _DLPACK_HOSTS = (1, 3)  # the CPU, and pinned memory
+_HALVES = tuple(map(np.dtype, HALF_TYPES))
+# The types of x in a plain call, for each activation.
+_PLAIN_TYPES = {"int8": _HALVES, **{dtype.name: (dtype,) for dtype in _HALVES}}
 
 Views = dict[str, NDArray[Any]]
 
@@ -47,6 +50,11 @@ def cpu_matmul(
     epilogue: Epilogue | None = None,
 ) -> Any:
     """A portable weight takes the reference."""
+    is_plain = out is None and x_scale is None and out_dtype is None and epilogue is None
+    if is_plain and type(weight) is CpuWeight:
+        result = _plain_matmul(x, weight, kind, bias)
+        if result is not None:
+            return result
     library = library_of(x)
     given = {"x": x, "bias": bias, "x_scale": x_scale, "out": out}
     given |= epilogue.operands() if epilogue else {}
@@ -69,6 +77,36 @@ def cpu_matmul(
     else:
         perform(functools.partial(_with_reference, weight, kind, arrays, epilogue, y))
     return like(x, y) if out is None else out
+
+
+def _plain_matmul(x: Any, weight: CpuWeight, kind: WeightKind, bias: Any) -> Any:
+    """The usual call, in few steps. It gives None for any call that may need a copy or an error.
+
+    A weight sweeps the caches, so each line of Python here costs several times its usual time.
+    """
+    library, rows, addend = None, x, bias
+    if type(x) is not np.ndarray or not (bias is None or type(bias) is np.ndarray):
+        library = library_of(x)
+        rows = host_view(x, "x", library)
+        addend = None if bias is None else host_view(bias, "bias", library)
+    dtype, shape = rows.dtype, rows.shape
+    is_taken = dtype in _PLAIN_TYPES[kind.activation] and shape[-1:] == (kind.k,)
+    if not (is_taken and rows.flags.c_contiguous and rows.flags.aligned) or is_recording():
+        return None
+    values, (x_place, bias_place, y_place) = weight.values.copy(), weight.call_places
+    if addend is not None:
+        flags = addend.flags
+        if (addend.dtype, addend.shape) != (dtype, (kind.n,)):
+            return None
+        if not (flags.c_contiguous and flags.aligned):
+            return None
+        values[bias_place] = addend[None]
+    y = np.empty((*shape[:-1], kind.n), dtype)
+    is_matrix = len(shape) == 2
+    values[x_place] = rows if is_matrix else rows.reshape(-1, kind.k)
+    values[y_place] = y if is_matrix else y.reshape(-1, kind.n)
+    weight.operator.run(values, team_of(library))
+    return y if library is None else like(x, y)
 
 
 def result_array(out: Any, arrays: Views, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:

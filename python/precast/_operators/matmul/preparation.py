@@ -12,14 +12,13 @@ from precast._operators.matmul import cpu_weight
 from precast._operators.matmul.activations import activation_name, check_pair, has_integer_sums
 from precast._operators.matmul.cpu_weight import CpuWeight
 from precast._operators.matmul.kernel_weight import Arrays, for_kernels, lay_out
-from precast._packs.cpu import NoKernelsError, or_else_the_reference
+from precast._packs.cpu import or_else_the_reference
 from precast._packs.installed import serving_packs
 from precast._packs.pack import Pack, Site, WeightKind, built_in_pack, shared_site
 from precast._spec.errors import InputError, UnsupportedError
 from precast._weights import QuantizedWeight
 
 _ALIGNMENT = 256
-_MOST_INTEGER_COLUMNS = (2**31 - 1) // 128**2
 
 
 class PreparedWeight:
@@ -157,8 +156,7 @@ def requested_kind(
 def for_cpu(weight: QuantizedWeight, kind: WeightKind) -> CpuWeight | QuantizedWeight:
     """The weight laid out for the kernels, or else as it is for the reference."""
     with or_else_the_reference():
-        if kind.integer_sums and kind.k > _MOST_INTEGER_COLUMNS:
-            raise NoKernelsError(f"int32 sums allow K up to {_MOST_INTEGER_COLUMNS}: split K")
+        cpu_weight.check_kind(kind)
         return cpu_weight.lay_out(
             lambda _: weight._parts, 1, kind.activation, kind.activation_group_size
         )

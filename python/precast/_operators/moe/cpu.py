@@ -14,7 +14,7 @@ from precast._operators.cpu_steps import Steps, perform
 from precast._operators.matmul.cpu import host_view, like, result_array
 from precast._operators.matmul.cpu_weight import CpuWeight, lay_out
 from precast._operators.moe.arguments import check_arrays
-from precast._operators.moe.layer import Layer, Projection
+from precast._operators.moe.layer import Layer, Projection, Settings
 from precast._operators.moe.reference import reference_moe
 from precast._packs.cpu import find_operator, or_else_the_reference
 from precast._spec import cpu
@@ -25,35 +25,19 @@ Views = dict[str, NDArray[Any]]
 
 
 class CpuExperts:
-    """A layer that is laid out for the kernels, in memory of its own.
+    """A layer that is laid out for the kernels. Making one may raise NoKernelsError."""
 
-    Making one may raise NoKernelsError.
-    """
-
-    def __init__(self, layer: Layer) -> None:
-        self.settings = settings = layer.settings
+    def __init__(self, settings: Settings, weights: list[CpuWeight], biases: Views) -> None:
+        """`weights` has the stacks of any gate, of the up and of the down projection."""
+        self.settings, (*firsts, self.down) = settings, weights
         names = cpu.SORT, cpu.ACTIVATE, cpu.COMBINE
         self._sort, self._activate, self._combine = map(find_operator, names)
-
-        def product(source: Projection, half: int, biases: NDArray[Any] | None) -> CpuWeight:
-            weight = lay_out(
-                lambda expert: source.of_expert(expert)[half],
-                settings.experts,
-                settings.activation,
-                settings.activation_group_size,
-            )
-            if biases is not None:
-                weight.operands["bias"] = biases[half :: 1 + source.is_gated].copy()
-            return weight
-
-        halves = ("gate", "up")[: 1 + settings.is_gated]
-        self._firsts = {
-            name: product(layer.gate_up, half, layer.gate_up_bias)
-            for half, name in enumerate(halves)
-        }
-        self.down = product(layer.down, 0, layer.down_bias)
-        sizes = (item.nbytes for item in (*self._firsts.values(), self.down))
-        self.nbytes = sum(sizes) + sum(bias.nbytes for bias in layer.biases().values())
+        self._firsts = dict(zip(("gate", "up"), firsts, strict=False))
+        if "gate_up_bias" in biases:
+            for half, weight in enumerate(firsts):
+                weight.operands["bias"] = biases["gate_up_bias"][half :: len(firsts)]
+        self.down.operands["bias"] = biases.get("down_bias")
+        self.nbytes = sum(item.nbytes for item in weights) + sum(a.nbytes for a in biases.values())
 
     def run(self, views: Views, y: NDArray[Any], library: str | None) -> None:
         """It allocates its own temporaries, so that a call which is kept holds none."""
@@ -100,8 +84,20 @@ class CpuExperts:
 
 def experts_for_cpu(layer: Layer) -> CpuExperts | Layer:
     """The layer laid out for the kernels, or else as it is for the reference."""
+    settings = layer.settings
+
+    def stack(source: Projection, half: int) -> CpuWeight:
+        return lay_out(
+            lambda expert: source.of_expert(expert)[half],
+            settings.experts,
+            settings.activation,
+            settings.activation_group_size,
+        )
+
     with or_else_the_reference():
-        return CpuExperts(layer)
+        weights = [stack(layer.gate_up, half) for half in range(1 + settings.is_gated)]
+        biases = {name: bias.copy() for name, bias in layer.biases().items()}
+        return CpuExperts(settings, [*weights, stack(layer.down, 0)], biases)
     return layer
 
 

@@ -18,13 +18,12 @@ from precast_build.operators.custom.tvm import mistakes, trees, user_code
 from precast_build.operators.custom.tvm.definition import Definition
 from precast_build.operators.custom.tvm.dependences import is_parallel
 from precast_build.operators.custom.tvm.function import define
+from precast_build.operators.custom.tvm.program import TASK_TURNS
 from precast_build.spec.expression import Expression, ceil_div, combine, round_up
 from precast_build.spec.signature import LARGEST_INT32
 from precast_build.targets.cpu import functions
 from precast_build.targets.cpu.architectures import InstructionSet
 from precast_build.targets.cpu.ir import LINE_BYTES
-
-_TASK_TURNS = 2**14  # of the innermost loops, which is worth handing to another thread
 
 
 def emit(name: str, definition: Definition, instructions: InstructionSet) -> Module:
@@ -104,7 +103,7 @@ def _nest(statement: Any, task: Any, sizes: _Sizes) -> functions.Nest:
         loops.append(statement)
         statement = statement.body
     extents = [loop.extent for loop in loops]
-    each = combine("max", _TASK_TURNS // sizes.turns(statement), 1)
+    each = combine("max", Expression(TASK_TURNS) // sizes.turns(statement), 1)
     share, turn = trees.index_variable("share"), trees.index_variable("turn")
     first = tirx.Cast("int32", task) * share
     indices = [

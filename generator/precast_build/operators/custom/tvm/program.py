@@ -22,6 +22,8 @@ Method = Literal[
 
 _SLOW = "// This has a simple schedule, because: "
 
+TASK_TURNS = "task.turns"  # the constant that says how much of a function one CPU task takes
+
 
 @dataclass(frozen=True)
 class FunctionProgram(Program):

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from precast_build.operators.case import Case
 from precast_build.operators.custom.tvm.definition import Definition
-from precast_build.operators.custom.tvm.program import CpuProgram, FunctionProgram
+from precast_build.operators.custom.tvm.program import TASK_TURNS, CpuProgram, FunctionProgram
 from precast_build.operators.variant import Variant
 from precast_build.spec.dtypes import OPERAND_BYTES
 from precast_build.spec.expression import readable
@@ -22,6 +22,9 @@ WIDEST_BYTES = 16  # of one load or store
 _ROUND_SIZE = 1024  # which every vector divides
 _FUSED_THREADS = (256, 512, 128, 1024, 64, 32)
 _LOOPING_THREADS = (512, 32)
+
+# The turns of the innermost loops in one of the CPU's tasks. The first serves until it is tuned.
+_CPU_TASKS = {"plain": 2**14, "fine": 2**11, "coarse": 2**18}
 
 
 def variants(definition: Definition, case: Case, architecture: Architecture) -> list[Variant]:
@@ -60,18 +63,22 @@ def plain(definition: Definition) -> Variant:
     return replace(_variant(FunctionProgram(definition, "plain"), LARGEST_INT32), is_optional=False)
 
 
-def for_cpu(definition: Definition, instructions: InstructionSet) -> Variant:
-    """The one variant of an unscheduled function there, which takes any sizes."""
+def for_cpu(definition: Definition, instructions: InstructionSet) -> list[Variant]:
+    """An unscheduled function has one kernel there, for any sizes. Its variants' tasks differ."""
     limits = _index_limits(definition.signature)
-    return Variant(
-        name=f"plain_{instructions.name}",
-        source="tvm",
-        unfit=_sum(list(limits.values())),
-        cost="0",
-        programs=(CpuProgram(definition, instructions),),
-        needs=" and ".join(limits),
-        is_optional=False,
-    )
+    return [
+        Variant(
+            name=f"{name}_{instructions.name}",
+            source="tvm",
+            unfit=_sum(list(limits.values())),
+            cost=str(rank),
+            programs=(CpuProgram(definition, instructions),),
+            constants=((TASK_TURNS, turns),),
+            needs=" and ".join(limits),
+            is_optional=False,
+        )
+        for rank, (name, turns) in enumerate(_CPU_TASKS.items())
+    ]
 
 
 def _default(

@@ -27,7 +27,7 @@ from precast._spec.weight_types import KERNEL_WEIGHT_TYPES
 from precast._weights import QuantizedWeight
 
 # Of the largest result. The second is two steps of a float16, which rounds on the way.
-_FLOAT32_TOLERANCE, _FLOAT16_TOLERANCE = 2.0**-17, 2.0**-9
+FLOAT32_TOLERANCE, _FLOAT16_TOLERANCE = 2.0**-17, 2.0**-9
 _ROTATED_BYTES, _MOST_COPIES = 200e6, 64  # so that no timed call finds its weight in a cache
 _LEAST_CALLS, _LEAST_SECONDS = 5, 0.2
 
@@ -38,14 +38,16 @@ def faults_of(instructions: str) -> Iterator[tuple[str, str | None]]:
     """Each subject's title, with its fault if it has one."""
     for title, run, tolerance in _subjects():
         with cpu_kernels(instructions):
-            found = run().astype(np.float64)
+            found = run()
         with cpu_kernels(REFERENCE):
-            right = run().astype(np.float64)
-        error = np.abs(found - right).max() / np.abs(right).max()
-        yield (
-            title,
-            None if error <= tolerance else f"it is off by {error:.2g} of its largest result",
-        )
+            right = run()
+        yield title, fault_of(found, right, tolerance)
+
+
+def fault_of(found: NDArray[Any], right: NDArray[Any], tolerance: float) -> str | None:
+    right = right.astype(np.float64)
+    error = np.abs(found.astype(np.float64) - right).max() / np.abs(right).max()
+    return None if error <= tolerance else f"it is off by {error:.2g} of its largest result"
 
 
 def _subjects() -> Iterator[tuple[str, Run, float]]:
@@ -54,7 +56,7 @@ def _subjects() -> Iterator[tuple[str, Run, float]]:
         for dtype in types:
             size = KERNEL_WEIGHT_TYPES[dtype].group_size
             kind = WeightKind(dtype, 32 if size is None else size or None, activation, 70, 300)
-            yield f"{dtype} weights with {activation}", partial(_products, kind), _FLOAT32_TOLERANCE
+            yield f"{dtype} weights with {activation}", partial(_products, kind), FLOAT32_TOLERANCE
     for title, run in (("experts", _experts), ("rms_norm", _norm), ("attention", _attention)):
         yield title, run, _FLOAT16_TOLERANCE
 
@@ -75,7 +77,7 @@ def _x(m: int, k: int, activation: str = "float16") -> NDArray[Any]:
 def _products(kind: WeightKind) -> NDArray[Any]:
     ready, inputs = (
         _prepared(_weight(kind), kind),
-        (_x(m, kind.k, kind.activation) for m in (1, 67)),
+        (_x(m, kind.k, kind.activation) for m in (1, 13, 67)),
     )
     return np.vstack([matmul(x, ready, out_dtype="float32", epilogue="silu") for x in inputs])
 
