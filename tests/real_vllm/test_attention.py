@@ -128,7 +128,9 @@ def test_a_rewritten_model(tmp_path, calls, case):
     found = operators_in(tmp_path)
     assert found["precast_attention"] == rotations * LAYERS
     assert found["precast_norm"] == norms * LAYERS
-    assert found["gated_activation"] == gates * LAYERS
+    assert found["gated_matmul"] + found["gated_activation"] == gates * LAYERS
+    if family not in ("phi3", "glm4"):  # whose gate and up projection are a single shard
+        assert found["gated_activation"] == 0
     assert len(calls) == 4 * LAYERS, "each layer's cache is written by its one call"
     assert [call["max_queries"] for call in calls[::LAYERS]] == [30, 39, 1, 8]
     if rotations:
@@ -142,6 +144,13 @@ def test_a_float_model(tmp_path, compiler):
     assert_states(in_steps(Runner(backend_config(tmp_path, compiler))), right)
     if compiler:
         assert operators_in(tmp_path)["precast_norm"] == 2 * LAYERS
+        assert operators_in(tmp_path)["gated_activation"] == LAYERS
+
+
+def test_an_unknown_activation_gets_the_sorted_product(tmp_path):
+    right = write_model(tmp_path, "llama", rounds=True, hidden_act="relu")
+    assert_states(in_steps(Runner(backend_config(tmp_path, "eager", "precast"))), right)
+    assert operators_in(tmp_path)["gated_matmul"] == 0
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
@@ -154,7 +163,7 @@ def test_inductor_adds_no_kernel_after_the_first_norm(tmp_path, family):
     assert_states(in_steps(runner), right)
     launch = r"^ +(?:\w+ = )?(?:torch\.ops\.\w+\.)?(cpp_fused|matmul|precast_\w+|gated_\w+|\w*copy)"
     launches = [re.findall(launch, piece, re.MULTILINE) for piece in pieces]
-    layer = ["matmul", "precast_norm", "matmul", "gated_activation", "matmul", "precast_norm"]
+    layer = ["matmul", "precast_norm", "gated_matmul", "matmul", "precast_norm"]
     assert launches == [["cpp_fused", "matmul"], [*layer, "matmul"], layer]
     assert not any('"dependent_launch":false' in piece for piece in pieces)
     assert operators_in(tmp_path)["precast_attention"] == LAYERS

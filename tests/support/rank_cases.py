@@ -113,6 +113,26 @@ def test_shards_that_are_not_quantised_alike_stay_apart(device, require, kind):
     check(layer, model, device, np.concatenate(list(model.values.values())))
 
 
+@pytest.mark.parametrize(
+    ("kind", "odd", "alternates"),
+    [
+        ("gptq", (), True),
+        ("gptq act-order", (), True),
+        ("gptq act-order", ["up"], False),
+        ("fp8 blocks", (), False),
+    ],
+)
+def test_a_gate_and_its_up_projection(device, require, kind, odd, alternates):
+    require(KINDS[kind].format)
+    shapes, x = {"gate": (256, 384), "up": (256, 384)}, exact_x(5, 384)
+    layer = empty_layer(Model(kind, shapes), device, [Cut.of(256, 128, 1, 2)] * 2, is_gated=True)
+    for seed in (1, 2):  # The second is a reload.
+        model = Model(kind, shapes, seed, odd=odd)
+        values = np.concatenate([values[128:] for values in model.values.values()])
+        assert load(layer, model).alternates == alternates
+        assert_product(layer.apply(as_tensor(x, model, device)), layer, x, values)
+
+
 def test_the_static_input_scale_is_used_and_reloaded(device, require):
     require(KINDS["fp8 static"].format)
     shapes, signs = {"o": (64, 128)}, np.sign(exact_x(3, 128))

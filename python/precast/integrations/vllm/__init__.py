@@ -1,7 +1,7 @@
 """The vLLM plug-in. Its modules are private.
 
 `quantization="precast"` selects its linear layers and experts. `attention_backend="precast"`
-selects its attention, and the small kernels with it.
+selects its attention, and with it the small kernels and shorter decoding steps.
 """
 
 import logging

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from precast._weights.joining import comparable, row_facts, stacked_terms
+from precast._weights.joining import alternating_terms, comparable, row_facts, stacked_terms
 from precast.checkpoints._activation import Activation
 from precast.torch._device_weight import DeviceWeight
 
@@ -26,6 +26,22 @@ def fuse(shards: Sequence[Shard]) -> list[Shard]:
         else:
             runs.append([shard])
     return [Shard(_stack([shard.weight for shard in run]), run[0].activation) for run in runs]
+
+
+def can_alternate(gate: Shard, up: Shard) -> bool:
+    """Whether `gated_matmul` can take the two with 16-bit inputs, and no scale is stored twice."""
+    return (
+        _facts(gate) == _facts(up)
+        and gate.weight.shape == up.weight.shape
+        and gate.activation is None
+        and gate.weight.terms.block_rows == up.weight.terms.block_rows == 1
+    )
+
+
+def alternate(gate: Shard, up: Shard) -> Shard:
+    terms = [gate.weight.terms, up.weight.terms]
+    codes = torch.stack([gate.weight.codes, up.weight.codes], dim=1).flatten(0, 1)
+    return Shard(DeviceWeight.with_codes(terms[0], codes, **alternating_terms(terms)), None)
 
 
 def _facts(shard: Shard) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from precast._operators.matmul.preparation import requested_kind
 from precast._spec.errors import InputError, blaming_layer
 from precast._weights import QuantizedWeight
 from precast.integrations._fallback import declared_or_wide, why_slow
-from precast.integrations.vllm._fusing import Shard, fuse
+from precast.integrations.vllm._fusing import Shard, alternate, can_alternate, fuse
 from precast.integrations.vllm._index import Index
 from precast.integrations.vllm._rounding import Rounding
 from precast.torch import matmul
@@ -55,6 +55,9 @@ class RankLinear:
 
     `rows` has a cut for each shard that vLLM fuses. `sources` names the checkpoint's layers: one
     for each shard, or one for all, or two, of which each holds a run of them.
+
+    The two shards of a layer that `is_gated` are a gate and its up projection, with no bias. Their
+    rows alternate where they can, as `gated_matmul` needs, and `apply` sorts the product's columns.
     """
 
     def __init__(
@@ -68,10 +71,12 @@ class RankLinear:
         dtype: torch.dtype,
         warn: Callable[[str], None],
         batch_invariant: bool = False,
+        is_gated: bool = False,
     ) -> None:
         self._index, self._sources, self._rows, self._columns = index, sources, rows, columns
         self._device, self._dtype, self._warn = resolve_device(device), dtype, warn
-        self._batch_invariant = batch_invariant
+        self._batch_invariant, self._is_gated = batch_invariant, is_gated
+        self.alternates = False
         self._arrived: dict[range, dict[str, torch.Tensor]] = {}
         self._shards: dict[int, Shard] = {}
         self.pieces: list[_Piece] = []
@@ -89,12 +94,15 @@ class RankLinear:
         if tensors.keys() >= self._index.tensor_names(source):
             self._cut(source, self._arrived.pop(shards), shards)
         if len(self._shards) == len(self._rows):
-            fused = fuse([self._shards.pop(shard) for shard in range(len(self._rows))])
+            whole = [self._shards.pop(shard) for shard in range(len(self._rows))]
+            alternates = self._is_gated and can_alternate(*whole)
+            fused = [alternate(*whole)] if alternates else fuse(whole)
             with blaming_layer(source):
                 if self.pieces:
-                    self._overwrite(fused)
+                    self._overwrite(fused, alternates)
                 else:
                     self.pieces = [self._prepare(shard) for shard in fused]
+                    self.alternates = alternates
 
     def check_loaded(self) -> None:
         if self.pieces and not self._arrived and not self._shards:
@@ -126,7 +134,7 @@ class RankLinear:
                 own_bias = bias[start : start + piece.rows]
             products.append(matmul(x, weight, piece.layout, own_bias, x_scale=x_scale))
             start += piece.rows
-        return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
+        return self._joined(products)
 
     def values(self, dtype: torch.dtype) -> torch.Tensor:
         """The transposed weight, which is the product with an identity matrix.
@@ -139,7 +147,12 @@ class RankLinear:
             x_scale = None if piece.x_scale is None else torch.ones_like(piece.x_scale)
             product = matmul(identity, piece.weight, piece.layout, x_scale=x_scale, out_dtype=dtype)
             products.append(product)
-        return torch.cat(products, dim=-1)
+        return self._joined(products)
+
+    def _joined(self, products: list[torch.Tensor]) -> torch.Tensor:
+        if self.alternates:
+            products = [products[0][..., 0::2], products[0][..., 1::2]]
+        return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
 
     def _source_of(self, shards: range) -> str:
         return self._sources[min(shards.start, len(self._sources) - 1)]
@@ -187,8 +200,9 @@ class RankLinear:
             slowness=why_slow(declared.dtype, self._device),
         )
 
-    def _overwrite(self, fused: Sequence[Shard]) -> None:
-        if [shard.weight.shape[0] for shard in fused] != [piece.rows for piece in self.pieces]:
+    def _overwrite(self, fused: Sequence[Shard], alternates: bool) -> None:
+        rows = [shard.weight.shape[0] for shard in fused]
+        if rows != [piece.rows for piece in self.pieces] or alternates != self.alternates:
             raise InputError(
                 "the new shards do not fuse as the old ones did, since their column orders, types "
                 "or input scales differ in another way: start the engine again"

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from vllm import envs
-from vllm.config import get_current_vllm_config_or_none
+from vllm.config import CompilationMode, get_current_vllm_config_or_none
 from vllm.forward_context import is_forward_context_available
 from vllm.model_executor.layers import linear
 
@@ -16,6 +16,7 @@ from precast._arrays.safetensors import DTYPES, Entry
 from precast._packs.installed import installed_packs
 from precast._packs.pack import built_in_pack
 from precast._spec.errors import UnsupportedError
+from precast.integrations.vllm._attention.naming import register_backend
 from precast.integrations.vllm._frames import give_compiled_models_room
 from precast.integrations.vllm._index import OUTPUT_AXES, Index
 from precast.integrations.vllm._linear import Cut, RankLinear
@@ -75,6 +76,7 @@ class PrecastLinearMethod(linear.LinearMethodBase):  # type: ignore[misc]
             dtype=params_dtype,
             warn=self._warn,
             batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+            is_gated=_feeds_a_rewritten_gate(layer),
         )
         for name, parameter in self._empty_parameters(params_dtype).items():
             parameter.weight_loader = self._loader(name, getattr(layer, "shard_ids", ()))
@@ -119,7 +121,8 @@ class PrecastLinearMethod(linear.LinearMethodBase):  # type: ignore[misc]
     def _add_pieces_to_compile_key(self, prefix: str) -> None:
         """The tensors decide these facts, and vLLM runs a cached graph without checking them."""
         facts = [(piece.layout, piece.x_scale is None) for piece in self.linear.pieces]
-        text = repr((self._compile_key.get("precast_layouts"), prefix, facts))
+        earlier = self._compile_key.get("precast_layouts")
+        text = repr((earlier, prefix, facts, self.linear.alternates))
         self._compile_key["precast_layouts"] = hashlib.sha256(text.encode()).hexdigest()
 
     def _loader(self, name: str, shard_ids: Sequence[int | str]) -> Callable[..., None]:
@@ -131,6 +134,24 @@ class PrecastLinearMethod(linear.LinearMethodBase):  # type: ignore[misc]
             self.linear.load(name, loaded_weight, shards)
 
         return load
+
+
+def _feeds_a_rewritten_gate(layer: Any) -> bool:
+    """Outside a rewritten graph, alternating rows would cost a copy of each product.
+
+    Shared experts and the encoders of images run outside it, and LoRA adds to the product.
+    """
+    config = get_current_vllm_config_or_none()
+    return (
+        config is not None
+        and config.attention_config.backend is register_backend()
+        and config.compilation_config.mode == CompilationMode.VLLM_COMPILE
+        and config.lora_config is None
+        and not (config.model_config.is_moe or config.model_config.is_multimodal_model)
+        and layer.prefix.endswith("gate_up_proj")
+        and len(getattr(layer, "shard_ids", ())) == 2
+        and not layer.has_bias
+    )
 
 
 def _output_axis(name: str, entry: Entry) -> int | None:

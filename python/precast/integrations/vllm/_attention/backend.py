@@ -174,6 +174,10 @@ class PrecastImpl(backend.AttentionImpl):  # type: ignore[misc]
         compile_key()
         give_compiled_models_room()
         rewrite_compiled_models()
+        # It imports vLLM's runner, which only a process that makes layers needs.
+        from precast.integrations.vllm._steps.hook import shorten_decoding_steps
+
+        shorten_decoding_steps()
 
     def appends_for(self, layer: Any) -> bool:
         """Whether the layer's new tokens are sure to be its sequences' last.
