@@ -247,7 +247,7 @@ def engine_tables(engines: dict[str, dict[str, Any]]) -> None:
         job: [
             *map(round, figures["tokens_per_second"].values()),
             *(f"{milliseconds:.1f}" for milliseconds in figures["prefill_ms"].values()),
-            f"{figures['loading_seconds']:.1f}",
+            f"{figures['loading_seconds']:.1f}" if "loading_seconds" in figures else "",
         ]
         for job, figures in timed.items()
     }

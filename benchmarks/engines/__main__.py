@@ -15,8 +15,8 @@ def main() -> None:
     parser.add_argument(
         "engines",
         nargs="+",
-        help="dense, experts, decoder, or SIZE:FORMAT:KERNELS. A size may name its layers, "
-        "as in 30b-48",
+        help="dense, experts, decoder, features, or SIZE:FORMAT:KERNELS. A size may name its "
+        "layers, as in 30b-48",
     )
     parser.add_argument("-o", "--output", type=Path, required=True, help="the file of figures")
     parser.add_argument("--log", type=Path, help="a file for all that the engines print")

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
+import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,11 +17,32 @@ from torch.fx.passes import split_module as splitting
 from torch.profiler import ProfilerActivity, profile
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.core import EngineCoreProc
+from vllm.v1.worker.gpu.async_utils import AsyncOutput
+from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from engines.jobs import FOLDER_VARIABLE, Folder
 
 _LAUNCH_CYCLES = 10**6  # for which the GPU idles, so that it never waits for the host in a graph
 _LISTED_REPLAY = 100  # which comes after those of any prompt's pieces
+# A step's parts run one after another, and the names with a colon lie within the one before.
+_HOST_PARTS = {
+    "whole step": (EngineCoreProc, "_process_engine_step"),
+    "scheduling": (Scheduler, "schedule"),
+    "model": (GPUModelRunner, "execute_model"),
+    "model: inputs": (GPUModelRunner, "prepare_inputs"),
+    "model: pages": (GPUModelRunner, "prepare_attn"),
+    "model: metadata": (DefaultModelState, "prepare_attn"),
+    "model: graph": (ModelCudaGraphManager, "run_fullgraph"),
+    "tokens": (GPUModelRunner, "sample_tokens"),
+    "tokens: head and sampling": (GPUModelRunner, "sample"),
+    "tokens: download": (AsyncOutput, "__init__"),
+    "waiting for the GPU": (AsyncOutput, "get_output"),
+    "bookkeeping": (Scheduler, "update_from_output"),
+}
 
 
 class Extension:
@@ -46,6 +69,20 @@ class Extension:
         torch.cuda.synchronize()
         return [start.elapsed_time(end) for start, end in self._graph_events]
 
+    def begin_timing_host(self) -> None:
+        """With one GPU, the scheduler is in this process too."""
+        self._plain_parts = {name: getattr(*place) for name, place in _HOST_PARTS.items()}
+        self._host_seconds: dict[str, list[float]] = {name: [] for name in _HOST_PARTS}
+        for name, place in _HOST_PARTS.items():
+            setattr(*place, _timed(self._plain_parts[name], self._host_seconds[name]))
+
+    def end_timing_host(self) -> dict[str, int]:
+        """Gives each part's median, in microseconds."""
+        for name, place in _HOST_PARTS.items():
+            setattr(*place, self._plain_parts[name])
+        parts = self._host_seconds.items()
+        return {name: round(statistics.median(times) * 1e6) for name, times in parts if times}
+
     def begin_listing_kernels(self) -> None:
         """The profiler will watch one step: from a later graph's replay until the next one's."""
         self._plain_replay = replay = torch.cuda.CUDAGraph.replay
@@ -66,6 +103,16 @@ class Extension:
         torch.cuda.CUDAGraph.replay = self._plain_replay
         events = (event for event in self._profile.events() if event.device_type.name == "CUDA")
         return [(event.name, event.time_range.start, event.time_range.end) for event in events]
+
+
+def _timed(function: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
+    def call(*arguments: Any, **options: Any) -> Any:
+        began = time.perf_counter()
+        result = function(*arguments, **options)
+        seconds.append(time.perf_counter() - began)
+        return result
+
+    return call
 
 
 def _expert_kernels(model: Any) -> list[str]:

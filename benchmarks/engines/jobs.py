@@ -15,9 +15,14 @@ from typing import Any
 from engines.shapes import Shape, shape_of
 
 FOLDER_VARIABLE = "PRECAST_BENCHMARK_JOB"  # tells an engine's processes their job's folder
-KERNELS: dict[str, dict[str, str]] = {
+_WHOLE = {"quantization": "precast", "attention_backend": "precast"}
+_NGRAMS = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+KERNELS: dict[str, dict[str, Any]] = {
     "precast": {"quantization": "precast"},
-    "whole": {"quantization": "precast", "attention_backend": "precast"},
+    "whole": _WHOLE,
+    "prefixes": _WHOLE | {"enable_prefix_caching": True},
+    "fp8cache": _WHOLE | {"kv_cache_dtype": "fp8"},
+    "drafts": _WHOLE | {"speculative_config": _NGRAMS | {"num_speculative_tokens": 3}},
     "attention": {"attention_backend": "precast"},  # around vLLM's own linear layers
     "vllm": {},  # its own choice
     "humming": {"linear_backend": "humming", "moe_backend": "humming"},
@@ -48,6 +53,19 @@ class Job:
     def shape(self) -> Shape:
         return shape_of(self.size)
 
+    @property
+    def checked_prompts(self) -> list[list[int]]:
+        """For the prefix cache, each starts as the others do, and most end just after a page."""
+        if self.kernels != "prefixes":
+            return random_prompts(list(range(5, 160, 10)))
+        (text,) = random_prompts([160])
+        return [text[:length] for length in (33, 33, 40, *[17, 49, 65, 97, 129, 145] * 2, 160)]
+
+    @property
+    def allowed_tokens(self) -> list[int] | None:
+        """A random model repeats itself, as drafts need, only if it has few tokens to choose."""
+        return [3, 4, 5] if self.kernels == "drafts" else None
+
     def checkpoint(self, work: Path) -> Path:
         return work / f"{self.size}-{self.form}"
 
@@ -55,9 +73,6 @@ class Job:
 def random_prompts(lengths: list[int]) -> list[list[int]]:
     generator = random.Random(0)
     return [generator.choices(_COMMON_VOCABULARY, k=length) for length in lengths]
-
-
-CHECKED_PROMPTS = random_prompts(list(range(5, 160, 10)))
 
 
 class Folder:

@@ -143,6 +143,9 @@ def forward(shape: Shape, tokens: Tensor, linear: Source, dense: Source) -> Tens
         gated = functional.silu(project(gate, x, shape.intermediate))
         return project(down, gated * project(up, x, shape.intermediate), shape.hidden)
 
+    places = torch.arange(tokens.shape[1], device=DEVICE)
+    ages = places[:, None] - places
+    is_seen = (ages >= 0) & (ages < (shape.window or len(places)))
     name = "model.embed_tokens"
     x = dense(name, gaussian(name, shape.vocabulary, shape.hidden, 1.0))[tokens]
     for layer in (f"model.layers.{index}" for index in range(shape.layers)):
@@ -150,7 +153,7 @@ def forward(shape: Shape, tokens: Tensor, linear: Source, dense: Source) -> Tens
         q = rotate(heads(f"{layer}.self_attn.q_proj", h, shape.heads))
         k = rotate(heads(f"{layer}.self_attn.k_proj", h, shape.key_heads))
         v = heads(f"{layer}.self_attn.v_proj", h, shape.key_heads)
-        h = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        h = functional.scaled_dot_product_attention(q, k, v, is_seen, enable_gqa=True)
         x = x + project(f"{layer}.self_attn.o_proj", h.transpose(1, 2).flatten(2), shape.hidden)
         h = norm(x)
         if not shape.experts:
@@ -201,7 +204,7 @@ def write_checkpoint(folder: Path, shape: Shape, form: str) -> None:
         "rope_theta": ROPE_BASE,
         "rms_norm_eps": EPSILON,
         "head_dim": HEAD,
-        "sliding_window": None,
+        "sliding_window": shape.window,
         "tie_word_embeddings": False,
     }
     if FORMATS[form]:

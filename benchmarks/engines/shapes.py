@@ -17,6 +17,7 @@ class Shape(NamedTuple):
     experts: int = 0
     active_experts: int = 0
     family: str = "Llama"  # which vLLM runs as a Transformers model; the others are its own
+    window: int | None = None  # how many keys a token attends to, with its own
 
     @property
     def has_head_norms(self) -> bool:
@@ -32,6 +33,7 @@ class Shape(NamedTuple):
 SHAPES = {
     "small": Shape(4, 1024, 2816, 8, 2, 8192),
     "mistral": Shape(4, 1024, 2816, 8, 2, 8192, family="Mistral"),
+    "window": Shape(4, 1024, 2816, 8, 2, 8192, family="Mistral", window=40),
     "moe": Shape(2, 1024, 1024, 8, 2, 8192, experts=8, active_experts=2, family="Mixtral"),
     "8b": Shape(32, 4096, 14336, 32, 8, 128256),
     # Qwen3-30B-A3B has 48 such layers.

@@ -31,6 +31,12 @@ GROUPS = {
     "dense": _DENSE,
     "experts": tuple(f"30b:w4a16:{name}" for name in ("precast", "vllm", "humming", "triton")),
     "decoder": ("8b:gptq:whole", "8b:gptq:humming", "mistral:fp8block:whole"),
+    "features": (
+        "small:gptq:prefixes",
+        "small:awq:fp8cache",
+        "window:actorder:whole",
+        "mistral:w4a16:drafts",
+    ),
 }
 # These fill most of an 80 GB card, and so do the first two groups together.
 USUAL_JOBS = (*_DENSE, "8b:float:precast", *_SMALL)

@@ -12,18 +12,20 @@ from typing import Any
 
 from vllm import LLM, SamplingParams
 
-from engines.jobs import CHECKED_PROMPTS, FOLDER_VARIABLE, KERNELS, Folder, Job, random_prompts
+from engines.jobs import FOLDER_VARIABLE, KERNELS, Folder, Job, random_prompts
 from engines.steps import describe_step
 
 BATCHES, DECODED_AFTER, DECODED_TOKENS = (1, 16, 64), 128, 128
 PREFILLS = {128: 15, 1024: 9, 4096: 3}  # how often a round times each length
 ROUNDS, CHECKED_TOKENS = 3, 32
 CACHED_TOKENS = 9 * 2048  # which the largest batch needs, with some to spare
+_ACCEPTED = "vllm:spec_decode_num_accepted_tokens"
 
 
 class Engine:
     def __init__(self, job: Job, checkpoint: str, extension: str) -> None:
         cache_bytes = CACHED_TOKENS * job.shape.cache_bytes_per_token if job.is_timed else 2**28
+        self._job, self._has_drafts = job, "speculative_config" in KERNELS[job.kernels]
         self.llm = LLM(
             checkpoint,
             skip_tokenizer_init=True,
@@ -31,15 +33,15 @@ class Engine:
             kv_cache_memory_bytes=cache_bytes,
             max_num_seqs=max(BATCHES),
             max_num_batched_tokens=8192,
-            enable_prefix_caching=False,
+            disable_log_stats=not self._has_drafts,
             worker_extension_cls=extension,
-            **KERNELS[job.kernels],
+            **{"enable_prefix_caching": False} | KERNELS[job.kernels],
         )
 
     def generate(self, prompts: list[list[int]], count: int, **options: Any) -> list[Any]:
         greedy = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, **options)
         requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-        return [reply.outputs[0] for reply in self.llm.generate(requests, greedy, use_tqdm=False)]
+        return list(self.llm.generate(requests, greedy, use_tqdm=False))
 
     def seconds(self, batch: int, length: int, count: int) -> float:
         prompts = random_prompts([length] * batch)
@@ -49,13 +51,22 @@ class Engine:
 
     def answers(self) -> dict[str, Any]:
         """One prompt alone and then the others together, so that both kinds of kernel run."""
-        replies = self.generate(CHECKED_PROMPTS[:1], CHECKED_TOKENS, logprobs=0)
-        replies += self.generate(CHECKED_PROMPTS[1:], CHECKED_TOKENS, logprobs=0)
-        steps = [zip(reply.token_ids, reply.logprobs, strict=True) for reply in replies]
-        return {
-            "tokens": [list(reply.token_ids) for reply in replies],
+        prompts = self._job.checked_prompts
+        options = {"logprobs": 0, "allowed_token_ids": self._job.allowed_tokens}
+        replies = self.generate(prompts[:1], CHECKED_TOKENS, **options)
+        replies += self.generate(prompts[1:], CHECKED_TOKENS, **options)
+        outputs = [reply.outputs[0] for reply in replies]
+        steps = [zip(output.token_ids, output.logprobs, strict=True) for output in outputs]
+        found: dict[str, Any] = {
+            "tokens": [list(output.token_ids) for output in outputs],
             "logprobs": [[step[token].logprob for token, step in answer] for answer in steps],
         }
+        if cached := sum(reply.num_cached_tokens for reply in replies):
+            found["cached_tokens"] = cached
+        if self._has_drafts:
+            counts = (metric for metric in self.llm.get_metrics() if metric.name == _ACCEPTED)
+            found["accepted_drafts"] = sum(count.value for count in counts)
+        return found
 
     def tokens_per_second(self, batch: int) -> float:
         first = self.seconds(batch, DECODED_AFTER, 1)
@@ -71,6 +82,15 @@ class Engine:
             (times,) = self.llm.collective_rpc("end_timing_graphs")
         return float(statistics.median(times))
 
+    def host_us(self, batch: int) -> dict[str, float]:
+        """The host's time in each part of a decoding step."""
+        self.llm.collective_rpc("begin_timing_host")
+        try:
+            self.seconds(batch, DECODED_AFTER, DECODED_TOKENS // 2)
+        finally:
+            (medians,) = self.llm.collective_rpc("end_timing_host")
+        return dict(medians)
+
     def step_kernels(self, batch: int) -> list[str]:
         self.llm.collective_rpc("begin_listing_kernels")
         try:
@@ -80,10 +100,11 @@ class Engine:
         return describe_step(kernels)
 
 
-def time_layers(engine: Engine, folder: Folder) -> None:
-    """A model of few layers may wait for the host in each step, which hides its kernels' speed."""
+def time_parts(engine: Engine, folder: Folder) -> None:
+    """The GPU and the host work at once, so a step takes as long as the slower of the two."""
     try:
         folder.record(layers_ms={batch: engine.layers_ms(batch) for batch in BATCHES})
+        folder.record(host_us={batch: engine.host_us(batch) for batch in BATCHES})
     except Exception:  # The other figures are still wanted.
         traceback.print_exc()
 
@@ -116,7 +137,7 @@ def time_in_turns(engine: Engine, folder: Folder) -> None:
                 prefill_ms={length: statistics.median(prefills[length]) for length in PREFILLS},
             )
             if round == 0:
-                time_layers(engine, folder)
+                time_parts(engine, folder)
     with folder.alone("listing"):
         list_kernels(engine, folder)
 

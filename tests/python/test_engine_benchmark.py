@@ -4,6 +4,7 @@ import importlib
 import json
 
 import pytest
+import torch
 
 from support import ROOT
 
@@ -15,6 +16,7 @@ def supervisor(monkeypatch):
     module, fake = map(importlib.import_module, ("engines.supervisor", "support.fake_engine"))
     monkeypatch.setattr(module, "WORKER", fake.__name__)
     monkeypatch.setitem(module.SHAPES, "30b", fake.TINY)
+    monkeypatch.setattr("engines.figures._FEWEST_FIRST_CHOICES", 0)  # The stand-in does not choose.
     return module
 
 
@@ -28,6 +30,7 @@ def test_an_engines_failure_loses_nothing_else(supervisor, tmp_path):
     assert (right["layers"], right["rounds"], right["error"]) == (1, 3, 0)
     assert right["tokens_per_second"] == {"1": 1, "16": 16, "64": 64}
     assert right["layers_ms"] == {"1": 0.25, "16": 0.25, "64": 0.25}
+    assert right["host_us"]["16"] == {"model": 7}
     assert "failure" not in right | cut_short
     assert cut_short["rounds"] == 1
     assert wrong["failure"] == "its log-probabilities are wrong by 1.00"
@@ -37,8 +40,32 @@ def test_an_engines_failure_loses_nothing_else(supervisor, tmp_path):
 
 @pytest.mark.parametrize("name", ["30b", "7b:gptq:vllm", "30b-0:gptq:vllm", "8b:gptq:marlin"])
 def test_an_unknown_engine_is_refused_before_any_starts(supervisor, name):
-    with pytest.raises(ValueError, match="is no engine: use dense or experts or decoder, or SIZE"):
+    with pytest.raises(
+        ValueError, match="is no engine: use dense or experts or decoder or features"
+    ):
         supervisor.jobs_of(["dense", name])
+
+
+@pytest.mark.parametrize(
+    ("kernels", "signs", "is_likeliest", "failure"),
+    [
+        ("prefixes", {"cached_tokens": 32}, True, None),
+        ("prefixes", {}, True, "it had no cached tokens, so that feature was not checked"),
+        ("drafts", {"accepted_drafts": 3}, False, None),
+        ("drafts", {}, False, "it had no accepted drafts, so that feature was not checked"),
+        ("whole", {}, False, "most of its tokens are not the likeliest"),
+    ],
+)
+def test_right_scores_are_not_enough(
+    supervisor, monkeypatch, kernels, signs, is_likeliest, failure
+):
+    figures = importlib.import_module("engines.figures")
+    monkeypatch.setattr(figures, "_FEWEST_FIRST_CHOICES", 0.5)
+    exact = torch.zeros(1, 1), torch.tensor([[is_likeliest]])
+    monkeypatch.setattr(figures, "reference", lambda *_: exact)
+    found = {"tokens": [[3]], "logprobs": [[0.0]]} | signs
+    verdict = figures._verdict(supervisor.Job("small", "gptq", kernels), found)
+    assert verdict.get("failure") == failure
 
 
 def test_a_steps_kernels_are_charged_from_end_to_end(supervisor):

@@ -23,7 +23,7 @@ class LLM:
             self._folder.record(loading_seconds=1.0)
 
     def collective_rpc(self, method):
-        return [[0.5, 0.25, 0.25]]
+        return [{"model": 7}] if method == "end_timing_host" else [[0.5, 0.25, 0.25]]
 
     def generate(self, requests, parameters, use_tqdm):
         if self._job.kernels == "vllm" and self._folder.has("before round 1"):
@@ -40,7 +40,7 @@ class LLM:
         for row in logprobs.tolist():
             steps = [{token: SimpleNamespace(logprob=row[token])} for token in answer]
             reply = SimpleNamespace(token_ids=answer, logprobs=steps)
-            replies.append(SimpleNamespace(outputs=[reply]))
+            replies.append(SimpleNamespace(outputs=[reply], num_cached_tokens=0))
         return replies
 
 

@@ -19,7 +19,7 @@ rms_norm_dynamic_per_token_quant rms_norm rms_norm_static_fp8_quant silu_and_mul
 fused_qk_norm_rope"""
 
 
-def _chosen_backend(platform, selected, attn_selector_config, num_heads=None):
+def chosen_backend(platform, selected, attn_selector_config, num_heads=None):
     """As vLLM chooses on a GPU. On a CPU it would ignore the setting."""
     from vllm.platforms.interface import DeviceCapability
 
@@ -27,6 +27,12 @@ def _chosen_backend(platform, selected, attn_selector_config, num_heads=None):
     if reasons := selected.get_class().validate_configuration(**settings):
         raise ValueError(reasons)
     return selected.get_path()
+
+
+def define_compiled_operators(library):
+    for name in _COMPILED_OPERATORS.split():
+        library.define(f"{name}() -> ()")
+    return library
 
 
 @contextlib.contextmanager
@@ -37,10 +43,9 @@ def with_backends():
     with (
         torch.library._scoped_library("_C", "FRAGMENT") as library,
         mock.patch.object(Attention, "forward", vllm_process.own_attention()),
-        mock.patch.object(type(current_platform), "get_attn_backend_cls", _chosen_backend),
+        mock.patch.object(type(current_platform), "get_attn_backend_cls", chosen_backend),
     ):
-        for name in _COMPILED_OPERATORS.split():
-            library.define(f"{name}() -> ()")
+        define_compiled_operators(library)
         yield
 
 
