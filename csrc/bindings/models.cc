@@ -38,7 +38,8 @@ class Model {
     }
     for (size_t at = 0; at < outline_.stage_count; ++at) {
       const precast_private_stage stage = precast_private_describe_stage(handle_.get(), at);
-      stages.append(py::make_tuple(stage.device, Numbers(stage.reads, stage.reads + stage.read_count),
+      stages.append(py::make_tuple(stage.device,
+                                   Numbers(stage.reads, stage.reads + stage.read_count),
                                    Numbers(stage.writes, stage.writes + stage.write_count)));
     }
     using namespace py::literals;
@@ -51,7 +52,8 @@ class Model {
   py::tuple size(const std::vector<std::pair<int32_t, Numbers>>& inputs) const {
     std::vector<precast_tensor> tensors;
     for (const auto& [dtype, shape] : inputs) {
-      tensors.push_back({nullptr, shape.data(), nullptr, static_cast<int32_t>(shape.size()), dtype});
+      tensors.push_back(
+          {nullptr, shape.data(), nullptr, static_cast<int32_t>(shape.size()), dtype});
     }
     Numbers dimensions(info_->dimension_count);
     std::vector<size_t> workspaces(outline_.stage_count);

@@ -1,4 +1,4 @@
-"""No input takes the pack reader or the expression parser out of bounds. Runs are seeded."""
+"""No input takes the readers of packs, models and expressions out of bounds. Runs are seeded."""
 
 import os
 import subprocess
@@ -10,6 +10,7 @@ from precast_build.core.compiler import compile_all
 from precast_build.packing import pack, planner
 from precast_build.packing.families import Family
 from support import ROOT, tuning
+from support.model_graphs import classifier
 from support.planning import lineups_of
 from support.routine_packs import LINEAR, kernel_rows, launch, record, routine, template, variant
 from support.tuning import SCHEDULES
@@ -17,13 +18,24 @@ from support.tuning import SCHEDULES
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
 
 
-@pytest.fixture(scope="module")
-def fuzzer(tmp_path_factory):
-    program, csrc = tmp_path_factory.mktemp("fuzzer") / "fuzz_pack", ROOT / "csrc"
+def built(name, tmp_path_factory):
+    program, csrc = tmp_path_factory.mktemp("fuzzer") / name, ROOT / "csrc"
     command = [os.environ.get("CXX", "c++"), "-std=c++17", *SANITIZERS, "-o", program]
     command += ["-I", csrc / "runtime", "-I", csrc / "include"]
-    subprocess.run([*command, Path(__file__).with_name("fuzz_pack.cc")], check=True)
+    subprocess.run([*command, Path(__file__).with_name(f"{name}.cc")], check=True)
     return program
+
+
+@pytest.fixture(scope="module")
+def fuzzer(tmp_path_factory):
+    return built("fuzz_pack", tmp_path_factory)
+
+
+def assert_survives(command, rounds):
+    result = subprocess.run([*command, str(rounds)], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    accepted, refused = map(int, result.stdout.split())
+    assert min(accepted, refused) > rounds // 20, "the mutations no longer reach both outcomes"
 
 
 @pytest.fixture(scope="module")
@@ -64,8 +76,13 @@ def seeds(tmp_path_factory):
     ],
 )
 def test_mutated_inputs_are_read_or_refused(fuzzer, seeds, target, seed, rounds):
-    command = [fuzzer, target, seeds / target, str(seed), str(rounds)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "")
-    accepted, refused = map(int, result.stdout.split())
-    assert min(accepted, refused) > rounds // 20, "the mutations no longer reach both outcomes"
+    assert_survives([fuzzer, target, seeds / target, str(seed)], rounds)
+
+
+@pytest.mark.slow
+def test_mutated_models_run_or_are_refused(model_pack, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "seed.precast"
+    program = built("fuzz_model", tmp_path_factory)
+    for seed, stages in enumerate([{}, {"cuts": ["doubled"], "devices": ["cpu", "cpu"]}]):
+        classifier().write(path, model_pack, targets=["cpu"], **stages)
+        assert_survives([program, path, str(seed)], 10_000)

@@ -129,6 +129,13 @@ def test_inputs_share_their_dimensions(load):
         model(counting(3, 8), counting(3, 8))
 
 
+def test_sizes_beyond_any_memory_are_refused_at_once(load):
+    sketch = Sketch(Dimension("rows", 1, None, 2), Dimension("columns", 1, None, 2))
+    sketch.output(sketch.twice("y", sketch.input("x", "rows", "columns")), "rows", "columns")
+    with pytest.raises(InputError, match="pass smaller inputs"):
+        load(sketch)(np.broadcast_to(np.float32(1), (2**30, 2**30)))
+
+
 def test_calls_may_write_parts_of_one_buffer(load):
     sketch = Sketch(BATCH)
     x, both = sketch.input("x", "batch", 4), sketch.buffer("both", "batch", 8)

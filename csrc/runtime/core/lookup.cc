@@ -9,7 +9,7 @@
 namespace precast {
 namespace {
 
-using Rows = std::vector<const Operator*>;
+using Operators = std::vector<const Operator*>;
 
 std::string attributes_text(const Operator* row) {
   const auto text = [](const Attribute& item) { return item.name + " = " + item.value; };
@@ -17,15 +17,15 @@ std::string attributes_text(const Operator* row) {
 }
 
 template <typename TextOf>
-std::set<std::string> distinct(const Rows& rows, TextOf text_of) {
+std::set<std::string> distinct(const Operators& rows, TextOf text_of) {
   std::set<std::string> texts;
   for (const Operator* row : rows) texts.insert(text_of(row));
   return texts;
 }
 
 template <typename Predicate>
-Rows those(const Rows& rows, Predicate is_wanted) {
-  Rows kept;
+Operators those(const Operators& rows, Predicate is_wanted) {
+  Operators kept;
   std::copy_if(rows.begin(), rows.end(), std::back_inserter(kept), is_wanted);
   return kept;
 }
@@ -41,7 +41,7 @@ bool has_attributes(const Signature& signature, const GivenAttributes& given) {
   return named == given.size();
 }
 
-[[noreturn]] void refuse_name(const Pack& pack, const Rows& all, const std::string& name) {
+[[noreturn]] void refuse_name(const Pack& pack, const Operators& all, const std::string& name) {
   if (pack.format_version == 1) {
     fail(PRECAST_UNSUPPORTED_ERROR, pack.label,
          " has format version 1, whose routines only Python can call: build it again");
@@ -59,12 +59,13 @@ bool has_attributes(const Signature& signature, const GivenAttributes& given) {
 const Operator& find_operator(const Pack& pack, const std::vector<Operator>& operators,
                               const std::string& name, const GivenAttributes& attributes,
                               const DeviceFacts& device) {
-  Rows all;
+  Operators all;
   for (const Operator& row : operators) all.push_back(&row);
-  const Rows named = those(all, [&](const Operator* row) { return row->signature.name == name; });
+  const Operators named =
+      those(all, [&](const Operator* row) { return row->signature.name == name; });
   if (named.empty()) refuse_name(pack, all, name);
 
-  const Rows matching =
+  const Operators matching =
       those(named, [&](const Operator* row) { return has_attributes(row->signature, attributes); });
   if (matching.empty()) {
     fail(PRECAST_UNSUPPORTED_ERROR, pack.label, " has no ", name, " with these attributes, only ",
@@ -75,7 +76,7 @@ const Operator& find_operator(const Pack& pack, const std::vector<Operator>& ope
          ": give the attributes that tell them apart");
   }
 
-  const Rows runnable =
+  const Operators runnable =
       those(matching, [&](const Operator* row) { return device.runs(row->architecture); });
   if (runnable.empty()) {
     const auto architecture = [](const Operator* row) { return row->architecture.name; };

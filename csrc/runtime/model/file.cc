@@ -71,7 +71,8 @@ File::File(const std::string& path)
 
 void File::read_index(Contents& contents, int64_t file_bytes) {
   const std::string start = read(0, std::min(file_bytes, kModelHeaderBytes));
-  if (start.compare(0, kModelMagic.size(), kModelMagic.substr(0, start.size()))) refuse_start(start);
+  if (start.compare(0, kModelMagic.size(), kModelMagic.substr(0, start.size())))
+    refuse_start(start);
   Reader header(start);
   header.take(kModelMagic.size());
   if (const auto version = header.raw<uint32_t>(); version != kModelVersion) {
@@ -111,7 +112,8 @@ void File::load(size_t constant, const std::string& name, const Device& device,
     if (is_direct) continue;
     device.copy(address + done, address_of(piece), size, Device::Direction::kUpload, nullptr);
   }
-  if (checksum != section.checksum) contents_->damaged("the weight " + name + " fails its checksum");
+  if (checksum != section.checksum)
+    contents_->damaged("the weight " + name + " fails its checksum");
 }
 
 std::string File::read(int64_t start, int64_t size) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/dtype.h"
+#include "core/error.h"
 #include "core/interface.h"
 
 namespace precast::model {
@@ -11,7 +12,11 @@ namespace {
 constexpr int64_t kMostDimensions = 32, kMostPortAxes = 32;
 
 int64_t bytes_of(int64_t count, int32_t dtype) {
-  require(count >= 0 && count <= kLargestSize, "an array has a size beyond the limits");
+  require(count >= 0, "an array has a negative size");
+  if (count > kLargestSize) {
+    fail(PRECAST_INPUT_ERROR, "at these sizes, one of the model's arrays would have over ",
+         kLargestSize, " elements: pass smaller inputs");
+  }
   return count * (dtype_bits(dtype) / 8);
 }
 
@@ -74,7 +79,8 @@ class IndexReader {
 
   Port port() {
     Port item{in_.text(), dtype(), in_.table([&] { return in_.text(); }, kMostPortAxes), {}};
-    for (const std::string& axis : item.axes) item.shape.push_back(Expression::within(scope_, axis));
+    for (const std::string& axis : item.axes)
+      item.shape.push_back(Expression::within(scope_, axis));
     return item;
   }
 
@@ -118,7 +124,8 @@ class IndexReader {
     for (const size_t below : item.above) {
       require(earlier[below].place == Buffer::Place::kArena, "a buffer lies above a weight");
     }
-    if (item.is_weight()) require(is_fixed(item.count), "a weight has no fixed size");
+    require(!item.is_weight() || (is_fixed(item.count) && item.count({}) <= kLargestSize),
+            "a weight has no fixed size within the limits");
     if (item.place == Buffer::Place::kPort) {
       require(item.source < is_held.size() && is_held[item.source], "a buffer has no port");
     } else if (item.place == Buffer::Place::kConstant) {
@@ -138,7 +145,8 @@ class IndexReader {
     Call item;
     item.node = in_.text();
     item.operator_name = in_.text();
-    item.attributes = in_.table([&] { return GivenAttributes::value_type{in_.text(), in_.text()}; });
+    item.attributes =
+        in_.table([&] { return GivenAttributes::value_type{in_.text(), in_.text()}; });
     item.sizes = in_.table(setting, kMaxSizes);
     item.scalars = in_.table(setting, kMaxScalars);
     item.arguments = in_.table(argument, kMaxOperands);
@@ -177,8 +185,8 @@ int64_t Port::bytes(const Sizes& sizes) const {
   int64_t count = 1;
   for (const Expression& axis : shape) {
     const int64_t size = axis(sizes);
-    require(size >= 0 && !__builtin_mul_overflow(count, size, &count),
-            "an array has a size beyond the limits");
+    require(size >= 0, "an array has a negative size");
+    if (__builtin_mul_overflow(count, size, &count)) count = INT64_MAX;
   }
   return bytes_of(count, dtype);
 }

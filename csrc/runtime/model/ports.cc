@@ -43,7 +43,8 @@ int64_t value_of(const Dimension& dimension, const Port& port, const precast_ten
 void check_port_shape(const Index& index, const Port& port, const precast_tensor& tensor,
                       const Sizes& sizes) {
   const std::vector<int64_t> wanted = port.shape_at(sizes);
-  const size_t axis = std::mismatch(wanted.begin(), wanted.end(), tensor.shape).first - wanted.begin();
+  const size_t axis =
+      std::mismatch(wanted.begin(), wanted.end(), tensor.shape).first - wanted.begin();
   if (axis == wanted.size()) return;
   std::string cause = "was exported with a fixed size";
   for (size_t slot = 0; slot < index.dimensions.size(); ++slot) {

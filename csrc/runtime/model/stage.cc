@@ -18,8 +18,9 @@ Script::Script(const Contents& contents, const Stage& stage, const Program& prog
     const Call& call = program.calls[at];
     const std::optional<Region>& laid_out = weights.laid_out[at];
     const auto weight = laid_out ? Binder::Weight::kPrepared : Binder::Weight::kPlain;
-    blaming(contents, call,
-            [&] { calls_.emplace_back(binder.bind(call, weight), call, sizes, regions, laid_out); });
+    blaming(contents, call, [&] {
+      calls_.emplace_back(binder.bind(call, weight), call, sizes, regions, laid_out);
+    });
   }
   // A caller's arrays may be aligned more or less, and so run different variants.
   measure_scratch(kAlignment);
