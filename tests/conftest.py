@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite("support")
+# What `precast tune` has found on this machine must not change the choices that tests expect.
+os.environ["PRECAST_TUNING_DIR"] = os.devnull
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <tuple>
 
 #include "array.h"
 #include "calls.h"
@@ -82,20 +83,25 @@ struct Operand : Array {
   }
 };
 
+using Winners = std::vector<std::tuple<int64_t, std::string, int64_t>>;  // M, schedule and split
+
 class Plan {
  public:
   // The C ABI cannot see whether a weight's scales are all 1, so `integer_sums` vouches for that.
   Plan(const Pack& pack, const py::dict& fields, bool integer_sums, const char* schedule,
-       int64_t split)
+       int64_t split, const Winners& winners)
       : integer_sums_(integer_sums) {
     const precast_weight_desc desc = weight_desc(fields);
     n_ = desc.n;
     device_ = desc.device;
     x_holds_nibbles_ = desc.activation == PRECAST_INT4;
+    std::vector<precast_private_option> tuned;
+    for (const auto& [m, name, blocks] : winners) tuned.push_back({m, name.c_str(), blocks});
+    const precast_pack* const source = pack.handle.get();
     precast_plan* created;
     check(schedule
-              ? precast_private_plan_pinned(pack.handle.get(), &desc, schedule, split, &created)
-              : precast_plan_create(pack.handle.get(), &desc, &created));
+              ? precast_private_plan_pinned(source, &desc, schedule, split, &created)
+              : precast_private_plan_tuned(source, &desc, tuned.data(), tuned.size(), &created));
     handle_.reset(created);
   }
 
@@ -191,6 +197,17 @@ class Plan {
                     "tuned_m"_a = choice.tuned_m);
   }
 
+  py::list estimates(int64_t m) const {
+    py::list all;
+    for (size_t number = 0; number < precast_private_option_count(handle_.get()); ++number) {
+      precast_private_option option;
+      double nanoseconds;
+      check(precast_private_estimate(handle_.get(), number, m, &option, &nanoseconds));
+      all.append(py::make_tuple(option.schedule, option.split, nanoseconds));
+    }
+    return all;
+  }
+
   void compare(int64_t y, int64_t m, int64_t bounds, int64_t m_period, int64_t n_period,
                int64_t report, uintptr_t stream) const {
     const precast_private_comparison comparison{y, m, bounds, m_period, n_period, report};
@@ -253,11 +270,12 @@ void define_matmul(py::module_& module) {
   py::class_<Matrix>(module, "Matrix")
       .def(py::init<uintptr_t, int32_t, std::array<int64_t, 2>, std::array<int64_t, 2>>());
   py::class_<Plan> plan(module, "Plan");
-  plan.def(py::init<const Pack&, const py::dict&, bool, const char*, int64_t>())
+  plan.def(py::init<const Pack&, const py::dict&, bool, const char*, int64_t, const Winners&>())
       .def("prepared_bytes", &Plan::prepared_bytes)
       .def("prepare", &Plan::prepare)
       .def("matmul_matrices", &Plan::matmul_matrices)
       .def("explain", &Plan::explain)
+      .def("estimates", &Plan::estimates)
       .def("compare", &Plan::compare);
   define_fast_method<Plan, 10, call_matmul>(plan, "matmul");
 }

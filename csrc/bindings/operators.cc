@@ -165,17 +165,23 @@ py::tuple as_tuple(const precast_private_decision& decision) {
   return py::make_tuple(decision.variant, decision.origin, record, decision.workspace_bytes);
 }
 
+using Winners = std::vector<std::pair<std::vector<int64_t>, size_t>>;  // every size, and a variant
+
 class Binding {
  public:
   Binding(const Pack& pack, size_t row, const Parameters& parameters, int gpu,
           const std::map<std::string, int64_t>& sizes, std::optional<int64_t> pinned,
-          bool offers_prepared, bool is_flat)
+          bool offers_prepared, bool is_flat, const Winners& winners)
       : parameters_(parameters), gpu_(gpu), is_flat_(is_flat) {
     std::vector<precast_size> rows;
     for (const auto& [name, value] : sizes) rows.push_back({name.c_str(), value});
     const precast_operator_desc desc{sizeof desc, nullptr,     nullptr, 0,
                                      rows.data(), rows.size(), gpu};
-    const precast_private_binding how{row, pinned.value_or(-1), offers_prepared, is_flat};
+    std::vector<precast_private_winner> tuned;
+    for (const auto& [values, variant] : winners) tuned.push_back({values.data(), variant});
+    precast_private_binding how{row, pinned.value_or(-1), offers_prepared, is_flat};
+    how.winners = tuned.data();
+    how.winner_count = tuned.size();
     precast_operator* bound;
     check_unlocked([&] { return precast_private_bind(pack.handle.get(), &desc, &how, &bound); });
     handle.reset(bound);
@@ -348,7 +354,8 @@ void define_operators(py::module_& module) {
   py::class_<Binding> binding(module, "Binding");
   binding
       .def(py::init<const Pack&, size_t, const Parameters&, int,
-                    const std::map<std::string, int64_t>&, std::optional<int64_t>, bool, bool>())
+                    const std::map<std::string, int64_t>&, std::optional<int64_t>, bool, bool,
+                    const Winners&>())
       .def("decide", &Binding::decide);
   define_fast_method<Binding, 4, call_run>(binding, "run");
   define_fast_method<Binding, 2, call_run_on_cpu>(binding, "run_on_cpu");

@@ -119,6 +119,27 @@ PRECAST_API precast_status precast_private_plan_pinned(const precast_pack* pack,
                                                        const char* schedule, int64_t split,
                                                        precast_plan** plan);
 
+// One of a plan's schedules and splits, at one M.
+struct precast_private_option {
+  int64_t m;
+  const char* schedule;
+  int64_t split;
+};
+
+// A plan whose first records are these winners, which were measured on this GPU with this pack.
+PRECAST_API precast_status precast_private_plan_tuned(const precast_pack* pack,
+                                                      const precast_weight_desc* desc,
+                                                      const precast_private_option* winners,
+                                                      size_t winner_count, precast_plan** plan);
+
+// The plan chooses among this many options.
+PRECAST_API size_t precast_private_option_count(const precast_plan* plan);
+
+// The option of this number, and the time that the model expects of it.
+PRECAST_API precast_status precast_private_estimate(const precast_plan* plan, size_t number,
+                                                    int64_t m, precast_private_option* option,
+                                                    double* nanoseconds);
+
 struct precast_private_comparison {
   int64_t y, m, bounds, m_period, n_period, report;
 };
@@ -130,11 +151,19 @@ PRECAST_API precast_status precast_private_compare(const precast_plan* plan,
 
 // Other operators.
 
+// A variant that won on this GPU with this pack.
+struct precast_private_winner {
+  const int64_t* sizes;  // a value for each of the signature's
+  size_t variant;
+};
+
 // core/binding.h explains the options.
 struct precast_private_binding {
   size_t row;      // of the table of operators, in place of the desc's name and attributes
   int64_t pinned;  // or -1
   bool offers_prepared, is_flat;
+  const precast_private_winner* winners = nullptr;
+  size_t winner_count = 0;
 };
 
 PRECAST_API precast_status precast_private_bind(const precast_pack* pack,
@@ -148,7 +177,7 @@ struct precast_private_decision {
   bool is_empty;  // Such a call launches nothing, and the next three fields are then unset.
   size_t variant;
   const char* origin;
-  int64_t record;  // or -1
+  int64_t record;  // among the row's records and then the binding's winners, or -1
   size_t workspace_bytes;
   struct {
     int32_t dtype, ndim;

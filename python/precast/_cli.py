@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from precast import _driver, _native
-from precast._inventory import contents_of, operator_facts, pack_facts, print_pack
+from precast._inventory import contents_of, operator_facts, pack_facts, print_pack, tuning_facts
 from precast._operators.routines.operands import case_text
 from precast._packs import cpu
 from precast._packs.installed import installed_packs, known_packs, loadable_packs, named_pack
 from precast._packs.operators import operators_for
 from precast._packs.pack import BUILT_IN, Pack, built_in_pack
 from precast._spec.cpu import NORM
+from precast._spec.dtypes import HALF_TYPES
 from precast._spec.errors import DriverError, InputError, PrecastError
 from precast._survey import survey_file
 from precast.llm._command import add_generate
@@ -54,6 +55,7 @@ def _info(arguments: argparse.Namespace) -> int:
         item for pack in (built_in_pack(), *packs) for item in operator_facts(pack)
     ]
     info |= {"packs": [built_in, *installed, *refused], **gpus}
+    info["tuned"] = tuning_facts((built_in_pack(), *packs), len(gpus["gpus"]))
     supported = cpu.supported_instruction_sets()
     info["cpu"] = {"instruction_sets": supported, "threads": cpu.thread_count()}
     info["cpu"]["name"] = cpu.processor_name()
@@ -69,6 +71,8 @@ def _info(arguments: argparse.Namespace) -> int:
     print(f"driver: {info['driver_error'] or 'for CUDA ' + info['driver']}")
     for gpu in info["gpus"]:
         print("{device}: {name} ({architecture})".format(**gpu))
+    for facts in info["tuned"]:
+        _show("tuned: {choices} choices for {gpu}, in {path}".format(**facts))
     return 0
 
 
@@ -247,6 +251,28 @@ def _measure(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _tune(arguments: argparse.Namespace) -> int:
+    from precast._bench.tuning import command, layers
+
+    if arguments.clear:
+        if arguments.model is not None or arguments.shape or arguments.format:
+            raise InputError("--clear forgets every model and GPU: give it no other argument")
+        command.clear()
+        return 0
+    formats = [_known_format(known_packs(), name) for name in arguments.format or ()]
+    wanted = layers.wanted_layers(
+        arguments.model,
+        revision=arguments.revision,
+        shapes=[(n, k) for n, k in arguments.shape],
+        formats=formats,
+        dtype=arguments.dtype,
+        worlds=arguments.tp,
+    )
+    device = _driver.device(arguments.device)
+    passed = command.tune(wanted, arguments.m, device, arguments.timeout, arguments.again)
+    return int(not passed)
+
+
 def _survey(arguments: argparse.Namespace) -> int:
     sizes: dict[str, list[int]] = {}
     for axis, values in arguments.sizes:
@@ -290,6 +316,32 @@ def _size(text: str) -> int:
     return int(text)
 
 
+def _sizes(text: str) -> list[int]:
+    return [_size(part.strip()) for part in text.split(",")]
+
+
+def _add_tune(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", help="a model's folder, config.json, name on the Hub, or a GGUF file")
+    add("--tp", type=_sizes, default=[1], help="the GPUs that share it, such as 4 or 2,4 (1)")
+    add("--format", nargs="+", help="in place of the model's own, such as int4_g128_bfloat16")
+    add("--dtype", choices=HALF_TYPES, help="the model's float type, in place of its config's")
+    add(
+        "--shape",
+        type=_size,
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("N", "K"),
+        help="a further layer, with or without a model; may be repeated",
+    )
+    add("--m", type=_size, nargs="+", help="numbers of tokens, in place of those from 1 to 4096")
+    add("--revision", help="a branch, tag or commit on the Hub")
+    add("--again", action="store_true", help="also time what is tuned already")
+    add("--clear", action="store_true", help="forget all that was tuned")
+    parser.set_defaults(run=_tune)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="precast", description="Inspect, check and time kernels, and run a model."
@@ -317,6 +369,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME=VALUE",
         help="an operator's size, in place of its catalog's, or one of its attributes",
     )
+    tune = commands.add_parser("tune", help="find the fastest kernels for a model on this GPU")
+    _add_tune(tune)
     timing = commands.add_parser("measure", help="check and time a pack of candidates")
     timing.add_argument("pack", type=Path, help="from `precast-build candidates`")
     timing.add_argument(
@@ -335,7 +389,7 @@ def _parser() -> argparse.ArgumentParser:
     survey.set_defaults(run=_survey)
     add_generate(commands.add_parser("generate", help="answer prompts with a model"))
     check.add_argument("--format", nargs="+", help="only matmuls and experts of these formats")
-    for command in (check, timing):
+    for command in (check, tune, timing):
         command.add_argument(
             "--timeout", type=float, default=20, help="seconds until a kernel counts as hung"
         )
@@ -343,6 +397,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--pack", help="only this pack: an installed one's name, or a file")
         command.add_argument("--device", type=_device, default=0, help="a GPU's number, or cpu")
     timing.add_argument("--device", type=_device, default=0, help="a GPU's number, or cpu")
+    tune.add_argument("--device", type=int, default=0, help="the GPU's number")
     for command, run in ((info, _info), (check, _check), (bench, _bench), (timing, _measure)):
         command.set_defaults(run=run)
     return parser

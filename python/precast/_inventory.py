@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
+from precast import _driver
 from precast._operators import kernels
 from precast._operators.routines.precision import inexact_options
 from precast._packs.pack import Pack
@@ -50,6 +52,18 @@ def operator_facts(pack: Pack) -> list[dict[str, Any]]:
             "scalars": list(map(_scalar_facts, signature.scalars)),
         }
         for signature, architectures in _signatures(pack).items()
+    ]
+
+
+def tuning_facts(packs: Sequence[Pack], gpu_count: int) -> list[dict[str, Any]]:
+    """The files of `precast tune` that apply to these packs on the visible GPUs."""
+    devices = [_driver.device(ordinal) for ordinal in range(gpu_count)]
+    found = {pack.tuned(device): (pack, device) for pack in packs for device in devices}
+    return [
+        {"pack": pack.name, "gpu": device.name, "path": str(results.path)}
+        | {"choices": len(results.winners)}
+        for results, (pack, device) in found.items()
+        if results.winners
     ]
 
 

@@ -63,6 +63,7 @@ class Binding:
         pinned: int | None,
         offers_prepared: bool,
         is_flat: bool,
+        winners: list[tuple[tuple[int, ...], int]],
         /,
     ) -> None: ...
     def run_on_cpu(self, values: list[Any], team: int, /) -> None: ...
@@ -125,6 +126,7 @@ class Plan:
         integer_sums: bool,
         schedule: str | None,
         split: int,
+        winners: list[tuple[int, str, int]],
         /,
     ) -> None: ...
     def prepared_bytes(self) -> int: ...
@@ -159,6 +161,9 @@ class Plan:
         /,
     ) -> None: ...
     def explain(self, m: int, /) -> dict[str, Any]: ...
+    def estimates(self, m: int, /) -> list[tuple[str, int, float]]:
+        """Each schedule and split that it may choose, with the model's nanoseconds."""
+
     def compare(
         self, y: int, m: int, bounds: int, m_period: int, n_period: int, report: int, stream: int, /
     ) -> None: ...

@@ -92,6 +92,7 @@ def test_a_source_distribution_holds_a_copy_of_the_shared_modules(source, tmp_pa
         files = {item.name.split("/", 1)[1] for item in archive if item.isfile()}
     modules = (ROOT / "generator" / "precast_build" / "spec").glob("*.py")
     assert files >= {f"python/precast/_spec/{path.name}" for path in modules} | {"LICENSE"}
+    assert "python/precast/_decoders.py" in files
 
 
 def test_a_source_that_lost_its_link_is_refused(source, tmp_path):

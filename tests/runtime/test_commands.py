@@ -46,6 +46,7 @@ def test_info_as_json(machine):
         "formats": FORMATS,
         "experts": [],
         "kernels": KERNELS,
+        "tuned": [],
         "driver": "13.0",
         "driver_error": None,
         "gpus": [

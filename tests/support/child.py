@@ -166,6 +166,11 @@ def choices(pack, n, k, batches, format="int4_g128_bfloat16", device=0):
     ]
 
 
+def estimates(n, k, m, format="int4_g128_bfloat16"):
+    pack = Pack(None)
+    return pack.plan(pack.kind(format, n, k), 0).estimates(m)
+
+
 _open_pack = functools.cache(Pack)
 
 

@@ -1,4 +1,6 @@
 // The C ABI's matmul.
+#include <tuple>
+
 #include "api/boundary.h"
 #include "matmul/plan.h"
 #include "targets/cuda/target.h"
@@ -10,12 +12,15 @@ struct precast_plan : Plan {
 };
 
 static precast_status create_plan(const precast_pack* pack, const precast_weight_desc* given,
-                                  const std::optional<Pin>& pin, precast_plan** plan) {
+                                  const std::optional<Pin>& pin, precast_plan** plan,
+                                  const precast_private_option* winners = nullptr,
+                                  size_t winner_count = 0) {
   return guarded([&] {
     precast_plan*& result = required(plan, "plan");
     const std::shared_ptr<const Pack>& source = required(pack, "pack").pack;
     const precast_weight_desc desc = checked(versioned(given, "desc"));
-    result = new precast_plan(source, cuda::device(desc.device), desc, pin);
+    const std::vector<precast_private_option> tuned(winners, winners + winner_count);
+    result = new precast_plan(source, cuda::device(desc.device), desc, pin, tuned);
   });
 }
 
@@ -63,6 +68,19 @@ precast_status precast_private_plan_pinned(const precast_pack* pack,
                                            const precast_weight_desc* desc, const char* schedule,
                                            int64_t split, precast_plan** plan) {
   return create_plan(pack, desc, Pin{schedule, split}, plan);
+}
+
+precast_status precast_private_plan_tuned(const precast_pack* pack, const precast_weight_desc* desc,
+                                          const precast_private_option* winners,
+                                          size_t winner_count, precast_plan** plan) {
+  return create_plan(pack, desc, std::nullopt, plan, winners, winner_count);
+}
+
+size_t precast_private_option_count(const precast_plan* plan) { return plan->option_count(); }
+
+precast_status precast_private_estimate(const precast_plan* plan, size_t number, int64_t m,
+                                        precast_private_option* option, double* nanoseconds) {
+  return guarded([&] { std::tie(*option, *nanoseconds) = plan->estimate(number, m); });
 }
 
 precast_status precast_private_compare(const precast_plan* plan,

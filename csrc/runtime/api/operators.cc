@@ -53,11 +53,10 @@ GivenSizes sizes_of(const precast_operator_desc& desc) {
   return given;
 }
 
-void report(const Binding::Decision& made, const Operator& row,
-            precast_private_decision& decision) {
+void report(const Binding::Decision& made, precast_private_decision& decision) {
   decision.variant = made.variant;
   decision.origin = made.origin;
-  decision.record = made.record ? made.record - row.records.data() : -1;
+  decision.record = made.record ? static_cast<int64_t>(*made.record) : -1;
   decision.workspace_bytes = made.workspace_bytes;
 }
 
@@ -135,6 +134,11 @@ precast_status precast_private_bind(const precast_pack* pack, const precast_oper
       fail(PRECAST_UNSUPPORTED_ERROR, "this processor cannot run kernels for ",
            row.architecture.name, ": use those for ", device.architecture);
     }
+    for (size_t index = 0; index < how->winner_count; ++index) {
+      const auto [first, variant] = how->winners[index];
+      const std::vector<int64_t> sizes(first, first + row.signature.sizes.size());
+      options.tuned.push_back({device.name, device.processors, sizes, variant, true});
+    }
     *bound = new precast_operator(*pack, row, device, sizes_of(*desc), options);
   });
 }
@@ -145,11 +149,11 @@ precast_status precast_private_decide(const precast_operator* bound,
   return guarded([&] {
     const Binding& binding = bound->binding;
     decision->is_empty = false;
-    if (!args) return report(binding.decide(), bound->row, *decision);
+    if (!args) return report(binding.decide(), *decision);
     const Call call(binding.interface(), *args, Call::Purpose::kQuery);
     report_outputs(binding.interface(), call, *decision);
     decision->is_empty = call.is_empty;
     decision->workspace_bytes = 0;
-    if (!call.is_empty) report(binding.decide(call), bound->row, *decision);
+    if (!call.is_empty) report(binding.decide(call), *decision);
   });
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <tuple>
 
 namespace precast {
 namespace {
@@ -49,26 +50,6 @@ size_t varying_sizes(const Signature& signature, const Sizes& sizes, int64_t* po
   return count;
 }
 
-// Those with the binding's fixed sizes. This model's come first, and then those of as many SMs.
-std::vector<const Record*> serving_records(const Operator& row, const Values& settled,
-                                           const DeviceFacts& device) {
-  std::vector<const Record*> records;
-  for (const Record& record : row.records) {
-    bool has_sizes = true;
-    for (size_t slot = 0; slot < record.sizes.size(); ++slot) {
-      if (!row.signature.sizes[slot].varies && record.sizes[slot] != settled[slot])
-        has_sizes = false;
-    }
-    if (has_sizes) records.push_back(&record);
-  }
-  const auto foreignness = [&](const Record* record) {
-    return std::pair(record->device != device.name, record->processors != device.processors);
-  };
-  std::stable_sort(records.begin(), records.end(),
-                   [&](auto* left, auto* right) { return foreignness(left) < foreignness(right); });
-  return records;
-}
-
 }  // namespace
 
 // The usable variants, as the selector sees them.
@@ -106,6 +87,7 @@ Binding::Binding(const std::shared_ptr<const Pack>& pack, const Operator& row, c
     : row_(row),
       variants_(row.variants()),
       device_(device),
+      tuned_(options.tuned),
       interface_(row.signature, sizes, device.processors, options.is_flat) {
   const Device::Guard guard(device);
   std::vector<size_t> usable = usable_variants(options);
@@ -151,20 +133,47 @@ std::vector<size_t> Binding::usable_variants(const BindingOptions& options) cons
   return usable;
 }
 
+const Record& Binding::record(size_t number) const {
+  return number < row_.records.size() ? row_.records[number] : tuned_[number - row_.records.size()];
+}
+
+// Those with the binding's fixed sizes. The tuned ones come first, then the others of this model of
+// device, and then those of as many SMs.
+std::vector<size_t> Binding::serving_records() const {
+  std::vector<size_t> numbers;
+  for (size_t number = 0; number < row_.records.size() + tuned_.size(); ++number) {
+    const std::vector<int64_t>& sizes = record(number).sizes;
+    bool has_sizes = true;
+    for (size_t slot = 0; slot < sizes.size(); ++slot) {
+      if (!row_.signature.sizes[slot].varies && sizes[slot] != interface_.settled[slot])
+        has_sizes = false;
+    }
+    if (has_sizes) numbers.push_back(number);
+  }
+  const auto foreignness = [&](size_t number) {
+    return std::tuple(number < row_.records.size(), record(number).device != device_.name,
+                      record(number).processors != device_.processors);
+  };
+  std::stable_sort(numbers.begin(), numbers.end(), [&](size_t left, size_t right) {
+    return foreignness(left) < foreignness(right);
+  });
+  return numbers;
+}
+
 void Binding::select(const std::vector<size_t>& usable) {
   usable_ = usable;
   always_fits_.clear();
   for (const size_t index : usable) always_fits_.push_back(is_settled(variants_[index]));
 
-  const std::vector<const Record*> records = serving_records(row_, interface_.settled, device_);
+  std::vector<const Record*> records;
   std::vector<Winner> winners;
-  for (const Record* record : records) {
-    const auto option = std::find(usable.begin(), usable.end(), record->variant);
+  for (const size_t number : serving_records()) {
+    const Record* const winner = records.emplace_back(&record(number));
+    const auto option = std::find(usable.begin(), usable.end(), winner->variant);
     if (option == usable.end()) continue;
     Point at(kMaxSizes);
-    at.resize(varying_sizes(row_.signature, record->sizes, at.data()));
-    winners.push_back({at, static_cast<size_t>(option - usable.begin()),
-                       static_cast<size_t>(record - row_.records.data())});
+    at.resize(varying_sizes(row_.signature, winner->sizes, at.data()));
+    winners.push_back({at, static_cast<size_t>(option - usable.begin()), number});
   }
   selection_ = Selection(range_limits(interface_, records), Variants(*this), winners, kReach);
 }
@@ -235,13 +244,12 @@ void Binding::refuse(const std::vector<size_t>& variants, const Values& values,
 
 Binding::Decision Binding::decide(const Values& values) const {
   const Choice& choice = choose(values);
-  Decision decision{usable_[choice.option], "modelled", nullptr,
+  Decision decision{usable_[choice.option], "modelled", choice.record,
                     loaded_[choice.option]->workspace_bytes(values)};
   if (!choice.record) return decision;
-  const Record& record = row_.records[*choice.record];
-  const bool has_its_sizes = std::equal(record.sizes.begin(), record.sizes.end(), values.begin());
-  decision.record = &record;
-  decision.origin = origin_of_record(record.device, record.is_current && has_its_sizes, device_);
+  const Record& winner = record(*choice.record);
+  const bool has_its_sizes = std::equal(winner.sizes.begin(), winner.sizes.end(), values.begin());
+  decision.origin = origin_of_record(winner.device, winner.is_current && has_its_sizes, device_);
   return decision;
 }
 

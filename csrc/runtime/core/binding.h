@@ -13,6 +13,7 @@ struct BindingOptions {
   bool offers_prepared = false;  // whether the caller will pass a prepared weight if it is asked to
   bool needs_prepared = false;   // whether it has only a prepared weight
   bool is_flat = false;          // as `Interface` explains
+  std::vector<Record> tuned;     // These go before the row's own records.
 };
 
 class Binding {
@@ -20,7 +21,7 @@ class Binding {
   struct Decision {
     size_t variant;
     const char* origin;
-    const Record* record;  // may be null
+    std::optional<size_t> record;  // among the row's records, and then the tuned ones
     int64_t workspace_bytes;
   };
 
@@ -51,6 +52,8 @@ class Binding {
                                       const MatmulLoader& load_matmul);
   void take_prepared_operands();
   bool is_settled(const Variant& variant) const;
+  const Record& record(size_t number) const;
+  std::vector<size_t> serving_records() const;
   const Choice& choose(const Values& values) const;
   Decision decide(const Values& values) const;
   [[noreturn]] void refuse(const std::vector<size_t>& variants, const Values& values,
@@ -59,6 +62,7 @@ class Binding {
   const Operator& row_;
   const std::vector<Variant>& variants_;
   const Device& device_;
+  const std::vector<Record> tuned_;
   Interface interface_;
   std::vector<size_t> usable_;     // the variant that each of the selection's options is
   std::vector<bool> always_fits_;  // by option, as is the next

@@ -43,12 +43,13 @@ class Model final : public Options {
 };
 
 // This model's come first. Another card's are inherited only if it has as many SMs to fill.
-std::vector<Winner> usable_winners(const std::vector<Option>& options, const Family& family,
-                                   const DeviceFacts& device, int64_t n, int64_t k) {
+std::vector<Winner> usable_winners(const std::vector<Option>& options,
+                                   const std::vector<FamilyRecord>& records,
+                                   const DeviceFacts& device) {
   std::vector<Winner> winners;
-  for (size_t number = 0; number < family.records.size(); ++number) {
-    const FamilyRecord& record = family.records[number];
-    if (record.n != n || record.k != k || record.processors != device.processors) continue;
+  for (size_t number = 0; number < records.size(); ++number) {
+    const FamilyRecord& record = records[number];
+    if (record.processors != device.processors) continue;
     const auto option = std::find_if(options.begin(), options.end(), [&](const Option& item) {
       return item.schedule == record.schedule && item.split == record.split;
     });
@@ -56,7 +57,7 @@ std::vector<Winner> usable_winners(const std::vector<Option>& options, const Fam
     winners.push_back({{record.m}, static_cast<size_t>(option - options.begin()), number});
   }
   std::stable_partition(winners.begin(), winners.end(), [&](const Winner& winner) {
-    return family.records[winner.record].device == device.name;
+    return records[winner.record].device == device.name;
   });
   return winners;
 }
@@ -93,9 +94,16 @@ std::vector<Option> with_one_arithmetic(const std::vector<Option>& options, cons
 }
 
 Selection select_options(const std::vector<Option>& options, const Family& family,
-                         const DeviceFacts& device, int64_t k, const Variables& shape) {
-  const std::vector<Winner> winners = usable_winners(options, family, device, shape.N, k);
+                         const std::vector<FamilyRecord>& records, const DeviceFacts& device,
+                         const Variables& shape) {
+  const std::vector<Winner> winners = usable_winners(options, records, device);
   return Selection({range_limits(winners)}, Model(options, family, shape), winners, kReach);
+}
+
+double modelled_nanoseconds(const Option& option, const Family& family, const Variables& shape,
+                            int64_t m) {
+  const std::vector<Option> alone{option};
+  return Model(alone, family, shape).least_cost(m);
 }
 
 }  // namespace precast

@@ -18,9 +18,14 @@ struct Option {
 std::vector<Option> with_one_arithmetic(const std::vector<Option>& options, const Family& family,
                                         const Variables& shape);
 
-// Its choices number the options, and the family's records.
+// Its choices number the options and the records, which are all of this shape. Of two records
+// that suit the device equally, the first counts.
 Selection select_options(const std::vector<Option>& options, const Family& family,
-                         const DeviceFacts& device, int64_t k, const Variables& shape);
+                         const std::vector<FamilyRecord>& records, const DeviceFacts& device,
+                         const Variables& shape);
+
+double modelled_nanoseconds(const Option& option, const Family& family, const Variables& shape,
+                            int64_t m);
 
 // Whether the schedule has the same grid at both.
 inline bool has_same_tiles(const Schedule& schedule, int64_t one_m, int64_t other_m) {

@@ -12,7 +12,7 @@ constexpr int64_t kRowsPerLaunch = 1 << 18;  // a grid holds at most 65535 tiles
 }  // namespace
 
 Plan::Plan(std::shared_ptr<const Pack> pack, const Device& device, const precast_weight_desc& desc,
-           const std::optional<Pin>& pin)
+           const std::optional<Pin>& pin, const std::vector<precast_private_option>& tuned)
     : pack_(std::move(pack)), device_(device), layer_(desc, resolve(*pack_, device_, desc)) {
   product_.N = layer_.n;
   product_.K = layer_.width;
@@ -26,9 +26,25 @@ Plan::Plan(std::shared_ptr<const Pack> pack, const Device& device, const precast
   if (desc.options & PRECAST_BATCH_INVARIANT) {
     options_ = with_one_arithmetic(options_, layer_.family, product_);
   }
-  const int64_t tuned_k = layer_.ordered ? layer_.positions : layer_.k;
+  records_ = find_records(tuned);
   selection_ = pin ? Selection(Choice{0, std::nullopt})
-                   : select_options(options_, layer_.family, device_, tuned_k, product_);
+                   : select_options(options_, layer_.family, records_, device_, product_);
+}
+
+std::vector<FamilyRecord> Plan::find_records(
+    const std::vector<precast_private_option>& tuned) const {
+  const int64_t n = layer_.n, k = layer_.ordered ? layer_.positions : layer_.k;
+  std::vector<FamilyRecord> records;
+  for (const auto& [m, name, split] : tuned) {
+    for (const Schedule& schedule : layer_.family.schedules) {
+      if (schedule.name != name) continue;
+      records.push_back({device_.name, device_.processors, n, k, m, &schedule, split, true});
+    }
+  }
+  for (const FamilyRecord& record : layer_.family.records) {
+    if (record.n == n && record.k == k) records.push_back(record);
+  }
+  return records;
 }
 
 // Everything is loaded now, so that no later call waits for the driver or breaks a capture.
@@ -108,13 +124,19 @@ precast_private_choice Plan::explain(int64_t m) const {
                                "",
                                0,
                                option.split};
-  const FamilyRecord* record = chosen.record ? &layer_.family.records[*chosen.record] : nullptr;
+  const FamilyRecord* record = chosen.record ? &records_[*chosen.record] : nullptr;
   if (record && has_same_tiles(schedule, m, record->m)) {
     facts.origin = origin_of_record(record->device, record->is_current, device_);
     facts.tuned_gpu = record->device.c_str();
     facts.tuned_m = record->m;
   }
   return facts;
+}
+
+std::pair<precast_private_option, double> Plan::estimate(size_t number, int64_t m) const {
+  const Option& option = options_.at(number);
+  return {{m, option.schedule->name.c_str(), option.split},
+          modelled_nanoseconds(option, layer_.family, product_, m)};
 }
 
 void Plan::compare(const precast_private_comparison& comparison, void* stream) const {

@@ -17,9 +17,9 @@ struct Pin {
 
 class Plan {
  public:
-  // `desc` has been `checked`.
+  // `desc` has been `checked`. The `tuned` winners go before the pack's records.
   Plan(std::shared_ptr<const Pack> pack, const Device& device, const precast_weight_desc& desc,
-       const std::optional<Pin>& pin);
+       const std::optional<Pin>& pin, const std::vector<precast_private_option>& tuned = {});
   Plan(const Plan&) = delete;
   Plan& operator=(const Plan&) = delete;
 
@@ -29,10 +29,13 @@ class Plan {
   void matmul(const precast_matmul_args& args) const;
 
   precast_private_choice explain(int64_t m) const;
+  size_t option_count() const { return options_.size(); }
+  std::pair<precast_private_option, double> estimate(size_t option, int64_t m) const;
   void compare(const precast_private_comparison& comparison, void* stream) const;
 
  private:
   std::vector<Option> load_options(const std::optional<Pin>& pin) const;
+  std::vector<FamilyRecord> find_records(const std::vector<precast_private_option>& tuned) const;
   const Choice& choice(int64_t m) const { return selection_.ranking(&m).front(); }
 
   std::shared_ptr<const Pack> pack_;
@@ -43,6 +46,7 @@ class Plan {
   std::optional<Preparation> preparation_;
   std::optional<Staging> staging_;
   std::vector<Option> options_;
+  std::vector<FamilyRecord> records_;  // of this shape
   Selection selection_;
 };
 

@@ -55,7 +55,8 @@ class Family:
         return rows
 
     def describe(self) -> dict[str, Any]:
-        """Its entry in the JSON description."""
+        """Its entry in the JSON description. `precast tune` names a kernel by its source."""
+        variants = {as_matmul(item).schedule: item for item in self.lineup.variants.values()}
         return {
             "architecture": self.architecture.name,
             "format": self.format.name,
@@ -64,6 +65,10 @@ class Family:
             "roundings": self.layout.roundings,
             "schedules": {
                 item.name: {"max_split": item.max_split, "tokens": item.tokens, "rows": item.rows}
+                for item in self.schedules
+            },
+            "sources": {
+                item.name: self._built.source_hash(self.lineup, variants[item])
                 for item in self.schedules
             },
         }

@@ -22,9 +22,10 @@ class _Timing(NamedTuple):
     times: list[float]
 
 
-def _measure(
+def race(
     problem: Problem, attempt: Attempt, contender_ratio: float | None, channel: Channel
-) -> None:
+) -> list[Candidate]:
+    """Reports the candidates that fail their check, and gives the others with their times."""
     timings = []
     for candidate in problem:
         channel.announce(candidate)
@@ -45,9 +46,10 @@ def _measure(
             channel.announce(timing.candidate)
             timing.times.append(timing.timer())
 
-    for timing in timings:
-        microseconds = round(statistics.median(timing.times), 2)
-        channel.report(timing.candidate | {"microseconds": microseconds})
+    return [
+        timing.candidate | {"microseconds": round(statistics.median(timing.times), 2)}
+        for timing in timings
+    ]
 
 
 def _measure_group(examiner: Examiner[Any], problems: list[Problem], channel: Channel) -> None:
@@ -55,7 +57,8 @@ def _measure_group(examiner: Examiner[Any], problems: list[Problem], channel: Ch
     channel.announce(None)
     attempt = examiner.attempt_for(problems)
     for problem in problems:
-        _measure(problem, attempt, examiner.contender_ratio, channel)
+        for result in race(problem, attempt, examiner.contender_ratio, channel):
+            channel.report(result)
 
 
 def _safest_first(

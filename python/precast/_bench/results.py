@@ -9,10 +9,10 @@ from typing import Any
 
 from precast._bench.examiner import Candidate, Examiner, Problem
 from precast._bench.operators import EXAMINERS
+from precast._packs.tuned import FORMAT_VERSION
 from precast._spec import json_lines
 from precast._spec.errors import InputError
 
-FORMAT_VERSION = 1
 _REQUIRED = {"version", "gpu", "architecture", "source"}
 _OUTCOME = ("microseconds", "error")
 

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from precast import _native
 from precast._driver import Device
 from precast._packs.pack import Pack
+from precast._packs.tuned import subject_of
+from precast._spec import experts
 from precast._spec.capabilities import runs_on
 from precast._spec.expression import evaluate, names_in
 from precast._spec.operator_table import Operator, Record, Variant
@@ -59,6 +61,23 @@ class PackedOperator:
     def variant_number(self, name: str) -> int:
         return [variant.name for variant in self.row.variants].index(name)
 
+    def tuned_records(self, device: Device) -> list[Record]:
+        """The winners of `precast tune`, which tunes no row but those of experts."""
+        if self.signature.kind != experts.KIND:
+            return []
+        subject = subject_of(self.row)
+        return [
+            Record(
+                device=device.name,
+                processors=device.processors,
+                sizes=self.signature.in_order(self.signature.sizes_of(line["case"])),
+                variant=self.variant_number(line["variant"]),
+                is_current=True,
+            )
+            for problem, line in self.pack.tuned(device).winners.items()
+            if problem.subject == subject
+        ]
+
     def fits(self, variant: Variant, sizes: Sizes) -> bool:
         """For a variant that any GPU, scalars and addresses suit alike."""
         return evaluate(variant.unfit, {**sizes, "processors": 1}) == 0
@@ -96,6 +115,7 @@ class Binding(_native.Binding):
         is_flat: bool = False,
     ) -> None:
         self.operator = operator
+        self._tuned = [] if device is None or pinned is not None else operator.tuned_records(device)
         super().__init__(
             operator.pack.native,
             operator.number,
@@ -105,6 +125,7 @@ class Binding(_native.Binding):
             pinned,
             offers_prepared,
             is_flat,
+            [(record.sizes, record.variant) for record in self._tuned],
         )
 
     def decision(self, values: list[Any] | None = None) -> Decision | None:
@@ -112,7 +133,7 @@ class Binding(_native.Binding):
         if (found := self.decide(values)) is None:
             return None
         row, (variant, origin, record, workspace_bytes) = self.operator.row, found
-        winner = None if record is None else row.records[record]
+        winner = None if record is None else (*row.records, *self._tuned)[record]
         return Decision(row.variants[variant], origin, winner, workspace_bytes)
 
 

@@ -6,13 +6,15 @@ import functools
 import json
 import os
 import struct
+import threading
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from precast import _native
+from precast import _driver, _native
+from precast._packs.tuned import Results, results_in_use
 from precast._spec import pack_version_1
 from precast._spec.dtypes import ACTIVATION_TYPES, DTYPE_CODES
 from precast._spec.errors import PackError, UnsupportedError
@@ -25,6 +27,8 @@ _BATCH_INVARIANT, _DEPENDENT_LAUNCH = 1, 2  # precast_option in precast.h
 
 _DESCRIBED = ("cuda", "architectures", "kernels", "formats", "families")
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, struct.error)
+
+_READING_RESULTS = threading.Lock()
 
 Family = dict[str, Any]  # from a pack's description
 
@@ -78,6 +82,7 @@ class Pack:
         self.native = _native.Pack(None if path is None else os.fsencode(path))
         self.name = BUILT_IN if path is None else name_of(Path(path))
         self.label = "the built-in kernel pack" if path is None else f"the kernel pack {path}"
+        self._tuned: dict[tuple[str, int], Results] = {}  # by a GPU's name and SMs
         if self.native.format_version() == 1:
             with self._reading("its routines"):
                 self.operators = pack_version_1.operators_of(self.description)
@@ -176,7 +181,29 @@ class Pack:
         self, kind: WeightKind, ordinal: int, schedule: str | None = None, split: int = 1
     ) -> _native.Plan:
         """With a `schedule`, the plan runs that one at every M."""
-        return _native.Plan(self.native, kind.desc(ordinal), kind.integer_sums, schedule, split)
+        winners = [] if schedule else self._tuned_winners(kind, ordinal)
+        desc = kind.desc(ordinal)
+        return _native.Plan(self.native, desc, kind.integer_sums, schedule, split, winners)
+
+    def tuned(self, device: _driver.Device) -> Results:
+        """What `precast tune` has found. It is read once, so a process keeps to its choices."""
+        model = device.name, device.processors
+        with _READING_RESULTS:
+            if model not in self._tuned:
+                self._tuned[model] = results_in_use(self, device)
+        return self._tuned[model]
+
+    def _tuned_winners(self, kind: WeightKind, ordinal: int) -> list[tuple[int, str, int]]:
+        winners = self.tuned(_driver.device(ordinal)).winners
+        shape = kind.n, kind.ordered_columns or kind.k
+        if not (found := [problem for problem in winners if problem.shape == shape]):
+            return []
+        family = self.family(kind, ordinal)
+        return [
+            (problem.batch, winners[problem]["schedule"], winners[problem]["split"])
+            for problem in found
+            if problem.subject == (family["architecture"], family["format"], None)
+        ]
 
 
 @functools.cache

@@ -6,7 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from precast_build.commands.models.decoders import MODEL_TYPES, Decoder, NeedsModel, read_decoder
+from precast_build.commands.models.decoders import (
+    MODEL_TYPES,
+    ConfigError,
+    Decoder,
+    NeedsModel,
+    read_decoder,
+)
 from precast_build.commands.models.files import find_files
 from precast_build.commands.models.formats import formats_of
 from precast_build.commands.models.outline import outline_of
@@ -63,7 +69,7 @@ def catalog_for_model(
         layers = _layers_of(files[CONFIG])
         shares = [share_on(layers, world) for world in tensor_parallel or (1,)]
         step_tables = _step_tables(layers) if with_decoder else ()
-    except PrecastError as error:
+    except (PrecastError, ConfigError) as error:
         raise BuildError(f"{path}: {error}") from None
     shapes = unique(shape for share in shares for shape in share.shapes)
     tables: list[Table] = [MatmulTable(item, shapes, DEFAULT_M, DEFAULT_SEARCH) for item in groups]

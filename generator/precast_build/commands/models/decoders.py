@@ -1,16 +1,17 @@
-"""The layers of the models that are built like Llama, from their config.json alone."""
+"""The layers of the models that are built like Llama, from their config.json alone.
+
+The runtime has this file as `precast._decoders`, so it uses only the standard library.
+"""
 
 from __future__ import annotations
 
 import json
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from precast_build.commands.models.splitting import Shape, share, share_of_kv_heads
-from precast_build.core.errors import BuildError
-from precast_build.operators.moe.catalog import Layer
-from precast_build.spec.quantization import Settings
+Shape = tuple[int, int]  # (N, K)
 
 # The model types whose layers are q, k, v, o and gated MLPs. Others reuse the same keys for other
 # layers, so the keys alone prove nothing. A config may omit a value that equals the default of its
@@ -66,8 +67,24 @@ _QWEN_MIXTURES = ("qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text")
 _USUAL_VOCABULARY = 32000  # It only sets the shape for which the head is tuned.
 
 
+class ConfigError(Exception):
+    """A mistake in a config, with its key and its fix."""
+
+
+class Uneven(Exception):
+    """Why a number of GPUs cannot share a model, in words that follow the number."""
+
+
 class NeedsModel(Exception):
     """Why a config alone does not give the shapes, in words that "without transformers" ends."""
+
+
+class Experts(NamedTuple):
+    hidden: int
+    inner: int
+    experts: int
+    top_k: int
+    gated: bool = True
 
 
 @dataclass(frozen=True)
@@ -77,7 +94,7 @@ class Decoder:
     kv_heads: int
     head_dim: int
     mlp_widths: tuple[int, ...]
-    experts: tuple[Layer, ...]
+    experts: tuple[Experts, ...]
     vocabulary: int
 
     def shapes(self, world: int) -> list[Shape]:
@@ -93,12 +110,31 @@ class Decoder:
         return fused + unfused
 
 
+def share(size: int, world: int, name: str) -> int:
+    """One GPU's part of `size`, which an error calls `name`."""
+    if size % world:
+        raise Uneven(f"does not divide {name}")
+    return size // world
+
+
+def share_of_kv_heads(heads: int, world: int) -> int:
+    """One GPU's key-value heads. A head is replicated, never cut."""
+    if heads % world and world % heads:
+        raise Uneven(f"neither divides nor is a multiple of the {heads} key-value heads")
+    return max(heads // world, 1)
+
+
+def share_of_experts(layer: Experts, world: int) -> Experts:
+    """Every GPU holds a part of every expert."""
+    return layer._replace(inner=share(layer.inner, world, f"the experts' inner size {layer.inner}"))
+
+
 def read_decoder(config: Mapping[str, Any]) -> Decoder:
     """Raises `NeedsModel` for another type of model, or one that leaves its sizes to defaults."""
-    text_config = config["text_config"] if Settings(config).section("text_config").values else {}
+    text_config = _read_text_config(config)
     prefix = "text_config." if text_config else ""
     if "model_type" not in config and "model_type" not in text_config:
-        raise BuildError('model_type: missing; add it, such as "model_type": "llama"')
+        raise ConfigError('model_type: missing; add it, such as "model_type": "llama"')
     has_outer_type = "model_type" in config
     config = text_config or config
     model_type = _read_model_type(config, prefix)
@@ -109,9 +145,11 @@ def read_decoder(config: Mapping[str, Any]) -> Decoder:
         if value is None and has_outer_type and key != "head_dim":
             raise NeedsModel(f"{prefix}{key}: missing, and its default is not known")
         if value is None:
-            raise BuildError(f"{prefix}{key}: missing; add it to the config")
+            raise ConfigError(f"{prefix}{key}: missing; add it to the config")
         if type(value) is not int or value < 1:
-            raise BuildError(f"{prefix}{key}: expected a positive integer, not {json.dumps(value)}")
+            raise ConfigError(
+                f"{prefix}{key}: expected a positive integer, not {json.dumps(value)}"
+            )
         return value
 
     hidden, heads = size("hidden_size"), size("num_attention_heads")
@@ -122,7 +160,7 @@ def read_decoder(config: Mapping[str, Any]) -> Decoder:
         count_key = "num_local_experts" if "num_local_experts" in config else "num_experts"
         inner_key = "moe_intermediate_size" if model_type in _QWEN_MIXTURES else "intermediate_size"
         counts = size(count_key, count), size("num_experts_per_tok", top_k)
-        experts.append(Layer(hidden, size(inner_key), *counts))
+        experts.append(Experts(hidden, size(inner_key), *counts))
     return Decoder(
         hidden=hidden,
         heads=heads,
@@ -134,13 +172,22 @@ def read_decoder(config: Mapping[str, Any]) -> Decoder:
     )
 
 
+def _read_text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """It is empty if the language model has no section of its own."""
+    if (section := config.get("text_config")) is None:
+        return {}
+    if not isinstance(section, dict):
+        raise ConfigError(f"text_config is {reprlib.repr(section)}, but must be a JSON object")
+    return section if any(value is not None for value in section.values()) else {}
+
+
 def _read_model_type(config: Mapping[str, Any], prefix: str) -> str:
     model_type = str(config.get("model_type")).strip().lower()
     if model_type not in MODEL_TYPES:
         stated = json.dumps(config.get("model_type"))
         raise NeedsModel(f"{prefix}model_type: the layers of {stated} are not known")
     if config.get("kv_lora_rank"):
-        raise BuildError(
+        raise ConfigError(
             f"{prefix}kv_lora_rank: latent attention is not supported in a {model_type}, which "
             "has none in transformers; list the [N, K] shapes of its layers in a catalog by hand"
         )

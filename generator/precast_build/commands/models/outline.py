@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import precast_build
-from precast_build.commands.models.splitting import Shape, Uneven, share, share_of_kv_heads
+from precast_build.commands.models.decoders import Experts, Shape, Uneven, share, share_of_kv_heads
 from precast_build.core.errors import BuildError
-from precast_build.operators.moe.catalog import Layer
 
 _SECONDS_TO_BUILD = 300
 _WRITE_BY_HAND = "list the [N, K] shapes of its layers in a catalog by hand"
@@ -86,7 +85,7 @@ class Block:
 class Outline:
     blocks: tuple[Block, ...]
     heads: int | None
-    experts: tuple[Layer, ...]
+    experts: tuple[Experts, ...]
 
     @classmethod
     def of(cls, description: Mapping[str, Any]) -> Outline:
@@ -95,7 +94,7 @@ class Outline:
             Block({name: (n, k) for name, (n, k) in block["layers"].items()}, block["head_dim"])
             for block in description["blocks"]
         )
-        experts = tuple(Layer(**sizes) for sizes in description["experts"])
+        experts = tuple(Experts(**sizes) for sizes in description["experts"])
         return cls(blocks, description["heads"], experts)
 
     def shapes(self, world: int) -> list[Shape]:

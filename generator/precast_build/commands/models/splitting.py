@@ -4,17 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
+from precast_build.commands.models.decoders import Experts, Shape, Uneven, share_of_experts
 from precast_build.core.errors import BuildError
 from precast_build.core.toml_values import LARGEST_SIZE
 from precast_build.operators.moe.catalog import Layer, read_layer
 
 _MOST_SUGGESTED_GPUS = 1024
-
-Shape = tuple[int, int]  # (N, K)
-
-
-class Uneven(Exception):
-    """Why a number of GPUs cannot share a model, in words that follow the number."""
 
 
 class Layers(Protocol):
@@ -22,7 +17,7 @@ class Layers(Protocol):
         """Each linear layer's shape on one of `world` GPUs, or else it raises `Uneven`."""
 
     @property
-    def experts(self) -> tuple[Layer, ...]:
+    def experts(self) -> tuple[Experts, ...]:
         """Its distinct layers of experts, uncut."""
 
 
@@ -47,28 +42,9 @@ def share_on(layers: Layers, world: int) -> Share:
     return own
 
 
-def share(size: int, world: int, name: str) -> int:
-    """One GPU's part of `size`, which an error calls `name`."""
-    if size % world:
-        raise Uneven(f"does not divide {name}")
-    return size // world
-
-
-def share_of_kv_heads(heads: int, world: int) -> int:
-    """One GPU's key-value heads. A head is replicated, never cut."""
-    if heads % world and world % heads:
-        raise Uneven(f"neither divides nor is a multiple of the {heads} key-value heads")
-    return max(heads // world, 1)
-
-
 def _cut(layers: Layers, world: int) -> Share:
-    """Every GPU holds a part of every expert."""
     shapes = layers.shapes(world)
-    experts = [
-        layer._replace(inner=share(layer.inner, world, f"the experts' inner size {layer.inner}"))
-        for layer in layers.experts
-    ]
-    return Share(shapes, experts)
+    return Share(shapes, [Layer(*share_of_experts(layer, world)) for layer in layers.experts])
 
 
 def _splits(layers: Layers, world: int) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import statistics
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ class MatmulExaminer(Examiner[Runnable]):
     resumes_subjects = False
     problems_key = "problems"
     kernel_keys = ("format", "schedule")
+    most_copies = sys.maxsize  # of a weight that is timed
 
     def subjects(self, formats: Sequence[str]) -> list[tuple[str, Runnable]]:
         runnable = cases.runnable_formats(self.pack, self.device)
@@ -57,7 +59,9 @@ class MatmulExaminer(Examiner[Runnable]):
     def attempt_for(self, problems: list[Problem]) -> Attempt:
         kind, ordinal = self._weight_of(problems[0]), self.device.ordinal
         largest_m = max(problem[0]["m"] for problem in problems)
-        trial = Trial(self.pack, kind, self.device, largest_m, cold=True)
+        trial = Trial(
+            self.pack, kind, self.device, largest_m, cold=True, most_copies=self.most_copies
+        )
 
         def attempt(candidate: Candidate) -> Timer | str:
             m = candidate["m"]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -50,13 +51,15 @@ class Trial:
         largest_m: int,
         cold: bool,
         epilogue: str | None = None,
+        most_copies: int = sys.maxsize,
     ) -> None:
-        """Only a `cold` trial holds the copies of the weight that timing needs.
+        """Only a `cold` trial holds the copies of the weight that timing needs, or `most_copies`.
 
         With an `epilogue`, every call adds a residual and applies that function.
         """
         self._kind, self._device, self._stream = kind, device, _driver.stream_of(device)
         self._largest_m, self._epilogue = largest_m, epilogue
+        self._most_copies = most_copies
         self.plan = pack.plan(kind, device.ordinal)
         self.can_quantize = ACTIVATION_TYPES[kind.activation].bits < 16
         self._float_type = "bfloat16" if self.can_quantize else kind.activation
@@ -137,7 +140,9 @@ class Trial:
     def _copies(self, m: int) -> int:
         """A large output pushes weights out of the cache just as other weights do."""
         needed = L2_MULTIPLE * self._device.l2_bytes
-        return 1 if m * self._kind.n * 2 > needed else math.ceil(needed / self._weight_bytes)
+        if m * self._kind.n * 2 > needed:
+            return 1
+        return min(math.ceil(needed / self._weight_bytes), self._most_copies)
 
     def _call(self, plan: _native.Plan, m: int, quantize: bool = False) -> Callable[[int], None]:
         def matrix(buffer: _driver.Buffer, dtype: str, columns: int) -> _native.Matrix:

@@ -1,0 +1,1 @@
+"""`precast tune`: times the kernels that the installed packs already have."""

@@ -1,0 +1,1 @@
+../../generator/precast_build/commands/models/decoders.py
