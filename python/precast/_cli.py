@@ -20,7 +20,7 @@ from precast._packs.pack import BUILT_IN, Pack, built_in_pack
 from precast._spec.cpu import NORM
 from precast._spec.dtypes import HALF_TYPES
 from precast._spec.errors import DriverError, InputError, PrecastError
-from precast._survey import survey_file
+from precast._survey import lower_file, survey_file
 from precast.llm._command import add_generate
 
 # The layer that `precast bench` times, unless it is told of another.
@@ -273,12 +273,22 @@ def _tune(arguments: argparse.Namespace) -> int:
     return int(not passed)
 
 
-def _survey(arguments: argparse.Namespace) -> int:
+def _chosen_sizes(arguments: argparse.Namespace) -> dict[str, list[int]]:
     sizes: dict[str, list[int]] = {}
     for axis, values in arguments.sizes:
         sizes.setdefault(axis, []).extend(values)
-    found = survey_file(arguments.program, sizes)
+    return sizes
+
+
+def _survey(arguments: argparse.Namespace) -> int:
+    found = survey_file(arguments.program, _chosen_sizes(arguments))
     print(json.dumps(found) if arguments.json else found["account"])
+    return 0
+
+
+def _lower(arguments: argparse.Namespace) -> int:
+    where = (arguments.architecture, arguments.folder, arguments.cut, arguments.device)
+    print(json.dumps(lower_file(arguments.program, _chosen_sizes(arguments), *where)))
     return 0
 
 
@@ -377,14 +387,23 @@ def _parser() -> argparse.ArgumentParser:
         "-o", "--output", type=Path, required=True, help="results; resumed if present"
     )
     survey = commands.add_parser("survey", help="show what Precast takes of an exported program")
-    survey.add_argument("program", type=Path, help="a .pt2 file from torch.export.save")
-    survey.add_argument(
-        "--sizes",
-        type=_axis_sizes,
-        action="append",
-        default=[],
-        help="of a dynamic axis, such as input_ids.0=1,8,32",
+    lower = commands.add_parser("lower", help="list a program's calls, for `precast-build compile`")
+    for command in (survey, lower):
+        command.add_argument("program", type=Path, help="a .pt2 file from torch.export.save")
+        command.add_argument(
+            "--sizes",
+            type=_axis_sizes,
+            action="append",
+            default=[],
+            help="of a dynamic axis, such as input_ids.0=1,8,32",
+        )
+    lower.add_argument("folder", type=Path, help="an empty one, which gets the result")
+    lower.add_argument("--architecture", action="append", required=True, help="as in a catalog")
+    lower.add_argument("--cut", action="append", default=[], help="the last node of a stage")
+    lower.add_argument(
+        "--device", action="append", default=[], choices=("cpu", "cuda"), help="of each stage"
     )
+    lower.set_defaults(run=_lower)
     survey.add_argument("--json", action="store_true")
     survey.set_defaults(run=_survey)
     add_generate(commands.add_parser("generate", help="answer prompts with a model"))

@@ -67,6 +67,11 @@ TABLES = {
     "cpu": {},
     "products": {"dtype": "float32", "cases": {"m": 8, "n": 64, "k": 512}},
     "chain": {"dtype": "fp16", "inputs": ["float16[a]"], "steps": ["neg v0"], "cases": {"a": 8}},
+    "dense": {"dtypes": "float16"},
+    "formula": {
+        **{"name": "copy", "dtype": "int8", "sizes": [], "inputs": [["int8", "8"]], "axes": ["8"]},
+        **{"windows": [], "steps": [["index", "0", "i0", "1"], ["load", "0", "v0"]]},
+    },
     "custom": own_kernels.EXAMPLE_TABLES["greedy_token"],
 }
 
@@ -141,7 +146,7 @@ def test_a_key_covers_every_file_that_emitting_reads(name):
             "operators/matmul/templates/decoder.py",
             {"matmul", "moe", "decoder", "gated", "products"},
         ),
-        ("targets/cpu/floats.py", {"cpu", "custom"}),
+        ("targets/cpu/floats.py", {"cpu", "custom", "dense", "formula"}),
         ("targets/cuda/functions.cuh", set(TABLES)),
         ("spec/expression.py", set(TABLES)),
         ("packing/planner.py", set()),

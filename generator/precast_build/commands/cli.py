@@ -15,6 +15,7 @@ from precast_build import __version__
 from precast_build.commands import emitting, exported, formats_page, new_project
 from precast_build.commands.cluster import tuning as cluster_tuning
 from precast_build.commands.cluster.connection import connect
+from precast_build.commands.compiling.command import Job, compile_model
 from precast_build.commands.models import DEFAULT_ARCHITECTURES, catalog_for_model
 from precast_build.commands.report import page
 from precast_build.commands.tune import steps
@@ -106,6 +107,25 @@ def _catalog(arguments: argparse.Namespace) -> None:
         arguments.model, formats, arguments.tp, activations, cards, arguments.decoder
     )
     write_atomically(arguments.output, render_catalog(catalog).encode())
+
+
+def _compile(arguments: argparse.Namespace) -> None:
+    if arguments.device is not None and not arguments.tune:
+        raise BuildError("--device is the GPU of --tune: add that, or leave it out")
+    if arguments.tune:
+        check_output_folder(arguments.database, "--database")
+    job = Job(
+        source=arguments.model,
+        output=arguments.output,
+        database=arguments.database,
+        architectures=arguments.architectures,
+        sizes=arguments.sizes,
+        cuts=arguments.split,
+        devices=[name.strip().lower() for name in arguments.devices.split(",") if name.strip()],
+        keep=arguments.keep,
+        tuning_device=(arguments.device or 0) if arguments.tune else None,
+    )
+    compile_model(job)
 
 
 def _new(arguments: argparse.Namespace) -> None:
@@ -295,6 +315,31 @@ def _positives(text: str) -> list[int]:
     return [_positive(item) for item in text.split(",")]
 
 
+def _add_compile_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="a .pt2, or a folder that --keep filled")
+    parser.add_argument(
+        "--architecture",
+        dest="architectures",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="of a device that will run it, such as sm_90a or cpu; may be repeated",
+    )
+    parser.add_argument("--tune", action="store_true", help="measure its kernels on this GPU first")
+    parser.add_argument("--device", type=int, help="the number of the GPU for --tune (0)")
+    parser.add_argument(
+        "--split",
+        action="append",
+        default=[],
+        metavar="NODE",
+        help="end a stage with this node of the graph; may be repeated",
+    )
+    parser.add_argument("--devices", default="", help="one for each stage, such as cpu,cuda")
+    parser.add_argument(
+        "--keep", type=Path, metavar="FOLDER", help="for its catalog, its calls and its weights"
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="precast-build", description="Generate and tune kernels.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
@@ -310,12 +355,15 @@ def _parser() -> argparse.ArgumentParser:
 
     catalog = command(_catalog, "write a catalog for a model")
     catalog.add_argument("model", help="a Hugging Face folder, id or config.json, or a .pt2")
-    catalog.add_argument(
-        "--sizes",
-        action="append",
-        default=[],
-        help="of a program's dynamic axis, such as input_ids.0=1,8,32",
-    )
+    compile = command(_compile, "compile an exported model into one file that runs without PyTorch")
+    _add_compile_options(compile)
+    for item in (catalog, compile):
+        item.add_argument(
+            "--sizes",
+            action="append",
+            default=[],
+            help="of a program's dynamic axis, such as input_ids.0=1,8,32",
+        )
     catalog.add_argument("--format", action="append", default=[], help="such as int4_g128")
     catalog.add_argument("--activation", action="append", default=[], help="such as int8")
     catalog.add_argument("--tp", type=_positives, default=[1], help="such as 1,2,4,8")
@@ -361,7 +409,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("-o", "--output", type=Path, default=Path("report.html"))
     for item in (build, candidates, tune):
         item.add_argument("catalog", type=Path, nargs="?", default=default_catalog)
-    for item in (catalog, build, candidates):
+    for item in (catalog, compile, build, candidates):
         item.add_argument("-o", "--output", type=Path, required=True)
     for item in (catalog, build, pack, tune):
         item.add_argument(
@@ -380,10 +428,10 @@ def _parser() -> argparse.ArgumentParser:
             "and all of your own kernel's",
         )
         item.add_argument("--only", choices=_TUNED_GROUPS, help="of the catalog")
-    for item in (build, pack, candidates, emit, merge, tune, report):
+    for item in (compile, build, pack, candidates, emit, merge, tune, report):
         item.add_argument("--database", type=Path, default=default_database, help="a folder")
     parser.set_defaults(scheduler=None, jobs=None)
-    for item in (build, pack, candidates, tune, report):
+    for item in (compile, build, pack, candidates, tune, report):
         item.add_argument(
             "-j",
             "--jobs",

@@ -5,6 +5,8 @@ from precast_build.operators.chain import operator as chain
 from precast_build.operators.cpu import operator as cpu
 from precast_build.operators.custom import operator as custom
 from precast_build.operators.decoder import operator as decoder
+from precast_build.operators.dense import operator as dense
+from precast_build.operators.formula import operator as formula
 from precast_build.operators.gated import operator as gated
 from precast_build.operators.interface import Operator
 from precast_build.operators.matmul import operator as matmul
@@ -19,6 +21,8 @@ _IN_ORDER: list[Operator] = [
     *gated.OPERATORS,
     *products.OPERATORS,
     *chain.OPERATORS,
+    *formula.OPERATORS,
+    *dense.OPERATORS,
     *cpu.OPERATORS,
     *custom.OPERATORS,
 ]

@@ -52,7 +52,7 @@ class Port(NamedTuple):
 class Buffer(NamedTuple):
     name: str
     dtype: str
-    count: str  # of its elements
+    elements: str
     place: int
     source: int = 0  # the row of its port or its constant
     # In the arena it starts where the last of these earlier buffers ends. So one plan serves all

@@ -25,7 +25,9 @@ class Simulator:
     def __init__(self, modules, folder):
         """Compiles them together, since CUDA's headers take longer than the kernels."""
         source = "".join(_for_the_cpu(module, n) for n, module in enumerate(modules))
-        self._library = compile_for_cpu(f'#include "dlight.h"\n{source}', folder, *_CHECKS)
+        cutlass = (line for m in modules for line in re.findall("#include <cutlass/.*\n", m.source))
+        source = f'#include "dlight.h"\n{"".join(dict.fromkeys(cutlass))}{source}'
+        self._library = compile_for_cpu(source, folder, *_CHECKS)
 
     def run(self, module, variables, operands, shape, dtype):
         """Returns y. An operand that is None has the address 0."""
@@ -72,9 +74,10 @@ def _for_the_cpu(module, number):
         assert types == [argument.type for argument in launch.arguments]
         source += f"""extern "C" int launch_{launch.symbol}(const int64_t* facts) {{
             int faults = 0;
+            const uintptr_t anywhere[] = {{0, UINTPTR_MAX}};
             block_shape = {{unsigned(facts[0]), unsigned(facts[1]), unsigned(facts[2])}};
             for (blockIdx.y = 0; blockIdx.y < facts[3]; ++blockIdx.y)
-                faults += simulator::launch({launch.symbol}, facts + 4, nullptr, 0);
+                faults += simulator::launch({launch.symbol}, facts + 4, anywhere, 1);
             return faults; }}\n"""
     return f"namespace module{number} {{\nusing std::max, std::min;\n{source}}}\n"
 

@@ -48,6 +48,7 @@ class Program:
     graph_module: GraphModule
     graph_signature: ExportGraphSignature
     range_constraints: dict[Any, Any]
+    result_tree: str = ""  # JSON of how its results nest, as torch's pytrees write it
 
 
 def load_program(path: Path) -> Program:
@@ -69,7 +70,9 @@ def load_program(path: Path) -> Program:
     )
     symbols = result.names_to_symbols
     by_symbol = {symbols[name]: bounds for name, bounds in ranges.items() if name in symbols}
-    return Program(result.graph_module, result.signature, by_symbol)
+    calls = saved["graph_module"].get("module_call_graph") or [{}]
+    result_tree = (calls[0].get("signature") or {}).get("out_spec", "")
+    return Program(result.graph_module, result.signature, by_symbol, result_tree)
 
 
 def _read_graph(path: Path) -> Any:

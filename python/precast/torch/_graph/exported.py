@@ -38,7 +38,7 @@ class Survey:
 
 
 @dataclass(frozen=True)
-class _Axis:
+class Axis:
     name: str  # an input's, a dot, and a position
     size: Any  # an expression in one symbol
     traced: int
@@ -63,9 +63,9 @@ def survey(program: Program | ExportedProgram, chosen: Mapping[str, Sequence[int
     weights = [
         n for n, spec in kinds.items() if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER)
     ]
-    axes = list(_dynamic_axes([n for n in kinds if kinds[n].kind == InputKind.USER_INPUT]))
-    samples = _samples(axes, program.range_constraints, chosen)
-    _inline_regions(program.graph_module)
+    axes = list(dynamic_axes([n for n in kinds if kinds[n].kind == InputKind.USER_INPUT]))
+    samples = samples_of(axes, program.range_constraints, chosen)
+    inline_regions(program.graph_module)
     rewritten = rewrite(Analysis(program.graph_module.graph, weights, inference=True))
     leftovers = Leftovers(rewritten.left, tuple(samples))
     outcomes: list[Outcome] = []
@@ -85,18 +85,18 @@ def survey(program: Program | ExportedProgram, chosen: Mapping[str, Sequence[int
     return Survey([outcome.problem for outcome in outcomes if outcome.problem], "\n".join(lines))
 
 
-def _dynamic_axes(inputs: list[Node]) -> Iterator[_Axis]:
+def dynamic_axes(inputs: list[Node]) -> Iterator[Axis]:
     for node in inputs:
         value = example(node)
         for position, size in enumerate(
             value.shape if isinstance(value, torch.Tensor) else [value]
         ):
             if len(getattr(found := expression(size), "free_symbols", ())) == 1:
-                yield _Axis(f"{node.name}.{position}", found, as_traced(size))
+                yield Axis(f"{node.name}.{position}", found, as_traced(size))
 
 
-def _samples(
-    axes: list[_Axis], ranges: Mapping[Any, Any], chosen: Mapping[str, Sequence[int]]
+def samples_of(
+    axes: list[Axis], ranges: Mapping[Any, Any], chosen: Mapping[str, Sequence[int]]
 ) -> dict[Any, list[int]]:
     """The values of each symbol."""
     by_name = {axis.name: axis for axis in axes}
@@ -106,7 +106,7 @@ def _samples(
             fix = f"use {', '.join(by_name)}" if axes else "export it with dynamic_shapes"
             raise InputError(f"the program has no dynamic axis {name}: {fix}")
         axis = by_name[name]
-        low, high = _bounds(axis, ranges)
+        low, high = bounds_of(axis, ranges)
         for size in sizes:
             if (value := axis.solve(size)) is None or not low <= value <= (high or value):
                 raise InputError(
@@ -116,14 +116,14 @@ def _samples(
             samples.setdefault(axis.symbol, set()).add(value)
     for axis in axes:
         if axis.symbol not in samples:
-            (low, high), traced = _bounds(axis, ranges), axis.solve(axis.traced)
+            (low, high), traced = bounds_of(axis, ranges), axis.solve(axis.traced)
             high = high or _STEP**2 * (traced or low)
             steps = [high // _STEP**count for count in range(_MOST_STEPS)]
             samples[axis.symbol] = {n for n in (low, traced, *steps) if n and low <= n <= high}
     return {symbol: sorted(values) for symbol, values in samples.items()}
 
 
-def _bounds(axis: _Axis, ranges: Mapping[Any, Any]) -> tuple[int, int | None]:
+def bounds_of(axis: Axis, ranges: Mapping[Any, Any]) -> tuple[int, int | None]:
     """Tracing assumes 2 or more, so a range from 2 stands for one from 1."""
     bounds = ranges.get(axis.symbol)
     if bounds is None:
@@ -132,14 +132,14 @@ def _bounds(axis: _Axis, ranges: Mapping[Any, Any]) -> tuple[int, int | None]:
     return low, int(bounds.upper) if bounds.upper.is_Integer else None
 
 
-def _inline_regions(module: GraphModule) -> None:
+def inline_regions(module: GraphModule) -> None:
     graph = module.graph
     for node in list(graph.nodes):
         if (count := _REGIONS.get(getattr(node.target, "__name__", ""))) is None:
             continue
         attribute, *operands = node.args[count:]
         inner = getattr(module, attribute.target)
-        _inline_regions(inner)
+        inline_regions(inner)
         copies = dict(zip(inner.graph.find_nodes(op="placeholder"), operands, strict=True))
         # Dynamo has a call at each end of a region, which no partition crosses.
         with graph.inserting_before(node):

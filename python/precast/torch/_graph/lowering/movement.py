@@ -1,0 +1,266 @@
+"""The rules for operators that only choose and arrange elements. Most cost no kernel."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+
+from precast.torch._graph.lowering import terms
+from precast.torch._graph.lowering.rules import Declined, Site, rule
+from precast.torch._graph.lowering.sizes import Size, Unsupported, is_natural, tidy
+from precast.torch._graph.lowering.tensors import Tensor, computed, replaced
+from precast.torch._graph.lowering.terms import Term
+
+_MOST_JOINED = 4  # at once, since each element of the result loads one of every part
+
+
+@rule("alias detach contiguous clone lift_fresh lift_fresh_copy")
+def _same(site: Site, x: Tensor, *_: Any) -> Tensor:
+    return x
+
+
+@rule("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+def _dropout(site: Site, x: Tensor, chance: float, is_training: bool) -> Tensor:
+    if is_training and chance:
+        raise Unsupported("it is in training mode: call model.eval() before exporting")
+    return x
+
+
+@rule("view.default _unsafe_view reshape view_as reshape_as flatten unflatten squeeze unsqueeze")
+def _reshape(site: Site, x: Tensor, *_: Any) -> Tensor:
+    return site.calls.reshaped(x, site.shape)
+
+
+@rule("expand expand_as broadcast_to")
+def _expand(site: Site, x: Tensor, *_: Any) -> Tensor:
+    return site.calls.broadcast(x, site.shape)
+
+
+@rule("permute")
+def _permute(site: Site, x: Tensor, order: Sequence[int]) -> Tensor:
+    return x.permuted(order)
+
+
+@rule("transpose.int t mT")
+def _transpose(site: Site, x: Tensor, one: int = -2, other: int = -1) -> Tensor:
+    return x if x.rank < 2 else x.transposed(one, other)
+
+
+def _from_start(place: Size, extent: Size) -> Size:
+    """Python counts a negative place from the end."""
+    if is_natural(place):
+        return place
+    if is_natural(-place - 1):
+        return tidy(place + extent)
+    raise Unsupported(f"the sign of the index {place} depends on a dynamic size")
+
+
+def _slice_start(start: Size | None, extent: Size) -> Size:
+    start = _from_start(start or 0, extent)
+    return start if is_natural(start) else tidy(sympy.Max(start, 0))
+
+
+def _cut(site: Site, x: Tensor, axis: int, start: Size, size: Size, step: Size = 1) -> Tensor:
+    site.calls.dimensions.require_natural(start)
+    site.calls.dimensions.require_natural(x.shape[axis] - start - (size - 1) * step - 1)
+    return x.sliced(axis, start, size, step)
+
+
+@rule("slice.Tensor")
+def _slice(site: Site, x: Tensor, axis: int, start: Size | None, _: Any, step: Size) -> Tensor:
+    return _cut(site, x, axis, _slice_start(start, x.shape[axis]), site.shape[axis], step)
+
+
+@rule("select.int")
+def _select(site: Site, x: Tensor, axis: int, place: Size) -> Tensor:
+    return site.calls.reshaped(
+        _cut(site, x, axis, _from_start(place, x.shape[axis]), 1), site.shape
+    )
+
+
+@rule("split split_with_sizes chunk unsafe_split unsafe_chunk unsafe_split_with_sizes")
+def _split(site: Site, x: Tensor, _: Any, axis: int) -> list[Tensor]:
+    parts, start = [], 0
+    for result in site.results:
+        parts.append(_cut(site, x, axis, start, result.shape[axis]))
+        start += result.shape[axis]
+    return parts
+
+
+@rule("unbind.int")
+def _unbind(site: Site, x: Tensor, axis: int) -> list[Tensor]:
+    return [_select(site, x, axis, place) for place in range(len(site.results))]
+
+
+@rule("unfold")
+def _unfold(site: Site, x: Tensor, axis: int, _: int, step: int) -> Tensor:
+    x = site.calls.reusable(x)
+    return site.computed(lambda *at: x.at(*replaced(at[:-1], axis, at[:-1][axis] * step + at[-1])))
+
+
+@rule("diagonal.default")
+def _diagonal(site: Site, x: Tensor, offset: int, one: int, other: int) -> Tensor:
+    def element(*indices: Term) -> Term:
+        last, others = indices[-1], iter(indices)
+        own = {one % x.rank: last + max(-offset, 0), other % x.rank: last + max(offset, 0)}
+        return x.at(*(own[axis] if axis in own else next(others) for axis in range(x.rank)))
+
+    return site.computed(element)
+
+
+@rule("as_strided as_strided_copy as_strided_scatter")
+def _as_strided(site: Site, *_: Any) -> Tensor:
+    raise Unsupported("it depends on where torch would keep a tensor: use slices, or unfold")
+
+
+@rule("flip")
+def _flip(site: Site, x: Tensor, axes: Sequence[int]) -> Tensor:
+    for axis in axes if x.rank else ():
+        x = x.sliced(axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return x
+
+
+@rule("repeat")
+def _repeat(site: Site, x: Tensor, counts: Sequence[Size]) -> Tensor:
+    x = site.calls.reusable(x)
+    sizes = (1,) * (len(counts) - x.rank) + x.shape
+    shape = tuple(size for pair in zip(counts, sizes, strict=True) for size in pair)
+    copies = computed(shape, x.dtype, lambda *indices: x.at(*indices[1::2][len(counts) - x.rank :]))
+    return site.calls.reshaped(copies, site.shape)
+
+
+@rule("cat concat concatenate")
+def _cat(site: Site, parts: Sequence[Tensor], axis: int) -> Tensor:
+    parts = [part.cast(site.dtype) for part in parts if 0 not in part.shape]
+    while len(parts) > 1:
+        groups = (
+            parts[first : first + _MOST_JOINED] for first in range(0, len(parts), _MOST_JOINED)
+        )
+        parts = [_joined(list(map(site.calls.reusable, group)), axis) for group in groups]
+    return parts[0]
+
+
+def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    def element(*indices: Term) -> Term:
+        start, value = 0, None
+        for part in parts:
+            place = indices[axis] - start
+            own = part.at(*replaced(indices, axis, terms.within(place, part.shape[axis])[0]))
+            value = own if value is None else terms.where(place >= 0, own, value)
+            start += part.shape[axis]
+        assert value
+        return value
+
+    shape = replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    return computed(shape, parts[0].dtype, element)
+
+
+@rule("constant_pad_nd")
+def _pad(site: Site, x: Tensor, widths: Sequence[Size], filler: Any) -> Tensor:
+    for count, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
+        if (before, after) != (0, 0):
+            x = x.padded(x.rank - count, before, site.shape[-count], filler)
+    return x
+
+
+@rule("pad")
+def _pad_in_mode(site: Site, x: Tensor, widths: Sequence[Size], mode: str, filler: Any) -> Any:
+    if mode != "constant":
+        raise Declined
+    return _pad(site, x, widths, filler or 0)
+
+
+@rule("slice_scatter")
+def _put_slice(
+    site: Site, x: Tensor, part: Tensor, axis: int, start: Size | None, _: Any, step: int
+) -> Tensor:
+    if 0 in part.shape:
+        return x
+    start, size = _slice_start(start, x.shape[axis]), part.shape[axis]
+    part = site.calls.reusable(part.cast(x.dtype))
+
+    def element(*indices: Term) -> Term:
+        offset = indices[axis] - start
+        count = terms.apply("quotient", offset, step)
+        place, is_inside = terms.within(count, size)
+        if step != 1:
+            is_inside &= terms.apply("equal", count * step, offset)
+        return terms.where(is_inside, part.at(*replaced(indices, axis, place)), x.at(*indices))
+
+    return site.computed(element)
+
+
+@rule("select_scatter")
+def _put_one(site: Site, x: Tensor, part: Tensor, axis: int, place: Size) -> Any:
+    part = site.calls.reshaped(part, replaced(x.shape, axis, 1))
+    return _put_slice(site, x, part, axis, place, None, 1)
+
+
+def _looked_up(x: Tensor, places: Sequence[Term]) -> Term:
+    """A kernel cannot raise, so a place that is out of range gives NaN, or for integers 0."""
+    pairs = [terms.within(place, size) for place, size in zip(places, x.shape, strict=True)]
+    is_valid = functools.reduce(Term.__and__, (flag for _, flag in pairs), terms.as_term(True))
+    missing = math.nan if x.dtype.is_floating_point else False
+    return terms.where(is_valid, x.at(*(place for place, _ in pairs)), missing)
+
+
+@rule("embedding")
+def _embedding(site: Site, table: Tensor, ids: Tensor, *_: Any) -> Tensor:
+    table, ids = site.calls.reusable(table), site.calls.reusable(ids)
+    return site.computed(lambda *at: _looked_up(table, (ids.at(*at[:-1]), at[-1])))
+
+
+@rule("index_select gather")
+def _gather(site: Site, x: Tensor, axis: int, places: Tensor, *_: Any) -> Tensor:
+    if not x.rank or len(site.shape) != x.rank:
+        raise Declined
+    x, places = site.calls.reusable(x), site.calls.reusable(places)
+
+    def element(*indices: Term) -> Term:
+        own = indices if site.name == "gather" else [indices[axis]] * places.rank
+        return _looked_up(x, replaced(indices, axis, places.at(*own)))
+
+    return site.computed(element)
+
+
+@rule("index.Tensor _unsafe_index")
+def _index(site: Site, x: Tensor, given: Sequence[Tensor | None]) -> Tensor:
+    """The indices' axes take the place of those that they index, if these are neighbours."""
+    indexed = {axis: item for axis, item in enumerate(given) if item is not None}
+    if any(item.dtype.itemsize == 1 for item in indexed.values()):
+        raise Unsupported("it indexes with a mask, so its size depends on values")
+    x, rank = site.calls.reusable(x), len(site.shape) - x.rank + len(indexed)
+    first = min(indexed) if max(indexed) - min(indexed) < len(indexed) else 0
+    shape = site.shape[first : first + rank]
+    indexed = {axis: site.calls.reusable(item).expanded(shape) for axis, item in indexed.items()}
+
+    def element(*indices: Term) -> Term:
+        others = iter((*indices[:first], *indices[first + rank :]))
+        places = []
+        for axis, size in enumerate(x.shape):
+            place = (
+                indexed[axis].at(*indices[first : first + rank])
+                if axis in indexed
+                else next(others)
+            )
+            places.append(terms.where(place < 0, place + size, place))
+        return _looked_up(x, places)
+
+    return site.computed(element)
+
+
+def spread(x: Tensor, axis: int, step: int) -> Tensor:
+    """With `step - 1` zeros between each two elements."""
+    if step == 1:
+        return x
+
+    def element(*indices: Term) -> Term:
+        place = terms.apply("quotient", indices[axis], step)
+        own = x.at(*replaced(indices, axis, place))
+        return terms.where(terms.apply("equal", place * step, indices[axis]), own, 0)
+
+    return computed(replaced(x.shape, axis, (x.shape[axis] - 1) * step + 1), x.dtype, element)

@@ -1,0 +1,127 @@
+"""A size is an int, or a sympy expression over the program's dynamic dimensions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy import functions
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from precast._spec.signature import LARGEST_INT32
+
+Size = Any
+Shape = tuple[Size, ...]
+
+_SYMBOLS = {"Add": "+", "Mul": "*", "Min": "min", "Max": "max"}
+_SYMBOLS |= {"FloorDiv": "/", "CleanDiv": "/", "Mod": "%", "PythonMod": "%"}
+
+
+class Unsupported(Exception):
+    """Says why an operator cannot be compiled."""
+
+
+def tidy(size: Size) -> Size:
+    """The form in which equal sizes compare as equal."""
+    if isinstance(size, int):
+        return size
+    size = sympy.expand(size)
+    return int(size) if size.is_Integer else size
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return tidy(math.prod(sizes))
+
+
+def quotient(size: Size, divisor: Size) -> Size:
+    if isinstance(size, int) and isinstance(divisor, int):
+        return size // divisor
+    return tidy(functions.FloorDiv(sympy.sympify(size), sympy.sympify(divisor)))
+
+
+def is_natural(size: Size) -> bool:
+    """Whether it is sure not to be negative."""
+    size = tidy(size)
+    return bool(size >= 0 if isinstance(size, int) else size.is_nonnegative)
+
+
+def is_multiple(size: Size, divisor: int) -> bool:
+    return bool(size % divisor == 0 if isinstance(size, int) else tidy(size / divisor).is_integer)
+
+
+def symbols_in(*sizes: Size) -> set[Any]:
+    return {symbol for size in sizes for symbol in getattr(size, "free_symbols", ())}
+
+
+def at(size: Size, values: Mapping[Any, int]) -> int:
+    return size if isinstance(size, int) else int(size.xreplace(values))
+
+
+def postfix(size: Size) -> str:
+    if isinstance(size, int) or size.is_Integer or size.is_Symbol:
+        return str(size)
+    if size.is_Pow and size.exp.is_Integer and size.exp > 0:
+        symbol, parts = "*", [size.base] * int(size.exp)
+    elif type(size).__name__ in _SYMBOLS:
+        symbol, parts = _SYMBOLS[type(size).__name__], size.args
+    else:
+        raise Unsupported(f"the size {size} is more than whole-number arithmetic")
+    return functools.reduce(lambda left, right: f"{left} {right} {symbol}", map(postfix, parts))
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass
+class Range:
+    least: int
+    most: int | None
+    usual: int
+
+
+class Dimensions:
+    """The range of each symbol."""
+
+    def __init__(self, ranges: dict[Any, Range]) -> None:
+        self.ranges = ranges
+        self.usual = {symbol: item.usual for symbol, item in ranges.items()}
+
+    def bounds(self, expression: Any, least: int = 1) -> Any:
+        """With no dimension under `least`."""
+        ranges = {
+            symbol: ValueRanges(max(item.least, least), item.most or int_oo)
+            for symbol, item in self.ranges.items()
+        }
+        return bound_sympy(expression, ranges)
+
+    def most(self, size: Size) -> int:
+        """No array has more than LARGEST_INT32 elements."""
+        return int(size if isinstance(size, int) else min(self.bounds(size).upper, LARGEST_INT32))
+
+    def require_natural(self, size: Size) -> None:
+        """Tracing assumes that no dimension is 1. Where that matters, calls may not pass 1."""
+        if (
+            symbols_in(size := tidy(size))
+            and self.bounds(size).lower < 0 <= self.bounds(size, 2).lower
+        ):
+            for symbol in symbols_in(size):
+                item = self.ranges[symbol]
+                item.least, item.usual = max(item.least, 2), max(item.usual, 2)
+
+
+def read_size(number: Any, symbols: Mapping[Any, Any]) -> Any:
+    """A traced number in the program's own symbols, which `symbols` gives for the trace's."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return number
+    expression = number.node.expr
+    if not expression.free_symbols <= symbols.keys():
+        raise Unsupported("a size or a number depends on the values of a tensor")
+    expression = expression.xreplace(symbols)
+    return tidy(expression) if isinstance(number, torch.SymInt) else expression

@@ -1,0 +1,206 @@
+"""From an exported program to a model file's results, with each target's own kernels."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional as F
+
+import precast
+from precast._packs.cpu import supported_instruction_sets
+from precast._survey import lower_file
+from precast_build.commands import exported
+from precast_build.commands.compiling.command import Job, compile_model
+from precast_build.core import compiler
+from precast_build.core.errors import BuildError
+from precast_build.packing.build import build_pack
+from precast_build.packing.catalog import load_catalog
+from precast_build.spec.model_graph import CATALOG_FILE, GRAPH_FILE, read_graph
+from support import exported_cases as cases
+from support.simulator.models import SimulatedModel
+
+pytestmark = [
+    pytest.mark.usefixtures("no_gradients"),
+    pytest.mark.filterwarnings("ignore:Using padding='same'"),
+]
+BEST = supported_instruction_sets()[0]
+SLOW = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def building_in_this_process(monkeypatch, request):
+    """Children would import torch and TVM again. Only the slow tests start them."""
+
+    def ask(command, path, sizes, options):
+        folder, *settings = options
+        pairs = [setting.removeprefix("--").split("=") for setting in settings]
+        lists = [[v for k, v in pairs if k == key] for key in ("architecture", "cut", "device")]
+        found = lower_file(path, {}, lists[0], type(path)(folder), *lists[1:])
+        return json.loads(json.dumps(found))
+
+    def one_by_one(work, jobs, verb):
+        return ((job, work(*job)) for job in jobs)
+
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(exported, "_ask", ask)
+        monkeypatch.setattr(compiler, "on_every_core", one_by_one)
+
+
+class Function(nn.Module):
+    def __init__(self, function, **modules):
+        super().__init__()
+        self.function = function
+        for name, module in modules.items():
+            setattr(self, name, module)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def saved(folder, model, x, dynamic=None):
+    path = folder / "model.pt2"
+    torch.export.save(torch.export.export(model, (x,), dynamic_shapes=(dynamic,)), path)
+    return path
+
+
+def compiled(path, architecture=BEST, **options):
+    output = path.with_suffix(".precast")
+    compile_model(Job(path, output, path.parent / "tuning", [architecture], **options))
+    return precast.load_model(output, device="cpu")
+
+
+def lowered(path, *architectures, **options):
+    (folder := path.with_suffix("")).mkdir()
+    exported.lower_program(path, [], architectures, folder, **options)
+    return folder, read_graph((folder / GRAPH_FILE).read_text())
+
+
+def assert_right(name, dtype, run):
+    for sizes in cases.made(name).sizes:
+        assert cases.faults_of(name, sizes, dtype, run) == {}, sizes
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "instructions"),
+    [
+        *((name, "float32", BEST) for name in ("images", "text", "elements")),
+        *(pytest.param(n, "float32", BEST, marks=SLOW) for n in ("windows", "rows", "imported")),
+        pytest.param("images", "bfloat16", BEST, marks=SLOW),
+        pytest.param("text", "float16", BEST, marks=SLOW),
+        *(
+            pytest.param(name, "float32", other, marks=SLOW)
+            for other in supported_instruction_sets()[1:]
+            for name in ("images", "text", "rows", "elements")
+        ),
+    ],
+)
+def test_the_cpu_is_as_exact_as_eager(tmp_path, name, dtype, instructions):
+    dtype = getattr(torch, dtype)
+    assert_right(name, dtype, compiled(cases.save(name, tmp_path / "m.pt2", dtype), instructions))
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *(("images", "float16"), ("text", "float16"), ("text", "bfloat16")),
+        *(("windows", "float32"), ("rows", "float32"), ("elements", "float32")),
+    ],
+)
+def test_a_simulated_gpu_is_as_exact_as_eager(tmp_path, name, dtype):
+    dtype = getattr(torch, dtype)
+    folder, _ = lowered(cases.save(name, tmp_path / "m.pt2", dtype), "sm_90a")
+    assert_right(name, dtype, SimulatedModel(folder))
+
+
+@SLOW
+def test_the_kernels_compile_for_arm(tmp_path):
+    folder, _ = lowered(cases.save("text", tmp_path / "m.pt2"), "neon")
+    assert b"neon_dense_attention_float32_24" in build_pack(load_catalog(folder / CATALOG_FILE), [])
+
+
+def test_a_transformers_layer_takes_few_launches(tmp_path):
+    """q, k and v are one product, and no head is copied on its way into or out of attention."""
+    _, graph = lowered(cases.save("text", tmp_path / "m.pt2", torch.float16), "sm_90a")
+    names = ["formula" if call.operator[1] == "f" else call.operator for call in graph.calls]
+    attention = ["formula", "linear", "formula", "_dense_attention", "linear"]
+    assert names[:8] == [*attention, "formula", "linear", "linear"]
+
+
+def test_both_targets_write_the_same_outputs(tmp_path):
+    _, graph = lowered(cases.save("images", tmp_path / "m.pt2"), "sm_90a", "cpu")
+    for target in ("cpu", "cuda"):
+        written = {call.operands["y"].buffer for call in graph.calls if call.targets == (target,)}
+        assert written >= {port.buffer for port in graph.outputs}
+
+
+def test_a_cut_ends_an_epilogue(tmp_path):
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
+    path = saved(tmp_path, Function(lambda self, x: self.layers(x), layers=model), torch.ones(2, 8))
+    _, graph = lowered(path, "cpu", "sm_90a", cuts=["linear"], devices=["cpu", "cuda"])
+    first, *others = graph.calls
+    assert (first.nodes, first.targets, first.sizes["epilogue"]) == (("linear",), ("cpu",), "0")
+    assert [call.targets for call in others] == [("cuda",), ("cuda",)]
+    with pytest.raises(precast.InputError, match=r"no node linear_7 .* such as linear, linear_1"):
+        lower_file(path, {}, ["cpu"], tmp_path, ["linear_7"], ["cpu", "cpu"])
+
+
+def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
+    def forward(self, x):
+        h = F.dropout(x + torch.rand_like(x), training=True)
+        h[0] = 1
+        return h.as_strided((2,), (2,)), x.double().sum(), x.nonzero() * 2
+
+    with pytest.raises(BuildError) as caught:
+        lowered(saved(tmp_path, Function(forward), torch.ones(3, 4)), "cpu")
+    for line in (
+        "aten.rand_like.default at rand_like: its result is random",
+        "aten.dropout.default at dropout: it is in training mode: call model.eval()",
+        "it updates a tensor that is read under another name: save program.run_decompositions({})",
+        "aten.as_strided.default at as_strided",
+        "at to: its result is float64",
+        "aten.nonzero.default at nonzero: a size or a number depends on the values of a tensor",
+    ):
+        assert line in str(caught.value)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_advice_for_updates_in_place_works(tmp_path):
+    def forward(self, x):
+        h = x * 2
+        h[:, 1:3] += x[:, :2]
+        h[0] = 1
+        return h
+
+    x, path = torch.randn(3, 4), tmp_path / "model.pt2"
+    torch.export.save(torch.export.export(Function(forward), (x,)).run_decompositions({}), path)
+    torch.testing.assert_close(compiled(path)(x), forward(None, x))
+
+
+def test_an_id_out_of_range_gives_nan_and_reads_nothing(tmp_path):
+    model = Function(lambda self, x: self.table(x), table=nn.Embedding(5, 16))
+    y = compiled(saved(tmp_path, model, torch.zeros(4, dtype=torch.long)))(
+        torch.tensor([4, 5, -1, 2**32])
+    )
+    assert torch.equal(y[0], model.table.weight[4]) and y[1:].isnan().all()
+
+
+def test_a_size_of_1_is_refused_where_tracing_assumed_more(tmp_path):
+    model = Function(lambda self, x: x[:, 1] * 2)
+    path = saved(tmp_path, model, torch.ones(3, 4), {0: Dim.AUTO, 1: Dim.AUTO})
+    _, graph = lowered(path, "cpu")
+    least = {item.name: item.least for item in graph.dimensions}
+    assert [least[axis] for axis in graph.inputs[0].shape] == [1, 2]
+
+
+@SLOW
+def test_what_tvm_lacks_or_gets_wrong_is_listed(tmp_path):
+    def forward(self, x):
+        return x.kthvalue(2).values, F.interpolate(x, (3, 3), mode="bilinear", antialias=True)
+
+    with pytest.raises(BuildError) as caught:
+        lowered(saved(tmp_path, Function(forward), torch.ones(1, 2, 9, 9)), "cpu")
+    assert "kthvalue: neither Precast nor TVM's importer knows it" in str(caught.value)
+    assert "TVM's importer gives other results for it than torch does" in str(caught.value)
