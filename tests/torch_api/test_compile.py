@@ -413,6 +413,6 @@ def test_a_model_with_no_counted_flops_has_no_share():
     assert check(lambda x: torch.einsum("bik,bjk->bij", x, x), X).share == 0
 
 
-def test_modes_are_refused():
-    with pytest.raises(Exception, match=r"takes no mode.*torch\.cuda\.graph"):
-        compile_anew(UP, mode="reduce-overhead")(X)
+def test_other_modes_are_refused():
+    with pytest.raises(Exception, match=r"no mode 'max-autotune'.*reduce-overhead"):
+        compile_anew(UP, mode="max-autotune")(X)

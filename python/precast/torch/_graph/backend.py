@@ -12,8 +12,9 @@ from precast.torch._graph.analysis import Analysis
 from precast.torch._graph.attention import trim_attention
 from precast.torch._graph.copies import Planner
 from precast.torch._graph.expansion import expand_layers
-from precast.torch._graph.options import read_options
+from precast.torch._graph.options import REPLAYING, read_options
 from precast.torch._graph.partition import Visit
+from precast.torch._graph.replaying import replaying
 from precast.torch._graph.rewriting import rewrite
 from precast.torch._graph.tally import Leftovers, tally_of_caller
 from precast.torch._graph.values import example, expression
@@ -24,7 +25,8 @@ def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Call
     expand_layers(module.graph)
     placeholders = module.graph.find_nodes(op="placeholder")
     pairs = zip(placeholders, inputs, strict=True)
-    analysis = Analysis(module.graph, [node for node, given in pairs if _is_weight(node, given)])
+    weights = {node for node, given in pairs if _is_weight(node, given)}
+    analysis = Analysis(module.graph, weights)
     rewritten = rewrite(analysis)
     trim_attention(analysis, rewritten.eager)
     forward = GraphModule(module, rewritten.graph).forward
@@ -36,12 +38,18 @@ def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Call
     leftovers = Leftovers(rewritten.left, tuple(symbols.values()))
     planner = Planner(analysis)
 
-    def run(*arguments: Any) -> Any:
+    def call(arguments: Sequence[Any]) -> tuple[Sequence[Any], Any]:
         sizes = tuple([arguments[index] for index in symbols])
         visit = Visit(options, planner, planner.begin(arguments, sizes), outcomes=[])
         results = forward(visit, *arguments)
         planner.end(visit.copies, sizes)
-        tally_of_caller().add(visit.outcomes, leftovers, sizes)
+        return results, (visit.outcomes, leftovers, sizes)
+
+    runner = replaying(call, analysis, weights) if settings.get("mode") == REPLAYING else call
+
+    def run(*arguments: Any) -> Any:
+        results, counted = runner(arguments)
+        tally_of_caller().add(*counted)
         return results
 
     return run

@@ -11,6 +11,8 @@ import torch
 
 from precast._spec.errors import InputError
 
+REPLAYING = "reduce-overhead"  # the one `mode`
+
 
 @dataclass(frozen=True)
 class Options:
@@ -20,10 +22,12 @@ class Options:
 
 def read_options(settings: Mapping[str, Any]) -> Options:
     """`settings` has the arguments that `torch.compile` passed on."""
-    if others := [name for name in settings if name != "options"]:
+    if others := [name for name in settings if name not in ("options", "mode")]:
+        raise InputError(f"the precast backend takes no {' or '.join(others)}: leave that out")
+    if settings.get("mode", REPLAYING) != REPLAYING:
         raise InputError(
-            f"the precast backend takes no {' or '.join(others)}: leave that out. "
-            "For CUDA graphs, capture the compiled model with torch.cuda.graph"
+            f"the precast backend has no mode {settings['mode']!r}: "
+            f'leave that out, or use "{REPLAYING}" for CUDA graphs'
         )
     given, known = settings.get("options", {}), [field.name for field in fields(Options)]
     if not isinstance(given, Mapping):
