@@ -46,7 +46,6 @@ def add_product(
     left: Matrix,
     right: Columns,
     shape: tuple[Value, Value, Value],
-    each_step: Callable[[], None] = lambda: None,
 ) -> None:
     """`shape` has the rows, the columns and the depth. The columns are a multiple of 16."""
     (rows, columns, depth), lanes = shape, kernel.lanes
@@ -57,8 +56,6 @@ def add_product(
             tile = [[ir.variable(place.load(at, lanes)) for at in offsets] for place in places]
             with ir.loop(0, depth) as step:
                 vectors = [ir.variable(load(step, offset)) for offset in offsets]
-                if height == TILE_ROWS:
-                    each_step()
                 for row, totals in enumerate(tile):
                     factor = ir.variable(ir.broadcast(left.row(top + row).load(step), lanes))
                     for total, vector in zip(totals, vectors, strict=True):
