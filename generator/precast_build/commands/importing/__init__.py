@@ -18,7 +18,7 @@ from precast_build.operators.custom.tvm import DefinitionError
 from precast_build.operators.custom.tvm.function import define
 from precast_build.operators.custom.tvm_kernels import UnscheduledKernel
 from precast_build.spec.catalog_text import catalog_text
-from precast_build.spec.model_graph import CATALOG_FILE, CPU
+from precast_build.spec.model_graph import CATALOG_FILE, CPU, CUDA
 from precast_build.targets.cpu.architectures import INSTRUCTION_SETS
 
 
@@ -47,8 +47,9 @@ def _require_kernels(use: Use, targets: set[str], folder: Path) -> None:
     assert isinstance(kernel, UnscheduledKernel)
     try:
         comparing.require_torchs_results(use, define(kernel.definition, {}, {}).function)
-        for target in targets:
-            variant = kernel.for_cpu(INSTRUCTION_SETS["avx2"]) if target == CPU else kernel.plain()
-            emit(variant.programs[0])
+        if CUDA in targets:
+            emit(kernel.plain().programs[0])
+        if CPU in targets:
+            emit(kernel.for_cpu(INSTRUCTION_SETS["avx2"])[0].programs[0])
     except DefinitionError as error:
         raise BuildError(f"TVM's function for it gives no kernel ({error})") from None
