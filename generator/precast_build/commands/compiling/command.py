@@ -17,11 +17,9 @@ from precast_build.core.database import read_rejected
 from precast_build.core.errors import BuildError
 from precast_build.core.outputs import check_output_file
 from precast_build.core.toml_values import unique
-from precast_build.operators.fixed.kinds import FixedOperator
 from precast_build.packing.build import build_pack
 from precast_build.packing.cards import architectures_on, read_cards
 from precast_build.packing.catalog import Catalog, load_catalog
-from precast_build.packing.operator_table import OPERATORS
 from precast_build.spec import model_graph
 from precast_build.spec.cpu import CAPABILITIES
 from precast_build.spec.model_file import Index
@@ -125,7 +123,7 @@ def _lowered(job: Job) -> Iterator[Path]:
 
 
 def _tune(catalog: Catalog, device: int, database: Path) -> None:
-    tables = [t for t in catalog.tables if not isinstance(OPERATORS[t.operator], FixedOperator)]
+    tables = [table for table in catalog.tables if any(item.cases for item in table.requests())]
     if not tables or not catalog.architectures:
         raise BuildError("the model has no GPU kernels to tune: leave out --tune")
     folder = cache.cache_folder() / "tuning" / f"device-{device}"
@@ -135,10 +133,10 @@ def _tune(catalog: Catalog, device: int, database: Path) -> None:
 def _summary(path: Path, index: Index) -> str:
     weights = sum(section.size for section in index.constants)
     calls = ", then ".join(
-        " or ".join(f"{len(program.calls)} calls on {program.target}" for program in stage.programs)
+        " or ".join(f"{len(program.calls)} on {program.target}" for program in stage.programs)
         for stage in index.stages
     )
     return (
         f"{path} has {weights / 1e6:.1f} MB of weights and {index.pack.size / 1e6:.1f} MB of "
-        f"kernels. It makes {calls}."
+        f"kernels. Calls: {calls}."
     )
