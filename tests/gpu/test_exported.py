@@ -9,9 +9,16 @@ from pathlib import Path
 
 import pytest
 
+from support.gpu import torch  # first, because it skips this module where there is no GPU
+
+# isort: split
 import precast
+from precast._operators.matmul import preparation
+from precast._packs.pack import Pack
+from precast.torch import coverage
+from support import depthwise_cases
 from support import exported_cases as cases
-from support.gpu import torch
+from support.compiling import compile_anew, error, taken
 
 FOLDER = os.environ.get("PRECAST_TEST_MODELS")
 FILES = sorted(Path(FOLDER).glob("*.precast")) if FOLDER else []
@@ -41,3 +48,17 @@ def test_a_model_is_as_exact_as_eager_and_repeats_its_bits(path):
 
     for sizes in cases.made(name).sizes:
         assert cases.faults_of(name, sizes, dtype, run) == {}, sizes
+
+
+def test_the_backend_runs_depthwise_convolutions_from_a_pack(monkeypatch):
+    if not (FOLDER and (path := Path(FOLDER, "depthwise.pack")).exists()):
+        pytest.skip("PRECAST_TEST_MODELS names no folder with depthwise.pack")
+    packs = (Pack(path),)
+    monkeypatch.setattr(preparation, "packs_in_use", lambda: packs)
+    model, exact = depthwise_cases.Layers().half().cuda(), depthwise_cases.Layers()
+    exact.load_state_dict(model.state_dict())
+    for batch in (1, 5):
+        compiled, x = compile_anew(model), depthwise_cases.images(batch).half()
+        wanted, found, eager = exact(x.float()), compiled(x.cuda()), model(x.cuda())
+        assert error(found.cpu(), wanted) <= 2 * error(eager.cpu(), wanted)
+        assert taken(coverage(compiled)) == depthwise_cases.OPERATORS

@@ -105,6 +105,7 @@ class Windows(Case):
         super().__init__()
         self.dilated = nn.Conv2d(6, 5, (3, 2), (2, 1), (3, 1), (2, 3))
         self.same = nn.Conv2d(6, 8, (2, 3), padding="same")
+        self.deep = nn.Conv2d(6, 20, (7, 9), padding=4)
         self.line = nn.Conv1d(6, 7, 3, 2, 1)
         self.volume = nn.Conv3d(1, 4, 2, padding=1)
         self.transposed = nn.ConvTranspose2d(6, 4, 3, 2, 1, output_padding=1)
@@ -117,6 +118,7 @@ class Windows(Case):
         return {
             "dilated": F.silu(self.dilated(x)),
             "same": self.same(x),
+            "deep": self.deep(x),
             "line": self.line(x[:, :, 0]),
             "volume": self.volume(x[:, None]),
             "transposed": self.transposed(x),
@@ -127,6 +129,7 @@ class Windows(Case):
             "uneven": F.adaptive_avg_pool2d(x[:, :, :7], (3, 4)),
             "nearest": F.interpolate(x, scale_factor=2),
             "bilinear": F.interpolate(x[:, :, :5], (7, 13), mode="bilinear"),
+            "unfolded": x.unfold(3, 4, 2)[:, :, :5].diagonal(1, 1, 2),
             "reflected": F.pad(x, (2, 1, 0, 0), "reflect"),
         }
 

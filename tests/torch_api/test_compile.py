@@ -85,7 +85,7 @@ LEFT = {
     "multiplies a vector": lambda x: x @ ROW,
     "is empty": lambda x: NORM(UP(x[:0])),
     "more kernels than it saves": lambda x: x[..., ::2].neg() * x[..., 1::2],
-    "grouped": lambda x: F.conv2d(x[None], x[:, None, :3, :3], groups=2),
+    "grouped": lambda x: F.conv2d(x[None], x[:, None, :3, :3].repeat(2, 1, 1, 1), groups=2),
     "one side more": lambda x: F.conv2d(x[None], x[None, :, :2, :3], padding="same"),
     "unknown": lambda x: torch.add(x, 2, x).neg(),
     "no kernel": lambda x: F.dropout(x, 0.5, True),

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 import precast
 from precast._packs.cpu import supported_instruction_sets
 from precast._survey import lower_file
+from precast.torch._graph.archive_weights import load_weights
 from precast_build.commands import exported
 from precast_build.commands.compiling.command import Job, compile_model
 from precast_build.core import compiler
@@ -179,6 +181,18 @@ def test_the_advice_for_updates_in_place_works(tmp_path):
     torch.testing.assert_close(compiled(path)(x), forward(None, x))
 
 
+@pytest.mark.filterwarnings("ignore:No complete tensor")
+def test_weights_are_read_with_their_strides_and_offsets(tmp_path):
+    conv = nn.Conv2d(3, 4, 2).to(torch.bfloat16, memory_format=torch.channels_last)
+    model, whole = Function(lambda self, x: self.conv(x), conv=conv), torch.randn(4, 6)
+    model.register_buffer("part", whole[1:, ::2])
+    model.register_buffer("whole", whole)
+    model.register_buffer("unsaved", torch.arange(3), persistent=False)
+    found = load_weights(saved(tmp_path, model, torch.ones(1, 3, 2, 2).bfloat16()))
+    wanted = dict(model.named_parameters()) | dict(model.named_buffers())
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
 def test_an_id_out_of_range_gives_nan_and_reads_nothing(tmp_path):
     model = Function(lambda self, x: self.table(x), table=nn.Embedding(5, 16))
     y = compiled(saved(tmp_path, model, torch.zeros(4, dtype=torch.long)))(
@@ -204,3 +218,31 @@ def test_what_tvm_lacks_or_gets_wrong_is_listed(tmp_path):
         lowered(saved(tmp_path, Function(forward), torch.ones(1, 2, 9, 9)), "cpu")
     assert "kthvalue: neither Precast nor TVM's importer knows it" in str(caught.value)
     assert "TVM's importer gives other results for it than torch does" in str(caught.value)
+
+
+@SLOW
+@pytest.mark.parametrize("family", ["llama", "gpt2", "roberta", "convnext", "swin"])
+def test_models_of_transformers_compile_as_they_are(tmp_path, family):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"intermediate_size": 48, "vocab_size": 99, "use_cache": False}
+    options = {
+        "convnext": {"num_stages": 2, "hidden_sizes": [16, 32], "depths": [1, 1]},
+        "swin": {"image_size": 32, "embed_dim": 16, "depths": [2], "num_heads": [2]}
+        | {"window_size": 4},
+    }
+    config = transformers.AutoConfig.for_model(family, **options.get(family, sizes))
+    model = transformers.AutoModel.from_config(config).eval()
+
+    def inputs(batch, tokens):
+        if family in options:
+            return {"pixel_values": torch.randn(batch, 3, 32, 32)}
+        mask = torch.arange(tokens) < tokens - torch.arange(batch)[:, None]
+        return {"input_ids": torch.randint(3, 99, mask.shape), "attention_mask": mask.long()}
+
+    axes = {0: Dim("batch", max=8)} | ({} if family in options else {1: Dim("tokens", max=48)})
+    example, path = inputs(3, 11), tmp_path / "model.pt2"
+    shapes = dict.fromkeys(example, axes)
+    torch.export.save(torch.export.export(model, (), example, dynamic_shapes=shapes), path)
+    run = compiled(path)
+    for given in (inputs(1, 5), inputs(4, 33)):
+        torch.testing.assert_close(run(**given), dict(model(**given)))

@@ -49,11 +49,13 @@ def add_product(
 ) -> None:
     """`shape` has the rows, the columns and the depth. The columns are a multiple of 16."""
     (rows, columns, depth), lanes = shape, kernel.lanes
+    zero = ir.constant(0, "float32", lanes)
     for column, width in _in_pieces(columns, tuple(count * lanes for count in _WIDTHS[lanes])):
         load, offsets = right(column), range(0, width, lanes)
         for top, height in _in_pieces(rows, _HEIGHTS):
             places = [sums.row(top + row) + column for row in range(height)]
-            tile = [[ir.variable(place.load(at, lanes)) for at in offsets] for place in places]
+            # Sums that start from 0 lose fewer digits than those that go on from an earlier part.
+            tile = [[ir.variable(zero) for _ in offsets] for _ in places]
             with ir.loop(0, depth) as step:
                 vectors = [ir.variable(load(step, offset)) for offset in offsets]
                 for row, totals in enumerate(tile):
@@ -62,4 +64,4 @@ def add_product(
                         ir.assign(total, ir.fma(factor, vector, total))
             for place, totals in zip(places, tile, strict=True):
                 for offset, total in zip(offsets, totals, strict=True):
-                    place.store(offset, total)
+                    place.store(offset, place.load(offset, lanes) + total)

@@ -80,6 +80,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "less": lambda left, right: _flag(left < right),
     "at_most": lambda left, right: _flag(left <= right),
     "where": lambda flag, then, otherwise: ir.select(_is_set(flag), then, otherwise),
+    "rsqrt": lambda value: 1.0 / ir.llvm(ir.type_of(value), "sqrt", value),
     "exp": floats.exp,
     "tanh": floats.tanh,
 }

@@ -273,7 +273,7 @@ class _Writer(Walk):
             return total
         window, extent = step.word, formula.window(step.word)
         is_short = (value_of(extent) or math.inf) <= _MOST_UNROLLED
-        self._add('_Pragma("unroll")' if is_short else '_Pragma("unroll 4")')
+        self._add('_Pragma("unroll")' if is_short else '_Pragma("unroll 8")')
         for _ in self._block(f"for (int {window} = 0; {window} < {_size(extent)}; ++{window})"):
             for _ in self.inside(window, window):
                 update = f"{total} = {join}({total}, {self.value(step.arguments[0])});"

@@ -49,7 +49,7 @@ _NUMBERS, _WHOLE = (FLOAT, INTEGER, INDEX), (INTEGER, INDEX)
 OPERATIONS: dict[str, tuple[int, tuple[str, ...]]] = {
     **dict.fromkeys(("add", "sub", "mul", "maximum", "minimum", *COMPARISONS), (2, _NUMBERS)),
     **dict.fromkeys(("abs", "sqrt", "exp", "tanh", "floor", "ceil", "trunc"), (1, (FLOAT,))),
-    **dict.fromkeys(("nearest", *FUNCTIONS), (1, (FLOAT,))),
+    **dict.fromkeys(("nearest", "rsqrt", *FUNCTIONS), (1, (FLOAT,))),
     **dict.fromkeys(("and", "or", "xor"), (2, (BOOL, INTEGER))),
     **{name: (count, (FLOAT,)) for name, count in LIBRARY.items()},
     "div": (2, (FLOAT,)),

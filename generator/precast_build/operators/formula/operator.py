@@ -1,4 +1,4 @@
-"""The entry of formulas in the table of operators. `precast-build compile` writes their tables."""
+"""The entry of formulas in the table of operators. Precast itself writes their tables."""
 
 from __future__ import annotations
 

@@ -27,12 +27,14 @@ from precast_build.spec.expression import fold
 from precast_build.spec.signature import MOST_OPERANDS, MOST_SIZES
 
 _KEYS = ("kind", "name", "dtype", "sizes", "inputs", "axes", "windows", "steps")
-_ADVICE = "make the catalog again with `precast-build compile`"
+_ADVICE = "have Precast write the catalog again"
 
 
 def read_formula(written: dict[str, object], key: str) -> Formula:
+    # A formula has one kernel for all sizes, so its `cases` only show where it was met.
+    keys = Vocabulary("key", (*_KEYS, "cases"))
     required = dict.fromkeys(_KEYS[1:], f"it, or {_ADVICE}")
-    table: dict[str, Any] = read_table(written, f"{key}.", Vocabulary("key", _KEYS), required)
+    table: dict[str, Any] = read_table(written, f"{key}.", keys, required)
 
     def each(name: str, read: Callable[[Any], Any], most: int | None = None) -> tuple[Any, ...]:
         if not isinstance(table[name], list) or len(table[name][:most]) < len(table[name]):

@@ -10,11 +10,12 @@ from torch.fx import Node
 
 from precast._spec.epilogues import FUNCTION_CODES
 from precast.torch._graph.analysis import SAME_VALUES, Analysis
+from precast.torch._graph.depthwise_tasks import Depthwise, is_limit
 from precast.torch._graph.operators import QUANTIZED, Operator
 from precast.torch._graph.product_tasks import BatchProduct, Convolution, Linear, Norm, Product
 from precast.torch._graph.quantized_tasks import QuantizedProduct
 from precast.torch._graph.tasks import Unfit
-from precast.torch._graph.values import FLOATS, example, is_tensor, shape_of
+from precast.torch._graph.values import FLOATS, example, expression, is_static, is_tensor, shape_of
 
 _WINDOW = {"stride": 1, "padding": 0, "dilation": 1}
 
@@ -45,12 +46,15 @@ def match_product(first: Node, analysis: Analysis, taken: Set[Node]) -> Product 
 
 def _convolution(node: Node, found: Operator, analysis: Analysis) -> Product:
     given = found.arguments
-    if given.get("groups", 1) != 1:
+    groups, weight = given.get("groups", 1), given["weight"]
+    is_depthwise = shape_of(weight)[:2] == (expression(example(groups)), 1) and is_static(weight)
+    if groups != 1 and not is_depthwise:
         raise Unfit("it is a grouped convolution")
     if example(node).ndim != 4:
         raise Unfit("its input has no batch axis")
     window = {key: given.get(key, default) for key, default in _WINDOW.items()}
-    return Convolution((node,), found.input, given["weight"], given.get("bias"), window=window)
+    kind = Convolution if groups == 1 else Depthwise
+    return kind((node,), found.input, weight, given.get("bias"), window=window)
 
 
 def _linear(node: Node, found: Operator, analysis: Analysis) -> Product:
@@ -131,6 +135,12 @@ def _only_user(node: Node, analysis: Analysis, taken: Set[Node]) -> Node | None:
 def _absorb(product: Product, found: Operator, last: Node, analysis: Analysis) -> dict[str, Any]:
     """What changes if the epilogue, `function(sums + bias + residual) * gate`, does this too."""
     given = found.arguments
+    if isinstance(product, Depthwise):
+        limits = given.get("min"), given.get("max")
+        if product.limits:  # Nothing follows its clamp.
+            return {}
+        if found.name == "clamp" and all(map(is_limit, limits)):
+            return {"limits": limits}
     is_open = product.function == "none" and product.role == "none"
     if found.name == "batch_norm" and is_open and product.takes_norm():
         tensors = tuple(given.get(key) for key in ("running_mean", "running_var", "weight", "bias"))

@@ -12,8 +12,8 @@ from precast.torch._graph.lowering.tensors import Tensor
 from precast.torch._graph.lowering.terms import BOOL, FLOAT, INDEX, INTEGER, Term, apply, to, where
 
 _SAME_NAME = """
-    sqrt exp tanh sigmoid silu hardswish sin cos tan asin acos atan erf erfc sinh cosh asinh acosh
-    atanh exp2 expm1 log log2 log10 log1p
+    sqrt rsqrt exp tanh sigmoid silu hardswish sin cos tan asin acos atan erf erfc sinh cosh asinh
+    acosh atanh exp2 expm1 log log2 log10 log1p
 """
 _LARGEST_WHOLE_POWER = 4  # that is worked out by multiplying
 
@@ -54,7 +54,6 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "neg": lambda x: x * -1,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1.0 / x,
-    "rsqrt": lambda x: 1.0 / apply("sqrt", x),
     "abs": lambda x: apply("abs", x) if x.type == FLOAT else apply("maximum", x, x * -1),
     "sign": lambda x: to(INTEGER, x > 0) - (x < 0),
     "relu": lambda x: apply("relu", x) if x.type == FLOAT else apply("maximum", x, 0),

@@ -22,6 +22,7 @@ from precast.torch._graph.tasks import Unfit
 
 Read = Callable[[Any], Any]  # gives the value of a node, or of an argument with nodes in it
 
+_DENSE = (Linear, Convolution, BatchProduct)  # The rules fuse more around a depthwise convolution.
 _ALIGNED_ROWS = 8  # of a weight, so that its part of a joint result is aligned
 
 
@@ -32,7 +33,7 @@ def find_layers(analysis: Analysis, nodes: Sequence[Node], others: Set[Node]) ->
     for node in nodes:
         with suppress(Unfit):  # A rule then lowers the product by itself.
             layer = None if node in taken else match_product(node, analysis, taken)
-            if isinstance(layer, Linear | Convolution | BatchProduct) and _has_known_norm(layer):
+            if layer and type(layer) in _DENSE and _has_known_norm(layer):
                 layers.append(layer)
                 taken.update(layer.nodes)
     return layers

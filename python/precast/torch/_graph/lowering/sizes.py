@@ -11,7 +11,6 @@ from typing import Any
 import sympy
 import torch
 from torch.utils._sympy import functions
-from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from precast._spec.signature import LARGEST_INT32
@@ -96,7 +95,7 @@ class Dimensions:
     def bounds(self, expression: Any, least: int = 1) -> Any:
         """With no dimension under `least`."""
         ranges = {
-            symbol: ValueRanges(max(item.least, least), item.most or int_oo)
+            symbol: ValueRanges(max(item.least, least), item.most or LARGEST_INT32)
             for symbol, item in self.ranges.items()
         }
         return bound_sympy(expression, ranges)

@@ -162,6 +162,8 @@ class Walk:
         is_item = node.target is operator.getitem
         if not is_item and (not _is_aten(node.target) or _reads_outside(node.target)):
             return False
+        if not is_item and "empty" in node.target.name():  # whose rule gives zeros in every build
+            return False
         known = {}
         for item in node.all_input_nodes:
             known[item] = self._constants.get(item, example(item))
