@@ -66,8 +66,11 @@ class Format:
 
     @property
     def lone_vectors(self) -> int:
-        """The vectors of rows that a single token sums at once. Fewer would wait for each other."""
-        return 8 if self.instructions.name == "neon" else 4
+        """The vectors of rows that a single token sums at once.
+
+        On x86 that is a whole panel, so memory is read in order and its prefetcher keeps up.
+        """
+        return 4 if self.instructions.name == "avx512" else 8
 
 
 def formats_of(instructions: InstructionSet) -> list[Format]:

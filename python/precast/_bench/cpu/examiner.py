@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 
@@ -45,6 +44,8 @@ class CpuExaminer(RowExaminer):
 
 
 def timer_of(run: Callable[[], object]) -> Timer:
+    """The fastest call of a turn counts, since other programs may share the cores."""
+
     def microseconds() -> float:
         times, total = list[float](), 0.0
         while len(times) < _LEAST_CALLS or total < _LEAST_SECONDS:
@@ -52,6 +53,6 @@ def timer_of(run: Callable[[], object]) -> Timer:
             run()
             times.append(time.perf_counter() - start)
             total += times[-1]
-        return statistics.median(times) * 1e6
+        return min(times) * 1e6
 
     return microseconds

@@ -58,7 +58,12 @@ class CpuWeight:
     @classmethod
     def with_kernels(cls, operator: CpuOperator, panels: Panels, arrays: Arrays) -> CpuWeight:
         nbytes = sum(array.nbytes for array in arrays.values())
-        return cls(operator, _operands_of(panels, arrays), panels.rows, panels.group_offset, nbytes)
+        operands = _operands_of(panels, arrays)
+        # With AVX-512, AMD's cores fetch a lone token's codes better by themselves.
+        operands["prefetches"] = int(
+            not (is_amd() and operator.packed.row.architecture == "avx512")
+        )
+        return cls(operator, operands, panels.rows, panels.group_offset, nbytes)
 
     @functools.cached_property
     def values(self) -> list[Any]:
@@ -100,7 +105,6 @@ def _operands_of(panels: Panels, arrays: Arrays) -> dict[str, Any]:
     shape = *arrays["codes"].shape[:2], len(arrays["x_groups"]), cpu.PANEL_ROWS
     terms = {name: np.broadcast_to(arrays[name], shape) for name in RUN_TERMS if name in arrays}
     scalars = {"run": panels.run, "common_zero": -weight_type(panels.dtype).min_code}
-    scalars["prefetches"] = int(not is_amd())  # AMD's cores do better by themselves.
     return arrays | terms | scalars | dict.fromkeys(("function", "is_gate", "is_sorted"), 0)
 
 
