@@ -25,10 +25,10 @@ def _mobilenet() -> nn.Module:
     """Each layer keeps its input's size, which transformers' own weights would shrink to 0."""
     config = transformers.MobileNetV2Config(num_labels=1000)
     model = transformers.MobileNetV2ForImageClassification(config)
-    for layer in (module for module in model.modules() if isinstance(module, nn.Conv2d)):
-        layer.weight.normal_(0, layer.weight[0].numel() ** -0.5)
-    for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
-        norm.bias.normal_(0, 0.1)
+    for layer in (module for module in model.modules() if hasattr(module, "convolution")):
+        weight, gain = layer.convolution.weight, 1 if layer.activation is None else 2
+        weight.normal_(0, (gain / weight[0].numel()) ** 0.5)
+        layer.normalization.bias.normal_(0, 0.1)
     return model.to(memory_format=torch.channels_last)
 
 
