@@ -193,6 +193,12 @@ def test_weights_are_read_with_their_strides_and_offsets(tmp_path):
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
+def test_gelus_tail_keeps_its_digits_on_the_cpu(tmp_path):
+    x = torch.linspace(-4, 4, 1024)
+    y = compiled(saved(tmp_path, Function(lambda self, x: F.gelu(x)), x))(x)
+    torch.testing.assert_close(y.double(), F.gelu(x.double()), rtol=2e-6, atol=0)
+
+
 def test_an_id_out_of_range_gives_nan_and_reads_nothing(tmp_path):
     model = Function(lambda self, x: self.table(x), table=nn.Embedding(5, 16))
     y = compiled(saved(tmp_path, model, torch.zeros(4, dtype=torch.long)))(

@@ -39,10 +39,12 @@ _BFLOAT16_NAN = 0x7FC0
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _SMALLEST_POWER, _LARGEST_POWER = -87.0, 88.0  # whose exponentials are normal numbers
-# erfc(x) is t * polynomial(t) * exp(-x * x) to 1.5e-7, with t = 1 / (1 + slope * x), for x >= 0.
-# This is formula 7.1.26 of Abramowitz and Stegun.
-_ERFC_SLOPE = 0.3275911
-_ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+# erfc(x) is t * polynomial(t) * exp(-x * x), with t = 1 / (1 + slope * x), for x >= 0. The terms
+# are a least-squares fit. Its relative error is under 1e-7 up to x = 3, since most of a GELU's
+# results lie in that tail.
+_ERFC_SLOPE = 0.4375
+_ERFC_TERMS: tuple[float, ...] = (0.247566491, 0.23872745, 0.258388519, 0.106149368)
+_ERFC_TERMS += (0.146718845, 0.150740102, -0.20266895, 0.0543782711)
 _TANH_TERMS, _TANH_SERIES_END = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835), 0.25
 
 
