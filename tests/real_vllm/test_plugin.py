@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from precast import InputError, UnsupportedError, quantize
+from precast import InputError, UnsupportedError, __version__, quantize
 from precast._packs.pack import Pack
 from support import ROOT
 from support.quantized_models import KINDS, Model, exact_x
@@ -83,11 +83,12 @@ def test_vllms_reloading_overwrites_in_place(tmp_path):
     assert_logits(logits(model, config, TOKENS), right)
 
 
-def test_the_compile_cache_is_keyed_by_the_pack(tmp_path):
+def test_the_compile_cache_is_keyed_by_the_pack_and_the_release(tmp_path):
     write_decoder(tmp_path, "llama", "gptq")
     load_model(config := engine_config(tmp_path))
     packs = {"built-in": Pack().native.checksum()}
     assert config.compile_factors()["additional"]["precast_pack"] == packs
+    assert config.compile_factors()["additional"]["precast_version"] == __version__
 
 
 def rewrite(folder, changes):

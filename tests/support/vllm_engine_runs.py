@@ -5,6 +5,8 @@ They need a process of their own, since vLLM must be imported with Triton's inte
 
 from support.vllm_engine import start_engine  # isort: skip
 
+import contextlib
+import dataclasses
 import json
 import os
 import sys
@@ -13,6 +15,7 @@ from unittest import mock
 
 from vllm import SamplingParams
 
+from precast import UnsupportedError
 from support import ROOT
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -33,6 +36,10 @@ BATCHES = {
     "a draw": [(9, 4, {"temperature": 2.0, "seed": 1}), (20, 7, GREEDY)],
     "a bias": [(9, 4, GREEDY | {"logit_bias": {7: 100}}), (20, 4, GREEDY)],
     "a prompt in chunks": [(5, 6, GREEDY), (64, 3, GREEDY)],
+    "penalties": [(9, 3, GREEDY | {"repetition_penalty": 0.1}), (5, 5, GREEDY)],
+    "a least length": [(9, 3, GREEDY | {"min_tokens": 2, "stop_token_ids": [7]})],
+    "allowed tokens": [(9, 3, GREEDY | {"allowed_token_ids": [3, 4]})],
+    "named log-probabilities": [(9, 3, GREEDY | {"logprob_token_ids": [7, 8]}), (5, 3, GREEDY)],
 }
 
 
@@ -49,6 +56,78 @@ def generate(llm, requests):
     return [(output.token_ids, repr(output.logprobs)) for output in outputs]
 
 
+def generate_with_interruptions(llm):
+    """A third request takes the place of an aborted one, and later all are preempted."""
+    engine, tokens = llm.llm_engine, {}
+    prompts = dict(zip("abc", random_prompts([14, 9, 1]), strict=True))
+
+    def add(name):
+        settings = SamplingParams(max_tokens=10, ignore_eos=True, **GREEDY)
+        engine.add_request(name, {"prompt_token_ids": prompts[name]}, settings)
+
+    def run(steps):
+        for _ in range(steps):
+            tokens.update({r.request_id: list(r.outputs[0].token_ids) for r in engine.step()})
+
+    add("a")
+    add("b")
+    run(4)
+    engine.abort_request(["b"])
+    add("c")
+    run(4)
+    engine.reset_prefix_cache(reset_running_requests=True)
+    while engine.has_unfinished_requests():
+        run(1)
+    return tokens
+
+
+@contextlib.contextmanager
+def counting_calls():
+    """After the block, the list has the three counts that test_engine.py calls SHORTCUTS."""
+    from vllm.v1.worker.gpu.model_states import default
+
+    from precast.integrations.vllm._steps import greedy, inputs
+
+    watched, calls = {"_advanced": inputs, "sample": greedy, "build_attn_metadata": default}, []
+    with contextlib.ExitStack() as patches:
+        spies = [
+            patches.enter_context(mock.patch.object(module, name, wraps=getattr(module, name)))
+            for name, module in watched.items()
+        ]
+        yield calls
+    calls += [spy.call_count for spy in spies]
+
+
+@contextlib.contextmanager
+def comparing_inputs():
+    """The list gets the name of each field of a batch that vLLM would have filled otherwise."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    shortened, differing = GPUModelRunner.prepare_inputs, []
+
+    def fields_of(batch):
+        found = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+        return {n: v.tolist() if hasattr(v, "tolist") else v for n, v in found.items()}
+
+    def call(*arguments):
+        ours = fields_of(batch := shortened(*arguments))
+        theirs = fields_of(shortened.__wrapped__(*arguments))
+        differing.extend(name for name in ours if ours[name] != theirs[name])
+        return batch
+
+    with mock.patch.object(GPUModelRunner, "prepare_inputs", call):
+        yield differing
+
+
+def obstacles_with_and_without_kernels():
+    from precast.integrations.vllm._steps import greedy, hook
+
+    (runner,) = (served for served in hook._SERVED if hasattr(served, "sampler"))
+    with mock.patch.object(greedy, "sample", side_effect=UnsupportedError("no pack has them")):
+        lacking = hook._obstacles_in(runner)
+    return {"usual": hook._obstacles_in(runner), "no kernels": lacking}
+
+
 def with_and_without_shortcuts(folder):
     llm = start_engine(
         checkpoint_of(Job("small", "gptq", "whole"), folder),
@@ -57,21 +136,19 @@ def with_and_without_shortcuts(folder):
         enable_prefix_caching=False,
         **KERNELS["whole"],
     )
-    from vllm.v1.worker.gpu.model_states import default
+    from precast.integrations.vllm._steps import hook
 
-    from precast.integrations.vllm._steps import greedy, hook, inputs
-
-    watched = {"_advanced": inputs, "sample": greedy, "build_attn_metadata": default}
-    found = {}
+    found = {"obstacles": obstacles_with_and_without_kernels()}
     for name, requests in BATCHES.items():
-        spies = {
-            n: mock.patch.object(m, n, wraps=getattr(m, n)).start() for n, m in watched.items()
-        }
-        ours = generate(llm, requests)
-        calls = [spy.call_count for spy in spies.values()]
-        mock.patch.stopall()
+        with counting_calls() as calls:
+            ours = generate(llm, requests)
         with mock.patch.object(hook, "_SERVED", ()):
             found[name] = {"ours": ours, "theirs": generate(llm, requests), "calls": calls}
+    with counting_calls() as calls, comparing_inputs() as differing:
+        ours = generate_with_interruptions(llm)
+    found["interruptions"] = {"ours": ours, "calls": calls, "fields that differ": differing}
+    with mock.patch.object(hook, "_SERVED", ()):
+        found["interruptions"]["theirs"] = generate_with_interruptions(llm)
     with dummy_batches_between_steps():
         ours = generate(llm, BATCHES["one"])
     found["dummy batches"] = found["one"] | {"ours": ours}

@@ -13,6 +13,7 @@ from vllm.forward_context import is_forward_context_available
 from vllm.model_executor.layers import linear
 
 from precast._arrays.safetensors import DTYPES, Entry
+from precast._native import version
 from precast._packs.installed import installed_packs
 from precast._packs.pack import built_in_pack
 from precast._spec.errors import UnsupportedError
@@ -187,4 +188,6 @@ def compile_key() -> dict[str, Any]:
         )
     packs = (*installed_packs().packs, built_in_pack())  # without opening the driver
     config.additional_config["precast_pack"] = {p.name: p.native.checksum() for p in packs}
+    # A cached graph is one that Precast has rewritten, and vLLM checks only the source it traced.
+    config.additional_config["precast_version"] = version
     return config.additional_config

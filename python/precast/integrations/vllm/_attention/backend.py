@@ -21,6 +21,7 @@ from precast.integrations.vllm._attention.sharing import keep_prompts_out_of_dec
 from precast.integrations.vllm._frames import give_compiled_models_room
 from precast.integrations.vllm._graph.hook import rewrite_compiled_models
 from precast.integrations.vllm._method import compile_key
+from precast.integrations.vllm._steps.release import shorten_decoding_steps
 
 _FP8_CACHES = {
     "fp8": torch.float8_e4m3fn,
@@ -174,9 +175,6 @@ class PrecastImpl(backend.AttentionImpl):  # type: ignore[misc]
         compile_key()
         give_compiled_models_room()
         rewrite_compiled_models()
-        # It imports vLLM's runner, which only a process that makes layers needs.
-        from precast.integrations.vllm._steps.hook import shorten_decoding_steps
-
         shorten_decoding_steps()
 
     def appends_for(self, layer: Any) -> bool:

@@ -13,6 +13,16 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from precast._operators.sampling.call import sample
+from precast._spec.errors import UnsupportedError
+
+
+def can_sample(runner: Any) -> bool:
+    """Whether a pack has the kernels. Their lack would otherwise stop an engine that is serving."""
+    try:
+        _likeliest(torch.zeros(1, 256, dtype=runner.model_config.head_dtype, device=runner.device))
+    except UnsupportedError:
+        return False
+    return True
 
 
 def sample_greedily(
@@ -23,7 +33,7 @@ def sample_greedily(
     if not is_decoding or grammar is not None or not _is_greedy(runner, batch.idx_mapping_np):
         return theirs(runner, hidden, batch, grammar)
     logits = runner.model_state.compute_sample_logits(hidden[: batch.num_reqs])
-    tokens = sample(logits, logits.new_empty(batch.num_reqs, dtype=torch.int64))
+    tokens = _likeliest(logits)
     sampled, rejected = _counts(batch.num_reqs, logits.device)
     output = SamplerOutput(
         sampled_token_ids=tokens.view(-1, 1),
@@ -33,6 +43,11 @@ def sample_greedily(
         num_rejected=rejected,
     )
     return output, sampled, rejected
+
+
+def _likeliest(logits: Tensor) -> Tensor:
+    tokens: Tensor = sample(logits, logits.new_empty(len(logits), dtype=torch.int64))
+    return tokens
 
 
 def _is_greedy(runner: Any, requests: Any) -> bool:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
-import vllm
 from vllm.config import CUDAGraphMode
 from vllm.logger import init_logger
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -15,21 +14,16 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from precast.integrations.vllm._attention.naming import register_backend
-from precast.integrations.vllm._steps.greedy import sample_greedily
+from precast.integrations.vllm._steps.greedy import can_sample, sample_greedily
 from precast.integrations.vllm._steps.inputs import forgetting, repeat_inputs
 
-_RELEASE = "0.35."  # whose runner the shortcuts stand in for
 _SERVED: WeakSet[Any] = WeakSet()  # runners, and their models' states
 
 _log = init_logger("vllm.precast")
 
 
-@functools.cache
-def shorten_decoding_steps() -> None:
+def install_shortcuts() -> None:
     """Other engines of the process keep vLLM's own steps."""
-    if not vllm.__version__.startswith(_RELEASE):
-        _log.warning("Precast shortens decoding steps only in vLLM %sx", _RELEASE)
-        return
     GPUModelRunner.initialize_kv_cache = _with_choosing(GPUModelRunner.initialize_kv_cache)
     InputBatch.make_dummy = classmethod(forgetting(InputBatch.make_dummy.__func__))
     _divert(GPUModelRunner, "prepare_inputs", repeat_inputs)
@@ -77,6 +71,7 @@ def _obstacles_in(runner: Any) -> list[str]:
         "fast prefill over a shared cache": runner.fast_prefill is not None,
         "this kind of model": type(runner.model_state) is not DefaultModelState,
         "layers of another backend": backends != {ours},
+        'no pack built with `kind = "sample"` for this GPU': not can_sample(runner),
     }
     return [name for name, is_there in found.items() if is_there]
 
