@@ -226,17 +226,15 @@ def _bench(arguments: argparse.Namespace) -> int:
 def _bench_operator(arguments: argparse.Namespace) -> int:
     from precast._bench.named import time_operator
 
-    if arguments.device == "cpu":
-        raise InputError("only the matmul is timed on the CPU: leave out --operator")
     if arguments.format or arguments.shape or arguments.m:
         raise InputError("--format, --shape and --m are for the matmul: use --size with --operator")
     names = [name for name, _ in arguments.size]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"--size gives {repeated[0]} twice: give it once")
     packs = (named_pack(arguments.pack),) if arguments.pack else known_packs()
-    device = _driver.device(arguments.device)
+    device = None if arguments.device == "cpu" else _driver.device(arguments.device)
     for title, timings in time_operator(arguments.operator, packs, device, dict(arguments.size)):
-        _show(f"{title}, on {device.name}")
+        _show(f"{title}, on {device.name if device else 'the CPU'}")
         for case, microseconds, decision in timings:
             chosen = f"{decision.variant.name} ({decision.origin})"
             _show(f"{case_text(case):<32} {microseconds:9.2f} us   {chosen}")

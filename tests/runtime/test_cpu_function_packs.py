@@ -42,6 +42,13 @@ def test_check_runs_each_function_that_has_a_reference(pack, capsys):
     assert out.endswith("Precast works on this CPU.\n")
 
 
+def test_bench_times_a_function(pack, capsys):
+    words = ["bench", "--device", "cpu", "--pack", pack, "--operator", "shares", "--size", "m=5"]
+    assert _cli.main(words) == 0
+    line = rf"m=5.* [\d.]+ us +plain_{SUPPORTED[-1]} \(modelled\)"
+    assert re.search(line, capsys.readouterr().out)
+
+
 def test_check_finds_wrong_results(tmp_path, capsys):
     assert check(pack_of(tmp_path, shares="wrong")) == 1
     out = capsys.readouterr().out

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from precast._bench.custom.examiner import is_custom
 from precast._bench.matmul.examiner import BENCH_ROUNDS
 from precast._bench.operators import examiners_of
 from precast._bench.rows import RowExaminer
@@ -14,6 +15,7 @@ from precast._operators import kernels
 from precast._operators.named.binding import runnable
 from precast._operators.named.finding import Settings, find_candidates, given_sizes
 from precast._operators.routines.operands import Case, case_text
+from precast._packs.cpu import allowed_instruction_sets
 from precast._packs.operators import Decision, PackedOperator
 from precast._packs.pack import Pack
 from precast._spec.errors import InputError, PrecastError, UnsupportedError
@@ -31,10 +33,11 @@ class Subject(NamedTuple):
 
 
 def time_operator(
-    name: str, packs: Sequence[Pack], device: Device, settings: Settings
+    name: str, packs: Sequence[Pack], device: Device | None, settings: Settings
 ) -> Iterator[Subject]:
-    """For each operator that has the name, and the attributes among `settings`."""
-    for operator in runnable(find_candidates(name, packs, settings), device):
+    """For each operator that has the name, and the attributes among `settings`. None is the CPU."""
+    candidates = find_candidates(name, packs, settings)
+    for operator in runnable(candidates, device) if device else _for_this_cpu(candidates):
         if operator.signature.kind in kernels.KINDS:
             raise UnsupportedError(
                 f"{name} has nothing to tune, and so no cases to time: check it with `precast "
@@ -50,6 +53,19 @@ def time_operator(
         if reason := examiner.why_unchecked():
             raise UnsupportedError(f"{title} is checked before it is timed, but {reason}: add it")
         yield Subject(f"{title}, from {operator.pack.name}", _timings(examiner, operator, cases))
+
+
+def _for_this_cpu(candidates: Sequence[PackedOperator]) -> list[PackedOperator]:
+    """Users' functions, for the best instruction set that has any."""
+    for name in allowed_instruction_sets():
+        if able := [
+            item for item in candidates if item.row.architecture == name and is_custom(item)
+        ]:
+            return able
+    raise UnsupportedError(
+        f"{candidates[0].signature.name} cannot be timed on this CPU, where only your own "
+        'functions can: leave out --device cpu, or build it with "cpu" in `architectures`'
+    )
 
 
 def _cases(operator: PackedOperator, settings: Settings) -> list[Case]:
