@@ -332,15 +332,25 @@ class _Product:
         return ir.variable(ir.broadcast(value, self._lanes))
 
     def _multiply_word(self, tile: list[_Token], word: Value, levels_of: Levels) -> None:
+        """Whichever are fewer, tokens or vectors, stay in registers while the others pass."""
         count, together = self._format.parts, self._arithmetic.together
-        vectors = range(len(tile[0].sums))
-        for parts in (range(first, first + together) for first in range(0, count, together)):
-            levels = [[ir.variable(levels_of(part, v)) for part in parts] for v in vectors]
-            for token in tile:
-                start = token.x.values + word * (count * WORD_BYTES)
-                xs = [self._spread((start + part * WORD_BYTES).load("uint32")) for part in parts]
-                for total, own in zip(token.sums, levels, strict=True):
-                    ir.assign(total, self._arithmetic.dot(total, own, xs))
+        tokens, vectors = range(len(tile)), range(len(tile[0].sums))
+        pairs = list(itertools.product(tokens, vectors))
+        if 1 < len(tokens) < len(vectors):
+            pairs.sort(key=lambda pair: pair[1])
+        for first in range(0, count, together):
+            parts = range(first, first + together)
+            levels: dict[int, Vectors] = {}
+            xs: dict[int, Vectors] = {}
+            for t, v in pairs:
+                if v not in levels:
+                    levels[v] = [ir.variable(levels_of(part, v)) for part in parts]
+                if t not in xs:
+                    start = tile[t].x.values + word * (count * WORD_BYTES)
+                    words = ((start + part * WORD_BYTES).load("uint32") for part in parts)
+                    xs[t] = list(map(self._spread, words))
+                total = tile[t].sums[v]
+                ir.assign(total, self._arithmetic.dot(total, levels[v], xs[t]))
 
     def _add_tile(self, piece: _Piece, tile: list[_Token], scales: Vectors) -> None:
         if self._staging.is_integer:

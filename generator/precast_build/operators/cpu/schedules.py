@@ -39,7 +39,7 @@ class Schedule:
     @property
     def most_lone_tokens(self) -> int:
         """Up to this many tokens are quicker one by one than as a tile with padding."""
-        return self.small.tokens // 4
+        return max(self.small.tokens // 4, 1)
 
 
 def usual_schedule(format: Format) -> Schedule:
@@ -49,8 +49,9 @@ def usual_schedule(format: Format) -> Schedule:
     if format.instructions.name == "neon":
         return Schedule(None, Tile(4, 4, decoding), 1)
     if format.instructions.name == "avx2":
-        large = None if format.staging.is_integer else Tile(6, 2, SLAB)
-        return Schedule(large, Tile(4, 2, decoding), 1)
+        if format.staging.is_integer:
+            return Schedule(None, Tile(4, 2, decoding), 1)
+        return Schedule(Tile(3, 4, SLAB), Tile(2, 4, SLAB), 1)
     # The levels of 64 rows would not fit the nearest cache as float32.
     small = Tile(8, 2, SLAB) if format.inputs == "float32" else Tile(4, 4, decoding)
     return Schedule(Tile(16, 1, DIRECT), small, 2 if is_looked_up else 1)
@@ -67,4 +68,4 @@ def schedules_for(format: Format, tokens: int) -> tuple[Schedule, ...]:
     return unique([usual, *others])
 
 
-_LARGE_TILES = {"avx512": [(16, 1), (8, 2)], "avx2": [(6, 2), (8, 1)], "neon": [(6, 4), (8, 2)]}
+_LARGE_TILES = {"avx512": [(16, 1), (8, 2)], "avx2": [(3, 4), (6, 2)], "neon": [(6, 4), (8, 2)]}
