@@ -173,7 +173,7 @@ def _terms_of(parts: Parts, columns: _Columns) -> dict[str, Any]:
     blocks = parts.row_blocks()[np.arange(round_up(n, PANEL_ROWS)).clip(max=n - 1)]
 
     def by_panel(array: NDArray[Any]) -> NDArray[Any]:
-        values = array.take(blocks, axis=0).take(columns.groups, axis=1)
+        values: NDArray[Any] = array.take(blocks, axis=0).take(columns.groups, axis=1)
         return values.reshape(-1, PANEL_ROWS, values.shape[1]).swapaxes(1, 2)
 
     scales = parts.scales if parts.scales.dtype in WIDE_FLOATS else parts.scales.astype(np.float32)
