@@ -3,8 +3,9 @@
 import gguf
 import pytest
 
-from precast import load_checkpoint
+from precast import load_checkpoint, prepare
 from precast._operators.matmul.kernel_weight import _kernel_type
+from precast._packs.cpu import supported_instruction_sets
 from precast_build.commands.models import catalog_for_model
 from precast_build.core.errors import BuildError
 from precast_build.operators.matmul.catalog import MatmulTable
@@ -40,7 +41,7 @@ def prepared_bits(format):
 
 @pytest.mark.parametrize("type_name", documented_types())
 def test_the_table_of_types(tmp_path, formats, type_name):
-    _, format, kernels, stored, prepared, default, _ = documented_types()[type_name]
+    _, format, kernels, stored, prepared, _, default, _ = documented_types()[type_name]
     tensors = {"layer.weight": (type_name, random_tensor(type_name, (1, 256)))}
     weight = load_checkpoint(write(tmp_path / "model.gguf", tensors))["layer"]
     grouping = f"g{min(weight.group_size, 128)}" if weight.group_size else "channel"
@@ -52,6 +53,17 @@ def test_the_table_of_types(tmp_path, formats, type_name):
     assert {f"{format}_{half}" for half in HALF_TYPES} <= formats["release"]
     served = {half for half in HALF_TYPES if f"{format}_{half}" in formats["default"]}
     assert served == {"yes": set(HALF_TYPES), "no": set()}.get(default, {default})
+
+
+@pytest.mark.skipif(not supported_instruction_sets(), reason="no kernels run here")
+@pytest.mark.parametrize("type_name", documented_types())
+def test_the_bits_on_the_cpu(tmp_path, type_name):
+    """They are those of 64 further rows, which leaves out what a weight has only once."""
+    tensors = {f"{n}.weight": (type_name, random_tensor(type_name, (n, 4096))) for n in (64, 128)}
+    layers = load_checkpoint(write(tmp_path / "model.gguf", tensors))
+    small, large = (prepare(layers[name], "cpu").nbytes for name in ("64", "128"))
+    *_, documented, _, _ = documented_types()[type_name]
+    assert float(documented) == round(8 * (large - small) / (64 * 4096), 2)
 
 
 def test_no_catalog_is_made_from_a_gguf_file(tmp_path):

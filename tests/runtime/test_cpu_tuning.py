@@ -106,6 +106,15 @@ def test_a_wrong_schedule_is_rejected(measured):
     assert "it is off by" in trial.fault(row.row.variants[0])
 
 
+@pytest.mark.parametrize("rows", [5, 62, 64])
+def test_a_schedule_that_is_wrong_at_one_m_is_rejected(measured, monkeypatch, rows):
+    ((_, row),) = examiner.CpuMatmulExaminer(Pack(measured / "candidates.pack")).subjects(())
+    trial = examiner._Trial(row)
+    product = trial._layer.product
+    monkeypatch.setattr(trial._layer, "product", lambda x, *r: product(x, *r) + (len(x) == rows))
+    assert f"its bits at M = {rows} differ" in trial.fault(row.row.variants[0])
+
+
 @pytest.mark.parametrize("reference", ["right", "wrong"])
 def test_a_user_s_function_is_tuned_or_rejected(tmp_path, capsys, reference):
     catalog, records = catalog_of_functions(tmp_path, shares=reference), tmp_path / "records"

@@ -1,6 +1,7 @@
 """A prepared tensor on the CPU holds what the kernels read, and its weight can be read back."""
 
 import gc
+import hashlib
 import json
 import tracemalloc
 import weakref
@@ -18,7 +19,7 @@ from precast._spec.weight_types import KERNEL_WEIGHT_TYPES
 from precast.torch import Experts, Linear, _cpu_binding
 from precast.torch._layout import Form
 from precast.torch._moe_layout import parse_experts_layout
-from support import cpu_cases
+from support import STORED, cpu_cases
 from support.torch_cases import BF16, assert_same, floats
 from support.torch_expert_cases import H, like_gpt_oss, stacks
 
@@ -29,6 +30,22 @@ pytestmark = [
 
 X = floats(3, H, device="cpu").to(BF16)
 ROUTING = torch.tensor([[0, 1], [2, 3], [3, 0]]), torch.full((3, 2), 0.5)
+# Of the layout's version 1, which exported programs hold.
+DIGESTS = {
+    "act_order": "b01b386a3a62",
+    "bfloat16": "ec91301a239e",
+    "float_zeros": "4e1394fa3aae",
+    "fp8_blocks_shard": "d39337b32649",
+    "int4": "a0c68964489d",
+    "int8": "39ae3f911e65",
+    "mxfp4": "ef8c06bb09fc",
+    "nf4": "dfc8dd1a80f7",
+    "nvfp4": "cea7688c94ef",
+    "offsets": "50b74ce429c5",
+    "table4": "b961817f2694",
+    "ternary": "178963b2012f",
+    "uint3": "b5ba1f5af4ee",
+}
 
 
 def weight_of(seed):
@@ -120,6 +137,65 @@ def test_a_new_table_is_not_rounded_for_the_old_one_s_kernels():
         assert_same(y, precast.matmul(X, precast.prepare(weight, "cpu"), out_dtype="float32"))
 
 
+def test_a_call_before_a_tensor_is_filled_rounds_no_level_afterwards():
+    weight = precast.quantize(np.random.default_rng(5).standard_normal((70, H)), "nf4")
+    source, layout = precast.torch.prepare(weight, "cpu")
+    tensor = torch.zeros_like(source)
+    precast.torch.matmul(X, tensor, layout)
+    y = precast.torch.matmul(X, tensor.copy_(source), layout, out_dtype=torch.float32)
+    assert_same(y, precast.matmul(X, precast.prepare(weight, "cpu"), out_dtype="float32"))
+
+
+@pytest.mark.parametrize("name", DIGESTS)
+def test_the_layout_changes_only_with_its_version(name):
+    weight = precast.QuantizedWeight.load(STORED / "weights" / f"{name}.safetensors")
+    for kernels in (*cpu.supported_instruction_sets(), "reference"):
+        with precast.cpu_kernels(kernels):
+            tensor, layout = precast.torch.prepare(weight, "cpu")
+        stored = tensor.numpy().tobytes() + json.dumps(json.loads(layout)["stacks"]).encode()
+        assert hashlib.sha256(stored).hexdigest()[:12] == DIGESTS[name]
+
+
+def test_an_exported_program_runs_on_every_instruction_set(tmp_path):
+    weights = stacks(0)
+    cases = [
+        (Linear.from_weight(weight_of(0), dtype=BF16), (X,)),
+        (Experts.from_weights(**weights, dtype=BF16), (X, *ROUTING)),
+    ]
+    programs = []
+    for layer, inputs in cases:
+        torch.export.save(torch.export.export(layer, inputs), tmp_path / "program.pt2")
+        programs.append(torch.export.load(tmp_path / "program.pt2").module())
+    linear, experts = programs
+    for kernels in (*cpu.supported_instruction_sets(), "reference"):
+        with precast.cpu_kernels(kernels):
+            assert_same(linear(X), product(weight_of(0)))
+            ready = precast.prepare_experts(**weights, device="cpu")
+            assert_same(experts(X, *ROUTING), precast.moe(X, ready, *ROUTING))
+
+
+def test_a_layer_takes_a_weight_that_needs_another_activation_type():
+    weight = precast.quantize(np.random.default_rng(6).standard_normal((70, H)), "float16")
+    source, layer = Linear.from_weight(weight, dtype=BF16), Linear(H, 70, False, dtype=BF16)
+    layer.load_state_dict(source.state_dict())
+    assert_same_weight(layer.weight, weight)
+    assert_same(layer(X.float()), source(X.float()))
+
+
+def test_act_order_with_other_padding_needs_a_new_tensor():
+    parts = cpu_cases.weight_of(np.random.default_rng(7), "int4", "bfloat16", 70, 64, 32)._parts
+    old, new = (
+        precast.QuantizedWeight._of(replace(parts, group_index=np.int32(np.arange(64) < size)))
+        for size in (32, 33)
+    )
+    layer = Linear.from_weight(old, dtype=BF16)
+    with pytest.raises(precast.InputError, match="padded codes"):
+        precast.torch.reload(layer.prepared, layer.layout, new)
+    assert_same_weight(layer.weight, old)
+    layer.load_state_dict(Linear.from_weight(new).state_dict())
+    assert_same_weight(layer.weight, new)
+
+
 def test_indices_that_were_overwritten_reach_no_other_memory():
     weight = cpu_cases.weight_of(np.random.default_rng(4), "int4", "int8", 70, H, "act-order")
     tensor, layout = precast.torch.prepare(weight, "cpu", "int8")
@@ -151,6 +227,26 @@ def test_a_freed_tensor_is_refused():
     tensor.untyped_storage().resize_(0)
     with pytest.raises(precast.InputError, match="has no storage"):
         precast.torch.matmul(X, tensor, layout)
+
+
+def test_an_unaligned_tensor_is_refused():
+    tensor, layout = precast.torch.prepare(weight_of(0), "cpu")
+    shifted = torch.cat([tensor[:1], tensor])[1:]
+    with pytest.raises(precast.InputError, match=r"weight is not aligned.*weight\.clone"):
+        precast.torch.matmul(X, shifted, layout)
+    assert_same(precast.torch.matmul(X, shifted.clone(), layout), product(weight_of(0)))
+
+
+def test_experts_that_are_laid_out_in_every_call_warn():
+    cpu.warn_once.cache_clear()
+    parts = cpu_cases.weight_of(np.random.default_rng(8), "uint4", "bfloat16", H, H, 32)._parts
+    weights = [
+        precast.QuantizedWeight._of(replace(parts, zeros=None, **{name: parts.scales}))
+        for name in ("float_zeros", "offsets") * 2
+    ]
+    with pytest.warns(RuntimeWarning, match="anew in every call"):
+        y = Experts.from_weights(weights, weights, dtype=BF16)(X, *ROUTING)
+    assert_same(y, precast.moe(X, precast.prepare_experts(weights, weights, "cpu"), *ROUTING))
 
 
 def test_experts_run_the_kernels_unless_the_reference_is_asked_for():

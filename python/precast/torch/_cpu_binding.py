@@ -24,6 +24,8 @@ from precast.torch._layout import Layout, parse_layout
 from precast.torch._moe_binding import layer_on_host
 from precast.torch._moe_layout import HostLayout, parse_experts_layout
 
+_WORD_BYTES = 4  # of the widest element that a tensor holds
+
 
 def weight_on_cpu(tensor: Tensor, text: str) -> CpuWeight | QuantizedWeight:
     layout = parse_layout(text)
@@ -44,7 +46,14 @@ def weight_on_cpu(tensor: Tensor, text: str) -> CpuWeight | QuantizedWeight:
 def experts_on_cpu(tensor: Tensor, text: str) -> CpuExperts | Layer:
     layout = parse_experts_layout(text)
     if not isinstance(layout, HostLayout) or layout.stacks is None:
-        return experts_for_cpu(layer_on_host(tensor, text))  # which warns of the reason
+        experts = experts_for_cpu(layer_on_host(tensor, text))  # which warns of the reference
+        if isinstance(experts, CpuExperts):
+            warn_once(
+                "Precast lays a layer of experts out anew in every call on the CPU, which is slow, "
+                "because one projection's zero points or act-order differ in form between experts: "
+                "give them one form, or use precast.prepare_experts"
+            )
+        return experts
     with or_else_the_reference():
         bound: CpuExperts = _bound(_experts_in, parse_experts_layout, tensor, text)
         return bound
@@ -93,6 +102,8 @@ def _bound_at(
     make: Callable[..., Any], parse: Callable[[str], Any], text: str, address: int, choice: object
 ) -> Any:
     """The result does not own the memory. It serves whichever tensor lies there in a later call."""
+    if address % _WORD_BYTES:
+        raise InputError(f"weight is not aligned to {_WORD_BYTES} bytes: pass weight.clone()")
     layout = parse(text)
     memory = (ctypes.c_uint8 * layout.nbytes).from_address(address)
     return make(layout, np.frombuffer(memory, np.uint8))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from precast._arrays.host import as_int, to_numpy
 from precast._operators.matmul.activations import activation_name
 from precast._spec.dtypes import ACTIVATION_TYPES
-from precast._spec.errors import InputError, PrecastError
+from precast._spec.errors import InputError, PrecastError, UnsupportedError
 from precast._weights import QuantizedWeight
 from precast._weights.state import FORMAT, NAMES, REQUIRED
 from precast.torch._binding import parts_of
@@ -336,7 +336,7 @@ class Linear(PreparedModule[QuantizedWeight]):
         else:
             try:
                 reload(self.prepared, self.layout, weight)
-            except InputError:  # another format, and no graph holds an address on the CPU
+            except (InputError, UnsupportedError):  # another format. No graph holds its address
                 self._adopt(weight, "cpu", self._dtype)
         if self._floats is not None:  # in place, since a captured graph may read it
             self._floats.copy_(torch.from_numpy(weight.dequantize()))

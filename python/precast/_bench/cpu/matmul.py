@@ -30,7 +30,7 @@ _WEIGHT_TYPES = {"table4": "fp4_e2m1"}  # for the codings that are not named aft
 _ACTIVATIONS = {"float32": "float16"}  # and likewise for a kernel's `inputs`
 _GROUP_SIZE = 128
 _CHECKED_SHAPE, _TIMED_SHAPE = (150, 300), (2048, 4096)
-_CHECKED_ROWS = (1, 2, 7, 16, 22, 67)  # which reach every tile of every schedule
+_CHECKED_ROWS = range(1, cpu.BLOCK_TOKENS + 4)  # since tiles divide each count in their own way
 _ROTATED_BYTES = 200e6  # so that no timed call finds its weight in a cache
 
 

@@ -31,7 +31,7 @@ from precast._packs.operators import Decision
 from precast._packs.pack import WeightKind
 from precast._spec import cpu
 from precast._spec.dtypes import HALF_TYPES
-from precast._weights.formats import weight_type
+from precast._weights.formats import field_values, weight_type
 from precast._weights.parts import Parts
 
 LINE_BYTES = 64
@@ -52,7 +52,10 @@ class CpuWeight:
     @classmethod
     def of(cls, panels: Panels, arrays: Arrays, activation: str) -> CpuWeight:
         """It shares the arrays' memory. Raises NoKernelsError if there are no kernels for it."""
-        operator = _operator_for(panels.dtype, arrays.get("table"), activation)
+        tables = arrays.get("table")
+        if tables is not None and panels.dtype != "table4":  # The arrays may not be filled yet.
+            tables = field_values(weight_type(panels.dtype))
+        operator = _operator_for(panels.dtype, tables, activation)
         return cls.with_kernels(operator, panels, arrays)
 
     @classmethod
