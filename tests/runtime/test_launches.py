@@ -100,9 +100,17 @@ def test_kernels_load_once_and_a_call_only_launches(machine, process):
 )
 def test_a_matmul_starts_early_only_where_that_is_asked_and_possible(machine, gpu, asked, overlaps):
     process = machine.start(gpus=[gpu])
-    process.matmul(ndarray(X + 2, (1, K)), process.prepare(N, K, dependent_launch=asked))
+    process.matmul(ndarray(X, (1, K)), process.prepare(N, K, dependent_launch=asked))
     *helpers, product = machine.launches()
     assert ({launch.overlaps for launch in helpers}, product.overlaps) == ({0}, overlaps)
+
+
+@pytest.mark.parametrize(("gpu", "overlaps"), [(HOPPER, 1), (AMPERE, 0)])
+def test_a_matmul_starts_beside_its_own_copy_of_x(machine, gpu, overlaps):
+    process = machine.start(gpus=[gpu])
+    process.matmul(ndarray(X + 2, (1, K)), process.prepare(N, K))
+    *_, copy, product = machine.launches()
+    assert (copy.overlaps, product.overlaps) == (0, overlaps)
 
 
 @pytest.mark.parametrize("rows", [(0,), (2, 0), (0, 3)])

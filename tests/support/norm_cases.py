@@ -85,6 +85,19 @@ def test_a_norm_of_squares_beyond_float16():
     assert precast.rms_norm(put(x), put(np.ones(8, np.float16))).get().tolist() == [[1] * 8]
 
 
+@pytest.mark.parametrize("eps", [0, 1e-36, 1e-6])
+@pytest.mark.parametrize("width", [8, 128, 131, 1024])
+def test_a_norm_of_squares_beyond_float32(width, eps):
+    sizes = np.array([[1], [1e19], [3e37], [1e-18], [1e-25], [1e-38], [1]], np.float32)
+    x = (floats(len(sizes), width, dtype=np.float32) * sizes).astype(bfloat16)
+    weight = floats(width, dtype=np.float32) * 100
+    zeros = put(np.zeros_like(x))
+    for given, residual in ((put(x), None), (zeros, put(x))):
+        y = precast.rms_norm(given, put(weight), eps=eps, residual=residual).get()
+        assert_norm(y, x, weight, eps)
+        assert bits(y[:1]) == bits(precast.rms_norm(put(x[:1]), put(weight), eps=eps).get())
+
+
 @pytest.mark.parametrize("width", [128, 1024])
 def test_a_normed_row_has_the_same_bits_in_any_batch_and_layout(width):
     x, weight = floats(257, width), put(floats(width))

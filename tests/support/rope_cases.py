@@ -1,5 +1,7 @@
 """Cases of RoPE that every device runs. They use the fixtures `device` and `rope_format`."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -41,6 +43,18 @@ def test_every_rotation_of_every_head_size(device, rope_format, turn):
 def test_numbers_of_heads(device, rope_format, heads, kv_heads):
     for turn in (Turn(), Turn(q_norm="all", k_norm="all")):
         checked_rope(**rope_call(device, rope_format, 3, heads, kv_heads, turn), what=str(turn))
+
+
+@pytest.mark.parametrize("norm", ["head", "all"])
+def test_norms_of_the_largest_and_smallest_values(device, rope_format, norm):
+    call = rope_call(device, rope_format, turn=Turn(q_norm=norm, k_norm=norm))
+    call["rotary"] = dataclasses.replace(call["rotary"], eps=0)
+    limits = torch.finfo(call["q"].dtype)
+    for heads in (call["q"], call["k"]):
+        heads[1] *= limits.max / 8
+        heads[2] *= limits.tiny
+        heads[3, 0, :8] *= limits.max**0.5
+    checked_rope(**call)
 
 
 def test_only_queries_only_keys_or_no_tokens(device, rope_format):

@@ -91,6 +91,7 @@ void Plan::matmul(const precast_matmul_args& args) const {
   const Option& option = options_[choice(m).option];
   Variables variables = product_;
   variables.split = option.split;
+  if (x.is_under_way && device_.has_dependent_launch) variables.dependent = 1;
   variables.weight = address_of(args.prepared);
   variables.x_stride = x.stride;
   variables.x_scale_stride = x.scales.stride;

@@ -31,7 +31,9 @@ Staging::Staging(const std::shared_ptr<const Pack>& pack, const Layer& layer, co
       row_bytes_(layer.width * layer.family.x_bits / 8),
       scale_row_bytes_(scale_row_bytes(layer)),
       gather_(pack, *layer.family.gather, device) {
-  if (layer.family.quantize) quantize_.emplace(pack, *layer.family.quantize, device);
+  if (!layer.family.quantize) return;
+  quantize_.emplace(pack, *layer.family.quantize, device);
+  if (device.has_dependent_launch) quantize_->leave_room();  // for the matmul to start beside it
 }
 
 int64_t Staging::workspace_bytes(const Rows& x) const {
@@ -49,7 +51,7 @@ Staged Staging::stage(const Operands& operands, int64_t prepared, void* stream) 
   if (!needed) return {x.address, x.stride(), given};
 
   const bool quantizes = x.dtype != layer_.activation;
-  Staged staged{operands.workspace(needed), row_bytes_, given};
+  Staged staged{operands.workspace(needed), row_bytes_, given, true};
   if (quantizes) {
     const int64_t group_stride = layer_.family.activation_group_size ? kScaleBytes : 0;
     staged.scales = {staged.address + scales_offset(x), scale_row_bytes_, group_stride};

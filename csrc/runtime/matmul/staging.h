@@ -10,6 +10,7 @@ namespace precast {
 struct Staged {
   int64_t address, stride;
   Scales scales;
+  bool is_under_way = false;  // whether a kernel was launched to write it
 };
 
 // The device must be current to make one, and to stage.

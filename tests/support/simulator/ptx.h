@@ -87,6 +87,9 @@ uint32_t reduce(uint32_t value, uint32_t lanes, Join join) {
 inline void redux_sync_max_u32(uint32_t& d, uint32_t value, uint32_t lanes) {
   d = reduce(value, lanes, max<uint32_t>);
 }
+inline void ballot(uint32_t& d, bool vote, uint32_t lanes) {
+  d = reduce(uint32_t{vote} << threadIdx.x % 32, lanes, std::bit_or());
+}
 inline void redux_sync_or_b32(uint32_t& d, uint32_t value, uint32_t lanes) {
   d = reduce(value, lanes, std::bit_or());
 }

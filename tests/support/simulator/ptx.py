@@ -12,6 +12,7 @@ from support.simulator import build_library
 _STORED = {"b32": "uint32_t", "f32": "float", "s32": "int32_t", "s64": "int64_t"}
 _STORED |= {f"u{bits}": f"uint{bits}_t" for bits in (8, 16, 32)}
 _INSTRUCTION = re.compile(r'asm(?: volatile)?\("([\w.]+) [^"]*"(.*)\);')
+_BALLOT = re.compile(r'asm volatile\("\{[^"]* vote\.sync\.ballot[^"]*"(.*)\);')
 
 
 def compile_kernels(modules, folder, driver):
@@ -31,6 +32,7 @@ def _for_the_cpu(source):
     source = source.partition("#define ushort unsigned short\n#endif")[2]  # after TVM's headers
     source = source.replace(AWAIT_PREVIOUS_KERNEL, "\n").replace('extern "C" ', "")
     source = re.sub(r"extern __shared__ .* (\w+)\[\];", r"char* \1 = shared_memory;", source)
+    source = _BALLOT.sub(r'asm("ballot %0, %1, %2;"\1);', source)
     return _INSTRUCTION.sub(
         _as_call, source.replace("alignas(64) ", "").replace("__forceinline__", "")
     )

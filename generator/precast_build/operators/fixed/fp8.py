@@ -11,19 +11,39 @@ from precast_build.targets.cuda.ir import Value
 _SOURCE = "#ifndef PRECAST_FP8\n#define PRECAST_FP8\n{}#endif\n".format(
     Path(__file__).with_name("fp8.cuh").read_text()
 )
-_LOW_HALVES = 0x5410
+_LOW_HALVES, _HIGH_HALVES = 0x5410, 0x7632
+_EVEN_THEN_ODD = 0x3120
 
 
 def widen(cache: str, dtype: str, word: Value) -> list[Value]:
     """Two words of a 16-bit type, which is exact."""
-    function = f"widen_{numbers.PTX_TYPE[cache]}"
-    pairs = [ir.call_for_word(function, _SOURCE, half) for half in (word, word >> ir.u32(16))]
     if dtype == "float16":
-        return pairs
-    return [
-        numbers.narrow_pair(dtype, *(numbers.widen("float16", pair, half) for half in range(2)))
-        for pair in pairs
-    ]
+        return _as_float16(cache, word)
+    first, second, third, fourth = _as_float32(cache, word)
+    return [_as_bfloat16(first, second), _as_bfloat16(third, fourth)]
+
+
+def widen_by_parity(cache: str, dtype: str, word: Value) -> list[Value]:
+    """As `widen`, with the even codes in one word and the odd ones in the other."""
+    if dtype == "float16":
+        return _as_float16(cache, ir.permute(word, word, _EVEN_THEN_ODD))
+    first, second, third, fourth = _as_float32(cache, word)
+    return [_as_bfloat16(first, third), _as_bfloat16(second, fourth)]
+
+
+def _as_float16(cache: str, word: Value) -> list[Value]:
+    function = f"widen_{numbers.PTX_TYPE[cache]}"
+    return [ir.call_for_word(function, _SOURCE, half) for half in (word, word >> ir.u32(16))]
+
+
+def _as_float32(cache: str, word: Value) -> list[Value]:
+    pairs = _as_float16(cache, word)
+    return [numbers.widen("float16", pair, half) for pair in pairs for half in range(2)]
+
+
+def _as_bfloat16(low: Value, high: Value) -> Value:
+    """A code has so few digits that there is nothing to round."""
+    return ir.permute(numbers.as_bits(low), numbers.as_bits(high), _HIGH_HALVES)
 
 
 def narrow(cache: str, values: list[Value]) -> Value:

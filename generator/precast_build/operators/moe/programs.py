@@ -58,10 +58,10 @@ class Quantizing(Program):
         return f"experts_quantize_{self.activation}"
 
     def emit(self) -> Module:
-        from precast_build.operators.matmul.templates.staging import quantize
+        from precast_build.operators.matmul.templates.quantize import quantize
         from precast_build.targets.cuda.lowering import lower
 
-        return lower(self.name, quantize(self.activation, 8, group_size=0, waits=True))
+        return lower(self.name, quantize(self.activation, 8, group_size=0))
 
 
 @dataclass(frozen=True)

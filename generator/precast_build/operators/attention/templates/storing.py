@@ -85,7 +85,7 @@ class _Storing:
     def do_token(self, token: _Token) -> None:
         team, counts = self._team, self._counts
         outer, number = token.outer, token.number
-        squares = do.floats("squares", 2, 0)
+        squares = [ir.variable("squares", ir.cast("float64", 0), "float64") for _ in range(2)]
         with ir.when(ir.maximum(*self._rotary.widths) > self._head_size):
             for kind, source in zip((QUERY, KEY), self._sources, strict=False):
                 ir.assign(squares[kind], team.token_squares(kind, source, outer, number))

@@ -22,6 +22,7 @@ from precast_build.operators.attention.templates.parameters import Parameters
 from precast_build.operators.attention.tiling import CHUNK_BYTES, CHUNK_ELEMENTS
 from precast_build.operators.fixed import fp8
 from precast_build.operators.fixed.conditions import is_given, is_positive
+from precast_build.operators.fixed.squares import can_leave_range, gain_for, is_out_of_range
 from precast_build.spec.expression import Expression
 from precast_build.targets.cuda import ir, numbers
 from precast_build.targets.cuda.ir import Value
@@ -63,7 +64,7 @@ class Angles:
 @dataclass
 class Norm:
     weights: list[Value]  # from `Team.load_weights`
-    token_squares: Value  # from `Team.token_squares`
+    token_squares: Value  # float64, from `Team.token_squares`
 
 
 @dataclass
@@ -147,14 +148,28 @@ class Team:
 
     def token_squares(self, kind: Value, array: Heads, outer: Value, token: Value) -> Value:
         """The lane's sum of squares over a token's heads, where one norm takes them together."""
-        (squares,) = do.floats("token_squares", 1, 0)
+        squares = ir.variable("token_squares", ir.cast("float64", 0), "float64")
         width = ir.variable("width", self._norm_width(kind))
-        with ir.when(ir.all_of(width > self._head_size, self.is_inside)):
+
+        def add_up(gain: Value = None) -> Value:
+            (total,) = do.floats("total", 1, 0)
             address = array.at(outer, token, 0)
             with ir.loop("element", 0, width, self._head_size):
                 values = widen_chunk(self._dtype, self._load_chunk(address, self.is_inside))
-                ir.assign(squares, do.add(squares, _squares(values)))
+                if gain is not None:
+                    values = [do.multiply(value, gain) for value in values]
+                ir.assign(total, do.add(total, _squares(values)))
                 ir.assign(address, address + ir.i64(array.strides[2]) * CHUNK_BYTES)
+            return total
+
+        with ir.when(ir.all_of(width > self._head_size, self.is_inside)):
+            total = add_up()
+            ir.assign(squares, ir.cast("float64", total))
+            if can_leave_range(self._dtype):
+                with ir.when(is_out_of_range(total)):
+                    gain = gain_for(total)
+                    inverse = ir.cast("float64", do.exact_reciprocal(gain))
+                    ir.assign(squares, ir.cast("float64", add_up(gain)) * inverse * inverse)
         return squares
 
     def turn(self, head: Head, angles: Angles, norm: Callable[[], Norm]) -> None:
@@ -173,23 +188,35 @@ class Team:
 
     def _normalize(self, head: Head, values: list[Value], norm: Norm) -> None:
         width = ir.variable("width", self._norm_width(head.kind))
-        own = _squares(values)
-        total = ir.variable(
-            "squares", ir.select(width > self._head_size, norm.token_squares, own), "float32"
-        )
-        for distance in _DISTANCES:
-            if isinstance(self._lanes, int) and distance >= self._lanes:
-                continue
-            more = do.add(total, do.from_opposite(total, distance))
-            ir.assign(total, ir.select(ir.i32(distance) < self._lanes, more, total))
+        mean = self._mean_square(width, values, norm.token_squares, self._rotary.eps)
+        if can_leave_range(self._dtype):
+            with ir.when(do.in_any_lane(ir.all_of(width > 0, is_out_of_range(mean)))):
+                gain = gain_for(ir.select(width > 0, mean, ir.f32(1)))
+                ir.assign_all(values, [do.multiply(value, gain) for value in values])
+                wide_gain = ir.cast("float64", gain)
+                token_squares = norm.token_squares * wide_gain * wide_gain
+                eps = do.multiply(do.multiply(self._rotary.eps, gain), gain)
+                ir.assign(mean, self._mean_square(width, values, token_squares, eps))
         with ir.when(width > 0):
-            share = do.reciprocal(ir.cast("float32", width))
-            factor = do.reciprocal_root(do.multiply_add(total, share, self._rotary.eps))
+            factor = do.reciprocal_root(mean)
             narrow = widen_chunk(self._dtype, norm.weights)
             for value, bits, widened in zip(values, norm.weights, narrow, strict=True):
                 wide = numbers.as_float(bits)
                 weight = ir.select(self._has_narrow_norm(head.kind), widened, wide)
                 ir.assign(value, do.multiply(do.multiply(value, factor), weight))
+
+    def _mean_square(
+        self, width: Value, values: list[Value], token_squares: Value, eps: Value
+    ) -> Value:
+        own = _squares(values)
+        total = ir.select(width > self._head_size, ir.cast("float32", token_squares), own)
+        total = ir.variable("squares", total, "float32")
+        for distance in _DISTANCES:
+            if isinstance(self._lanes, int) and distance >= self._lanes:
+                continue
+            more = do.add(total, do.from_opposite(total, distance))
+            ir.assign(total, ir.select(ir.i32(distance) < self._lanes, more, total))
+        return do.multiply_add(total, do.reciprocal(ir.cast("float32", width)), eps)
 
     def _turn_pairs(self, values: list[Value], angles: Angles) -> None:
         signs = do.negate(angles.one), angles.one

@@ -18,7 +18,6 @@ from precast_build.targets.cuda import ir, numbers
 from precast_build.targets.cuda.ir import Value
 
 _SPAN_BYTES = 2 * CHUNK_BYTES  # of each row, in one load of four matrices
-_EVEN_THEN_ODD = 0x3120
 
 
 def tile_bytes(format: Format) -> int:
@@ -79,9 +78,7 @@ class WarpProducts:
         return [upper[0], lower[0], upper[1], lower[1]]
 
     def add_values(self, values: Value, weights: list[Value]) -> None:
-        """With an FP8 cache this product is in float16, to which codes widen fastest."""
-        format = self._format
-        dtype = "float16" if format.has_fp8_cache else format.dtype
+        dtype = self._format.dtype
         values = ir.variable("values", values + self._in_values)
         for tile in range(len(weights) // 8):
             left = narrow_pairs(dtype, weights[8 * tile :][:8])
@@ -93,13 +90,12 @@ class WarpProducts:
 
     def _value_fragments(self, words: list[Value]) -> list[list[Value]]:
         """Each is for 8 columns. Codes give the even ones of 16, and then the odd ones."""
-        pairs = [words[:2], words[2:]]
-        if not self._format.has_fp8_cache:
+        format, pairs = self._format, [words[:2], words[2:]]
+        if not format.has_fp8_cache:
             return pairs
         fragments = []
         for pair in pairs:
-            regrouped = [ir.permute(word, word, _EVEN_THEN_ODD) for word in pair]
-            early, late = (fp8.widen(self._format.cache, "float16", word) for word in regrouped)
+            early, late = (fp8.widen_by_parity(format.cache, format.dtype, word) for word in pair)
             fragments += [[early[parity], late[parity]] for parity in range(2)]
         return fragments
 

@@ -10,16 +10,18 @@ from collections.abc import Callable, Iterator
 
 from precast_build.operators.decoder.sizes import HALF_WARP, HELD_RUNS, MOST_THREADS, RUN, WARP
 from precast_build.operators.decoder.templates import floats
-from precast_build.operators.decoder.templates.quantizer import Quantizer, largest_magnitude
+from precast_build.operators.decoder.templates.quantizer import Quantizer
 from precast_build.operators.decoder.templates.rows import Row
-from precast_build.operators.decoder.templates.teams import Team, half_warp_largest
+from precast_build.operators.decoder.templates.teams import Team, half_warp_largest, in_any_lane
+from precast_build.operators.fixed.squares import can_leave_range, gain_for, is_out_of_range
 from precast_build.operators.matmul.templates.overlap import await_previous_kernel
+from precast_build.operators.matmul.templates.quantize import largest_magnitude
 from precast_build.spec.dtypes import DTYPE_CODES
 from precast_build.spec.expression import ceil_div
 from precast_build.targets.cuda import ir, numbers
 from precast_build.targets.cuda.ir import Value
 
-_SHARED_BYTES = 2 * WARP * 4
+_SHARED_BYTES = 3 * WARP * 4
 _LINE_BYTES = 128
 _ARRAYS = ("x", "residual", "y", "scales")
 _PLACES = ("", "_outer_stride", "_row_stride", "_column_stride")
@@ -38,7 +40,11 @@ def held_norm(dtype: str) -> ir.Function:
         squares = floats.variable("squares", 0)
         sums = [norm.add(run, *words, squares) for run, words in zip(runs, loaded, strict=True)]
         products = list(map(norm.weighted, sums, weights))
-        factor = norm.factor(squares)
+        mean = norm.mean(squares)
+        for gain in norm.rescaled(mean):
+            for run, values in zip(runs, products, strict=True):
+                ir.assign_all(values, norm.weighted_again(run, gain))
+        factor = floats.reciprocal_root(mean)
         results = [norm.result(values, factor) for values in products]
         norm.write(lambda: zip(runs, results, strict=True))
     return kernel
@@ -51,12 +57,14 @@ def looped_norm(dtype: str) -> ir.Function:
         squares = floats.variable("squares", 0)
         for run in norm.runs():
             norm.add(run, *norm.load(run), squares)
-        factor = norm.factor(squares)
+        mean, gain = norm.mean(squares), floats.variable("gain", 1)
+        for needed in norm.rescaled(mean):
+            ir.assign(gain, needed)
+        factor = floats.reciprocal_root(mean)
 
         def sweep() -> Iterator[tuple[Value, list[Value]]]:
             for run in norm.runs():
-                words, (weights,) = norm.sums.load(run), norm.weights([run])
-                yield run, norm.result(norm.weighted(words, weights), factor)
+                yield run, norm.result(norm.weighted_again(run, gain), factor)
 
         norm.write(sweep)
     return kernel
@@ -108,12 +116,11 @@ class _Norm:
             width = ir.variable("columns", ir.select(self._has_residual, width, 0))
         return Row(self._starts[name], width, element_bytes, stride, self._has_vectors)
 
-    @property
-    def sums(self) -> Row:
+    def _sums(self) -> Row:
         """What is normalised, once `add` has passed over it."""
         start = ir.select(self._has_residual, self._starts["residual"], self._starts["x"])
         stride = ir.select(self._has_residual, self._arrays["residual"][3], self._arrays["x"][3])
-        return Row(start, self._own_width, 2, stride)
+        return Row(start, self._own_width, 2, stride, self._has_vectors)
 
     def _prefetch_weight(self) -> None:
         """This is safe before the wait, since L2 is where the previous kernel's writes land."""
@@ -158,9 +165,33 @@ class _Norm:
     def weighted(self, words: list[Value], weights: list[Value]) -> list[Value]:
         return list(map(floats.multiply, floats.unpacked(self._dtype, words), weights))
 
-    def factor(self, squares: Value) -> Value:
-        total = self._team.sum(squares)
-        return floats.reciprocal_root(floats.fma(total, self._inverse_width, self._eps))
+    def weighted_again(self, run: Value, gain: Value) -> list[Value]:
+        values, (weights,) = self._read_again(run, gain), self.weights([run])
+        return list(map(floats.multiply, values, weights))
+
+    def _read_again(self, run: Value, gain: Value) -> list[Value]:
+        values = floats.unpacked(self._dtype, self._sums().load(run))
+        return [floats.multiply(value, gain) for value in values]
+
+    def mean(self, squares: Value) -> Value:
+        """Of the team's squares, with eps added."""
+        return floats.fma(self._team.sum(squares), self._inverse_width, self._eps)
+
+    def rescaled(self, mean: Value) -> Iterator[Value]:
+        """A branch on the GPU, which mends a `mean` out of range and gives the gain that did it.
+
+        The other team of a warp comes along, with a gain of 1.
+        """
+        if not can_leave_range(self._dtype):
+            return
+        with ir.when(in_any_lane(is_out_of_range(mean))):
+            gain, squares = gain_for(mean), floats.variable("squares", 0)
+            for run in self.runs():
+                for value in self._read_again(run, gain):
+                    ir.assign(squares, floats.fma(value, value, squares))
+            eps = floats.multiply(floats.multiply(self._eps, gain), gain)
+            ir.assign(mean, floats.fma(self._team.sum(squares), self._inverse_width, eps))
+            yield gain
 
     def result(self, products: list[Value], factor: Value) -> list[Value]:
         values = [floats.multiply(product, factor) for product in products]

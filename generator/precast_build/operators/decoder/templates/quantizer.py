@@ -4,20 +4,13 @@ from __future__ import annotations
 
 from precast_build.operators.decoder.templates import floats
 from precast_build.operators.fixed import fp8
-from precast_build.operators.matmul.templates.staging import LARGEST_CODE, SMALLEST_SCALE_BITS
+from precast_build.operators.matmul.templates.quantize import LARGEST_CODE, SMALLEST_SCALE_BITS
 from precast_build.spec.dtypes import DTYPE_CODES
 from precast_build.targets.cuda import ir, numbers
 from precast_build.targets.cuda.ir import Value
 
 _TYPES = ("int8", "fp8_e4m3", "fp8_e5m2")
 _LOW_BYTES, _LOW_HALVES = 0x0040, 0x5410  # of two words, as selectors of `permute`
-
-
-def largest_magnitude(words: list[Value], so_far: Value) -> Value:
-    """The magnitude is in the top 15 bits, where NaN is the largest."""
-    for word in words:
-        so_far = ir.maximum(so_far, ir.maximum(word << ir.u32(1), word << ir.u32(17)))
-    return so_far
 
 
 class Quantizer:

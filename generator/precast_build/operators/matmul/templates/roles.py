@@ -9,6 +9,7 @@ from precast_build.operators.matmul.templates import (
     matmul,
     prepare_codes,
     prepare_terms,
+    quantize,
     staging,
 )
 from precast_build.targets.cuda import ir
@@ -18,6 +19,6 @@ TEMPLATES: dict[str, Callable[..., ir.Function]] = {
     "prepare_codes": prepare_codes.prepare_codes,
     "prepare_terms": prepare_terms.prepare_terms,
     "gather": staging.gather,
-    "quantize": staging.quantize,
+    "quantize": quantize.quantize,
     "compare": compare.compare,
 }
