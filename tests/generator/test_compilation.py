@@ -14,6 +14,7 @@ from precast_build.operators.matmul.resources import Registers, SharedMemory
 from precast_build.operators.matmul.support import is_refused, matmul_format, support
 from precast_build.packing.catalog import DEFAULT_CATALOG, load_catalog
 from precast_build.packing.planner import units_of
+from precast_build.spec.expression import evaluate
 from precast_build.targets.cuda import toolchain
 from precast_build.targets.cuda.architectures import ARCHITECTURES
 from support import SMALL_CATALOG
@@ -61,6 +62,50 @@ def test_emission_repeats_and_needs_no_tvm_header(kernel):
 @pytest.mark.parametrize("program", sorted(SMALL_PROGRAMS - SMALL_KERNELS, key=repr), ids=repr)
 def test_emission_of_a_decoders_kernels_repeats(program):
     assert program.emit() == compiler.emit(program)
+
+
+@pytest.fixture(scope="module")
+def staged_launch():
+    name = "matmul_int4_g128_bfloat16_wgmma_m128_n32x8_slices1_stages3_persistent_staged_halved"
+    (launch,) = compiler.emit(programs.parse(name)).launches
+    return launch
+
+
+def argument_of(launch, name):
+    return next(argument.value for argument in launch.arguments if argument.name == name)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "whole", "blocks"),
+    [(1, 0, 2), (66, 0, 132), (67, 67, 67), (132, 132, 132), (198, 132, 132), (199, 199, 132)],
+)
+def test_a_last_wave_is_halved_if_every_half_has_an_sm(staged_launch, tiles, whole, blocks):
+    sizes = {"M": 128, "N": 256 * tiles, "processors": 132}
+    assert evaluate(argument_of(staged_launch, "whole_tiles"), sizes) == whole
+    assert evaluate(staged_launch.grid[0], sizes) == blocks
+
+
+@pytest.mark.parametrize(
+    ("y", "stride", "n", "is_staged"),
+    [
+        (4096, 144, 64, 1),
+        (4100, 128, 64, 0),
+        (4096, 132, 64, 0),
+        (4096, 128, 62, 0),
+        (4096, 0, 64, 0),
+    ],
+)
+def test_only_aligned_outputs_are_staged_and_all_have_a_valid_map(
+    staged_launch, y, stride, n, is_staged
+):
+    call = {"y": y, "y_stride": stride, "N": n, "M": 1}
+    assert evaluate(argument_of(staged_launch, "stages_y"), call) == is_staged
+    y_map = argument_of(staged_launch, "staged_y_map")
+    address, width, pitch = (
+        evaluate(value, call) for value in (y_map.data, y_map.dims[0], y_map.byte_strides[0])
+    )
+    assert (address % 16, pitch % 16) == (0, 0)
+    assert 0 < width <= pitch
 
 
 def test_a_block_acquires_at_cluster_scope_what_other_blocks_send_it():

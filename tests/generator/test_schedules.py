@@ -8,6 +8,7 @@ import pytest
 from precast_build.core.errors import BuildError
 from precast_build.operators.matmul import programs, space
 from precast_build.operators.matmul.layout import Layout
+from precast_build.operators.matmul.model import modelled_nanoseconds
 from precast_build.operators.matmul.problem import FORMATS, Problem
 from precast_build.operators.matmul.request import SEARCHES
 from precast_build.operators.matmul.resources import SharedMemory, why_illegal
@@ -46,7 +47,10 @@ def test_any_schedules_name_reads_back():
         knobs = ("tokens", "warp_tiles", "row_warps", "k_slices", "stages", "resident_blocks")
         sizes = {knob: generator.choice([1, 2, 3, 16, 256]) for knob in knobs}
         schedule = replace(some(generator.choice(ARCHITECTURE.templates)), **sizes)
-        schedule = replace(schedule, persistent=generator.random() < 0.5)
+        options = ("persistent", "staged", "halved", "lookup")
+        schedule = replace(schedule, **{option: generator.random() < 0.5 for option in options})
+        if schedule.row_warps % 4 == 0:
+            schedule = replace(schedule, trimmed_tiles=generator.randrange(4))
         assert Schedule.parse(schedule.name) == schedule
 
 
@@ -67,6 +71,10 @@ def test_another_name_is_refused_with_an_example(name):
         ("wgmma", {"tokens": 264}, "up to 256"),
         ("wgmma", {"row_warps": 6}, "whole warpgroups"),
         ("mma", {"persistent": True}, "persistent"),
+        ("wgmma", {"staged": True}, "only a persistent"),
+        ("wgmma", {"halved": True, "persistent": True}, "32 rows"),
+        ("wgmma", {"trimmed_tiles": 1}, "multiple of 16"),
+        ("mma", {"lookup": True}, "only a table"),
         ("mma", {"row_warps": 33, "k_slices": 1}, "1024 threads"),
         ("mma", {"tokens": 256, "warp_tiles": 4}, "spill"),
         ("decode", {"stages": 500}, "shared memory"),
@@ -76,6 +84,23 @@ def test_another_name_is_refused_with_an_example(name):
 def test_why_a_schedule_is_illegal(template, changes, reason):
     assert why_illegal(FORMAT, some(template), ARCHITECTURE) is None
     assert reason in why_illegal(FORMAT, replace(some(template), **changes), ARCHITECTURE)
+
+
+def test_staged_results_take_only_the_room_that_the_stages_leave():
+    name = "wgmma_m128_n32x8_slices1_stages{}_persistent_staged"
+    memories = [SharedMemory(FORMAT, Schedule.parse(name.format(stages))) for stages in (3, 4)]
+    assert [memory.staged_tokens for memory in memories] == [128, 64]
+    assert max(memory.total for memory in memories) <= ARCHITECTURE.shared_memory
+
+
+@pytest.mark.parametrize(("n", "gains"), [(10240, True), (8192, False)])
+def test_the_model_expects_a_gain_of_halving_only_a_short_last_wave(n, gains):
+    whole = Schedule.parse("wgmma_m128_n32x8_slices1_stages3_persistent_staged")
+    times = [
+        modelled_nanoseconds(FORMAT, schedule, ARCHITECTURE, 1024, n, 8192, 1, 132)
+        for schedule in (replace(whole, halved=True), whole)
+    ]
+    assert (times[0] < times[1]) == gains
 
 
 @pytest.mark.parametrize("template", ["decode", "wgmma"])

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.parametrize("format", ["int4_g128_bfloat16", "int8_chan
 K = 1216  # a step for each of 8 blocks, and a short one
 RAGGED = [(267, 602), (267, 601), (5, 602), (1, 601)]  # (M, N), which no tile divides
 MANY_TILES = (1300, 8200, 320)  # several for each SM
-MARGIN = 2  # rows and columns of NaN around a framed array
+MARGIN = 8  # rows and columns of NaN around a framed array, which keep it aligned
 
 
 class Placement(NamedTuple):

@@ -9,7 +9,8 @@ from support.layers import Layer, assert_all_zero
 
 SPLITS = (1, 2, 3, 8)
 MANY_TILES = (1300, 8200, 320)  # several for each SM, and a short last band
-MARGIN = 2  # rows and columns around the output, which must stay untouched
+SHORT_LAST_WAVE = (2200, 3848, 320)  # two bands, and a last tile whose second half is past N
+MARGIN = 8  # rows and columns around the output, which must stay untouched. They keep it aligned.
 
 
 def edge_sizes(tokens, rows, step):
@@ -19,6 +20,7 @@ def edge_sizes(tokens, rows, step):
         (tokens - 1, rows - 1, step),
         (tokens, rows, 4 * step + step // 2),
         (tokens + 1, rows + 1, 200),
+        (2 * tokens + 3, rows + 24, 200),
         (2 * tokens + 3, 2 * rows + 18, 67 * step + step // 2),
     ]
 
@@ -29,6 +31,8 @@ def runs(family):
         splits = [split for split in SPLITS if split <= schedule["max_split"]]
         yield from ((name, split, *size) for split in splits for size in sizes)
         yield (name, 1, *MANY_TILES)
+        if "persistent" in name:
+            yield (name, 1, *SHORT_LAST_WAVE)
 
 
 @pytest.mark.parametrize("format", families())

@@ -50,9 +50,7 @@ class _Pairing(Output):
 
 class _Paired(_Pairing):
     def write(self, sums: Sums) -> None:
-        corner = self._corner()
-        for tile, tile_sums in enumerate(sums):
-            self._write_plain(self._moved(corner, tile, 0, True), self._terms_of(tile), tile_sums)
+        self._write_all_plainly(self._corner(), sums)
 
 
 class _ReducedPaired(_Pairing, ReducedOutput):

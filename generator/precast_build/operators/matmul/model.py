@@ -38,6 +38,7 @@ DECODE_NS_PER_FRAGMENT = {
     "fp8_doubled": 3.0,
     "fp8_difference": 6.0,
 }
+LOOKUP_NS_PER_FRAGMENT = 3.2
 SCALING_NS_PER_FRAGMENT = 0.86
 PROMOTION_NS_PER_SUM = 0.004
 LOAD_BYTES_PER_NS = 223
@@ -51,8 +52,10 @@ TENSOR_MAP_NS = 200
 FILL_AND_DRAIN_NS = 1500
 CLUSTER_NS = 200
 STORE_NS_PER_SUM = 0.053
+STAGE_NS_PER_SUM = 0.035
 REDUCE_NS_PER_SUM = 0.014
 SEND_NS_PER_SUM = 0.135
+HALVING_PERCENT = 45  # of a wave, which tiles of half the rows spare
 CONTENTION_PERCENT = 18  # what it adds when the SMs and memory are equally busy
 
 
@@ -66,6 +69,8 @@ def step_nanoseconds(
     flops = schedule.rows * schedule.tokens * layout.fragments * FRAGMENT_BYTES
     tensor = flops / architecture.processor_flops_per_ns * TENSOR_WEIGHT[schedule.template]
     per_fragment = DECODE_NS_PER_FRAGMENT[layout.coding.method]
+    if schedule.lookup:
+        per_fragment = LOOKUP_NS_PER_FRAGMENT
     if layout.is_grouped and not scales_sums(format, schedule):
         per_fragment += SCALING_NS_PER_FRAGMENT
     decode = schedule.tiles * layout.fragments * per_fragment
@@ -98,6 +103,8 @@ def _step(format: Format, architecture: Architecture) -> tuple[Format, int, int]
 
 def _output_nanoseconds(schedule: Schedule, split: Any) -> Any:
     sums = schedule.rows * schedule.tokens
+    if schedule.staged:
+        return round(sums * STAGE_NS_PER_SUM)
     parts = sums * schedule.k_slices * schedule.reduces
     shared_out = round(sums * STORE_NS_PER_SUM) + round(parts * SEND_NS_PER_SUM) * (split - 1)
     return round(parts * REDUCE_NS_PER_SUM) + shared_out // split
@@ -118,10 +125,14 @@ def modelled_nanoseconds(
     throughput, latency = step_nanoseconds(format, schedule, architecture)
     steps = ceil_div(k, step_columns)
     share = ceil_div(steps, split)
-    waves = ceil_div(ceil_div(m, schedule.tokens) * ceil_div(n, schedule.rows) * split, processors)
+    blocks = ceil_div(m, schedule.tokens) * ceil_div(n, schedule.rows) * split
+    waves = ceil_div(blocks, processors)
     rounds = ceil_div(waves, _resident_blocks(format, schedule, architecture))
     turns = ceil_div(share, schedule.k_slices)
     busy = combine("max", waves * share * throughput, rounds * turns * latency)
+    if schedule.halved:
+        spared_halves = 2 * waves - ceil_div(2 * blocks, processors)
+        busy -= busy * spared_halves * HALVING_PERCENT // (100 * waves)
 
     weight_bytes = ceil_div(n, TILE_ROWS) * steps * block_bytes
     memory = weight_bytes // architecture.memory_bytes_per_ns

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from precast_build.operators.matmul.layout import SPAN_BYTES, TILE_ROWS, WARP, Layout
 from precast_build.operators.matmul.problem import Format
 from precast_build.operators.matmul.schedule import TOKEN_BLOCK, WARPGROUP_WARPS, Schedule
-from precast_build.spec.expression import ceil_div
-from precast_build.targets.cuda.architectures import Architecture
+from precast_build.spec.expression import ceil_div, round_up
+from precast_build.targets.cuda.architectures import ARCHITECTURES, Architecture
 
 PIECE_BYTES = TILE_ROWS * TOKEN_BLOCK * 4  # one tile's sums for one token block
 WARPGROUP_ROWS = WARPGROUP_WARPS * TILE_ROWS  # of the A operand of `wgmma`
 SCHEDULER_REGISTERS = 512  # per lane, shared by the warps on one of an SM's four schedulers
 MAX_REGISTERS = 248
 NAMED_BARRIERS = 15
+PAIR_TABLE_BYTES = 256 * WARP * 4
+SWIZZLE_BYTES = 1024  # after which the pattern repeats
 RESERVED_SHARED_MEMORY = 1024  # the driver takes this much for each resident block
 
 
@@ -54,7 +56,7 @@ class Registers:
         """An estimate; the build's spill check has the last word."""
         schedule, layout = self.schedule, Layout(self.format)
         tile_sums, tiles = schedule.token_blocks * 4, schedule.warp_tiles
-        extra = 12 * (layout.coding.method == "table")
+        extra = 12 * (layout.coding.method == "table" and not schedule.lookup)
         extra += 0 if self.format.has_wide_activations else ceil_div(schedule.tokens, WARP)
         if schedule.template != "wgmma":
             sums = tiles * tile_sums * (2 if scales_sums(self.format, schedule) else 1)
@@ -154,8 +156,25 @@ class SharedMemory:
         return most * schedule.consumer_warps * PIECE_BYTES
 
     @property
+    def _rings_bytes(self) -> int:
+        return self.x_scale_ring + self.slots * self.x_scale_slot_bytes
+
+    @property
+    def staging(self) -> int:
+        return int(round_up(self._rings_bytes, SWIZZLE_BYTES))
+
+    @property
+    def staged_tokens(self) -> int:
+        """How many of a tile's tokens have room for their results beside the rings."""
+        room = ARCHITECTURES["sm_90a"].shared_memory - self.staging - self.slots * 16
+        blocks = room // (self.schedule.rows * 2 * TOKEN_BLOCK)
+        return min(blocks * TOKEN_BLOCK, self.schedule.tokens)
+
+    @property
     def barriers(self) -> int:
-        return max(self.x_scale_ring + self.slots * self.x_scale_slot_bytes, self.inbox_bytes)
+        if self.schedule.staged:
+            return self.staging + self.staged_tokens * self.schedule.rows * 2
+        return max(self._rings_bytes, self.inbox_bytes)
 
     @property
     def inbox_barrier(self) -> int:
@@ -163,7 +182,13 @@ class SharedMemory:
         return self.barriers + self.slots * 16 * self.schedule.uses_tma
 
     @property
+    def pair_table(self) -> int:
+        return int(round_up(self.inbox_barrier + 8, SPAN_BYTES))
+
+    @property
     def total(self) -> int:
+        if self.schedule.lookup:
+            return self.pair_table + PAIR_TABLE_BYTES
         return self.inbox_barrier + 8 * self.schedule.can_split
 
 
@@ -185,10 +210,23 @@ def why_illegal(format: Format, schedule: Schedule, architecture: Architecture) 
         return "integer wgmma needs a multiple of 16 tokens beyond 32"
     if schedule.persistent and (not wgmma or schedule.k_slices > 1):
         return "only wgmma with one slice can be persistent"
+    if not schedule.persistent and (schedule.staged or schedule.halved):
+        return "only a persistent schedule can be staged or halved"
+    if schedule.halved and (schedule.warp_tiles != 2 or schedule.trimmed_tiles):
+        return "only 32 rows for each warp can be halved"
+    if schedule.lookup and (schedule.staged or Layout(format).coding.method != "table"):
+        return "only a table's levels can be looked up, and not beside staged results"
+    swaps = swaps_operands(format, schedule)
+    if schedule.trimmed_tiles and not swaps:
+        return "a warp's rows must be a multiple of 16, unless both operands have scales in blocks"
+    least_staged = schedule.tokens if swaps else schedule.tokens // 4
+    if schedule.staged and SharedMemory(format, schedule).staged_tokens < least_staged:
+        return "its stages leave too little shared memory for the results"
     registers = Registers(format, schedule)
     if registers.threads > 1024:
         return "a block has at most 1024 threads"
-    if not schedule.uses_tma and schedule.row_warps > 1 and schedule.k_slices > NAMED_BARRIERS:
+    barriers = schedule.k_slices + schedule.lookup
+    if not schedule.uses_tma and schedule.row_warps > 1 and barriers > NAMED_BARRIERS:
         return "there are too few named barriers for the slices"
     if registers.needed > registers.consumer:
         return f"it would spill beyond {registers.consumer} registers"

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 
 from precast_build.core.errors import BuildError
 from precast_build.operators.matmul.layout import TILE_ROWS
+from precast_build.spec.expression import ceil_div
 
 WARPGROUP_WARPS = 4
 TOKEN_BLOCK = 8  # the narrowest B operand of a matrix instruction
 MAX_SPLIT = 8  # the largest cluster that every Hopper card allows
 
+_OPTIONS = ("persistent", "staged", "halved", "lookup")
 _SPELLING = re.compile(
-    r"([a-z]+)_m(\d+)_n(\d+)x(\d+)_slices(\d+)_stages(\d+)(?:_resident(\d+))?(_persistent)?"
+    r"([a-z]+)_m(\d+)_n(\d+)x(\d+)_slices(\d+)_stages(\d+)(?:_resident(\d+))?"
+    r"(_persistent)?(_staged)?(_halved)?(_lookup)?"
 )
 
 
@@ -27,14 +30,18 @@ class Schedule:
     stages: int  # steps that each slice keeps in shared memory
     resident_blocks: int = 1  # blocks meant to share an SM
     persistent: bool = False  # one block for each SM, walking over the tiles
+    staged: bool = False  # whose results leave through shared memory
+    halved: bool = False  # whose tiles have half the rows in a short last wave
+    lookup: bool = False  # whether a table's levels are read in pairs from shared memory
+    trimmed_tiles: int = 0  # that each warpgroup leaves out, where tokens are the A operand
 
     @property
     def name(self) -> str:
         return (
-            f"{self.template}_m{self.tokens}_n{self.warp_tiles * TILE_ROWS}x{self.row_warps}"
+            f"{self.template}_m{self.tokens}_n{self.rows // self.row_warps}x{self.row_warps}"
             f"_slices{self.k_slices}_stages{self.stages}"
             + (f"_resident{self.resident_blocks}" if self.resident_blocks > 1 else "")
-            + ("_persistent" if self.persistent else "")
+            + "".join(f"_{option}" for option in _OPTIONS if getattr(self, option))
         )
 
     @classmethod
@@ -45,12 +52,20 @@ class Schedule:
                 f"{name!r} is not a schedule; one looks like decode_m8_n32x1_slices8_stages4"
             )
         tokens, warp_rows, row_warps, k_slices, stages = map(int, match.group(2, 3, 4, 5, 6))
-        sizes = (tokens, warp_rows // TILE_ROWS, row_warps, k_slices, stages, int(match[7] or 1))
-        return cls(match[1], *sizes, persistent=bool(match[8]))
+        warp_tiles = ceil_div(warp_rows, TILE_ROWS)
+        sizes = (tokens, warp_tiles, row_warps, k_slices, stages, int(match[7] or 1))
+        options = {option: f"_{option}" in name for option in _OPTIONS}
+        trimmed_tiles = (warp_tiles * TILE_ROWS - warp_rows) * WARPGROUP_WARPS // TILE_ROWS
+        return cls(match[1], *sizes, **options, trimmed_tiles=trimmed_tiles)
+
+    @property
+    def team_tiles(self) -> int:
+        """Those of a warpgroup."""
+        return self.warp_tiles * WARPGROUP_WARPS - self.trimmed_tiles
 
     @property
     def tiles(self) -> int:
-        return self.warp_tiles * self.row_warps
+        return self.team_tiles * self.row_warps // WARPGROUP_WARPS
 
     @property
     def rows(self) -> int:

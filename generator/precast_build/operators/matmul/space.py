@@ -9,7 +9,7 @@ from typing import NamedTuple
 from precast_build.operators.matmul.layout import Layout
 from precast_build.operators.matmul.model import modelled_nanoseconds
 from precast_build.operators.matmul.problem import FORMATS, Format, Problem
-from precast_build.operators.matmul.resources import SharedMemory, why_illegal
+from precast_build.operators.matmul.resources import SharedMemory, swaps_operands, why_illegal
 from precast_build.operators.matmul.schedule import Schedule
 from precast_build.operators.matmul.support import matmul_format
 from precast_build.spec.expression import ceil_div
@@ -88,7 +88,21 @@ _HOPPER_FULL = """
     wgmma_m128_n32x8_slices1_stages4
     wgmma_m176_n16x8_slices1_stages4_persistent
     wgmma_m256_n16x8_slices1_stages3
+    wgmma_m128_n32x8_slices1_stages3_persistent_staged_halved
+    wgmma_m256_n16x8_slices1_stages3_persistent_staged
 """
+# Codes as wide as x come so fast that a further stage can be worth more than staging every token.
+_HOPPER_RAW = """
+    wgmma_m128_n32x8_slices1_stages4_persistent_staged_halved
+"""
+# Where tokens are the A operand, a warpgroup may have any number of rows.
+_HOPPER_SWAPPED = """
+    wgmma_m64_n24x8_slices1_stages6_persistent_staged
+    wgmma_m128_n16x8_slices1_stages5_persistent_staged
+    wgmma_m128_n20x8_slices1_stages5_persistent_staged
+    wgmma_m128_n24x8_slices1_stages4_persistent_staged
+"""
+_MOST_TOKENS_WITH_LOOKUP = 64  # With more, the products hide a table's decoding.
 
 
 class Candidate(NamedTuple):
@@ -111,10 +125,23 @@ def schedules(format: Format, architecture: Architecture, search: str) -> tuple[
         if Layout(format).promotes:
             portable = [_with_half_the_sums(schedule) for schedule in portable]
         return tuple(fitted(portable, smallest))
+
+    def with_lookups(wanted: list[Schedule]) -> list[Schedule]:
+        """Each schedule reads a table's levels from shared memory, if it gains and has the room."""
+        found = []
+        for schedule in wanted:
+            lookup = replace(schedule, lookup=schedule.tokens <= _MOST_TOKENS_WITH_LOOKUP)
+            found += fitted([lookup]) or fitted([schedule])
+        return found
+
     if search == "minimal":
-        return tuple(fitted(_parse(_HOPPER_MINIMAL)))
+        return tuple(with_lookups(_parse(_HOPPER_MINIMAL)))
     found = fitted(_parse(_HOPPER_BASIC)) + fitted(_parse(_HOPPER_LARGEST))[:1]
-    return tuple(dict.fromkeys(found + fitted(_parse(_HOPPER_FULL * (search == "full")))))
+    if search == "full":
+        specialists = _parse(_HOPPER_BASIC + _HOPPER_FULL + _HOPPER_RAW * Layout(format).is_raw)
+        specialists += [item for item in _parse(_HOPPER_SWAPPED) if swaps_operands(format, item)]
+        found += with_lookups(specialists)
+    return tuple(dict.fromkeys(found))
 
 
 def _parse(names: str) -> list[Schedule]:

@@ -284,14 +284,20 @@ class Function:
         return T.arg(name, getattr(T, dtype)())
 
     def tensor_map(
-        self, name: str, dims: Sequence[Value], byte_strides: Sequence[Value], box: Sequence[Value]
+        self,
+        name: str,
+        dims: Sequence[Value],
+        byte_strides: Sequence[Value],
+        box: Sequence[Value],
+        is_swizzled: bool = True,
     ) -> Value:
-        """A TMA map, with the 128-byte swizzle, of the bytes at the variable `name`."""
+        """A TMA map of the bytes at the variable `name`. A swizzle is that of 128 bytes."""
         data = T.arg(name, T.handle("uint8"))
         handle = T.Bind(T.tvm_stack_alloca("tensormap", 1), T.handle("tensormap"))
         IRBuilder.name(f"{name}_map", handle)
         operands = (*dims, *byte_strides, *box, *[1] * len(dims))
-        options = {"descriptor_dtype": "uint8", "rank": len(dims), "swizzle": 3, "l2_promotion": 2}
+        options = {"descriptor_dtype": "uint8", "rank": len(dims), "l2_promotion": 2}
+        options["swizzle"] = 3 if is_swizzled else 0
         T.evaluate(T.tensormap_encode_tiled(handle, data, *operands, **options))
         return T.address_of(handle)
 

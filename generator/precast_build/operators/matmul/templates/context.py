@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from precast_build.operators.matmul.layout import TILE_ROWS, Layout
 from precast_build.operators.matmul.problem import Format
@@ -88,16 +88,20 @@ class Context:
         schedule = self.schedule
         size = WARPGROUP_WARPS if schedule.template == "wgmma" else 1
         team, member = ir.divide(self.row_warp, size)
-        team_tile = team * (size * schedule.warp_tiles)
+        team_tiles = size * schedule.warp_tiles - schedule.trimmed_tiles
+        team_tile = team * team_tiles
         if self.swaps_operands:
             tokens = schedule.tokens // size
-            return (
-                team,
-                team_tile,
-                Share(team_tile, size * schedule.warp_tiles, 1, member * tokens, tokens),
-            )
+            return team, team_tile, Share(team_tile, team_tiles, 1, member * tokens, tokens)
         first_tile = team_tile + member if schedule.warp_tiles > 1 else self.row_warp
         return team, team_tile, Share(first_tile, schedule.warp_tiles, size, 0, schedule.tokens)
+
+    def halved(self) -> Context:
+        """For a tile of half the rows, in the same slots."""
+        schedule = replace(self.schedule, warp_tiles=1, staged=False)
+        half = Context(self.format, schedule, self.arguments, self.thread)
+        half.memory, half.registers = self.memory, self.registers
+        return half
 
     def x_slot(self, slot: Value) -> Value:
         """[spans][tokens][128 bytes]; a row's 16-byte chunk c lies at c ^ (token % 8)."""
@@ -111,7 +115,7 @@ class Context:
     def weight_slot(self, slot: Value, plane: int, tile: Value = 0) -> Value:
         ring = self.thread.shared + self.memory.plane_ring(plane)
         size = self.layout.planes[plane]
-        return ring + slot * (self.schedule.tiles * size) + tile * size
+        return ring + slot * (self.memory.schedule.tiles * size) + tile * size
 
     def inbox_barrier(self) -> Value:
         return ir.u32(self.thread.shared + self.memory.inbox_barrier)

@@ -179,6 +179,16 @@ class _Table(Decoder):
         return levels
 
 
+class PairLookup(Decoder):
+    """Its `table` is the address of the lane's column in a table of pairs."""
+
+    def _register(self, register: int, group: int, row: int) -> Value:
+        word, byte = divmod(register, FRAGMENT_REGISTERS)
+        codes = ir.permute(self._words[word], 0, 0x4440 + byte)
+        address = ir.compute("mad.lo.u32", "uint32", codes, ir.u32(WARP * 4), self._table[0])
+        return ir.load("shared", "pair", 1, address)[0]
+
+
 class _HighBits(Decoder):
     """At the top of a byte, a signed code needs no sign extension."""
 

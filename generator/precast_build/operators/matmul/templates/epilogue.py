@@ -82,12 +82,13 @@ class Output:
             if self._fuses_in_place:
                 with ir.when(self._fusion.is_asked_for()):
                     self._fuse_in_place(corner, sums)
-            for tile, tile_sums in enumerate(sums):
-                self._write_plain(
-                    self._moved(corner, tile, 0, True), self._terms_of(tile), tile_sums
-                )
+            self._write_all_plainly(corner, sums)
 
         ir.either(self._is_plain(), write_plainly, lambda: self._write_in_a_loop(corner, sums))
+
+    def _write_all_plainly(self, corner: Position, sums: Sums) -> None:
+        for tile, tile_sums in enumerate(sums):
+            self._write_plain(self._moved(corner, tile, 0, True), self._terms_of(tile), tile_sums)
 
     def _first_row(self) -> Value:
         return (self._work.first_tile + self._share.first_tile) * TILE_ROWS

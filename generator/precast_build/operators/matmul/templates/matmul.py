@@ -8,28 +8,31 @@ mma     cp.async pipeline  mma.sync  any number of tokens, from sm_80 on
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from precast_build.operators.matmul.layout import CHUNK_BYTES, SPAN_BYTES, Layout
 from precast_build.operators.matmul.problem import Format
-from precast_build.operators.matmul.resources import Registers, SharedMemory
+from precast_build.operators.matmul.resources import SharedMemory
 from precast_build.operators.matmul.schedule import Schedule
-from precast_build.operators.matmul.templates import overlap
+from precast_build.operators.matmul.templates import overlap, pair_table
 from precast_build.operators.matmul.templates.context import Arguments, Context, Work
 from precast_build.operators.matmul.templates.epilogue import Output
+from precast_build.operators.matmul.templates.grids import PersistentGrid, TileGrid
 from precast_build.operators.matmul.templates.multipliers import Mma, Sums
 from precast_build.operators.matmul.templates.pipelines import (
     AsyncCopyPipeline,
     Cursor,
+    Phase,
     TmaPipeline,
 )
-from precast_build.operators.matmul.templates.reduction import RECIPROCAL_BITS, ReducedOutput, Split
+from precast_build.operators.matmul.templates.reduction import ReducedOutput
+from precast_build.operators.matmul.templates.staged_output import (
+    Panels,
+    StagedOutput,
+    SwappedStagedOutput,
+)
 from precast_build.operators.matmul.templates.wgmma import give_first_turn, wgmma_multiplier
-from precast_build.spec.expression import ceil_div
 from precast_build.targets.cuda import ir
-
-BAND_TOKENS = 1024  # persistent blocks cross all of N within such a band, whose x stays in L2
 
 
 class Outputs(NamedTuple):
@@ -51,81 +54,26 @@ def matmul(format: Format, schedule: Schedule, outputs: Outputs = _PRODUCTS) -> 
     return kernel
 
 
-class _Grid:
-    """Deals out the work: a tile for each cluster, or a share of the tiles for each SM."""
-
-    def __init__(
-        self, kernel: ir.Function, format: Format, schedule: Schedule, arguments: Arguments
-    ) -> None:
-        self._schedule, self._steps = schedule, arguments.steps
-        self._token_tiles = arguments.token_tiles
-        self._row_tiles = ceil_div(arguments.n, schedule.rows)
-        self.split = Split()
-        # Neighbouring SMs share what they ask of L2, so they should have the larger operand alike.
-        memory = SharedMemory(format, schedule)
-        self._tokens_first = (
-            schedule.template == "wgmma" and memory.weight_slot_bytes > memory.x_slot_bytes
-        )
-        grid = [self._row_tiles, 1, self._token_tiles]
-        if self._tokens_first:
-            grid = [self._row_tiles * self._token_tiles, 1, 1]
-        if schedule.persistent:
-            processors = kernel.parameter("processors", "int32")
-            self._workers = ir.minimum(self._row_tiles * self._token_tiles, processors)
-            grid = [self._workers]
-        elif schedule.can_split:
-            size = grid[1] = kernel.parameter("split", "int32")
-            kernel.cluster = (1, size, 1)
-            self._steps = kernel.parameter("share", "int32", ceil_div(arguments.steps, size))
-            reciprocal = ceil_div(ir.i32(1 << RECIPROCAL_BITS), size)
-            self.split = Split(size, reciprocal=kernel.parameter("reciprocal", "int32", reciprocal))
-        threads = Registers(format, schedule).threads
-        thread = kernel.enter(grid, threads, memory.total, schedule.resident_blocks)
-        if schedule.can_split:
-            self.split.rank = thread.block[1]
-        self.context = Context(format, schedule, arguments, thread)
-
-    @contextmanager
-    def work(self) -> Iterator[Work]:
-        schedule, block = self._schedule, self.context.thread.block
-        tokens = self.context.arguments.tile_tokens
-        if not schedule.persistent:
-            first_step = self.split.rank * self._steps
-            stop_step = ir.minimum(first_step + self._steps, self.context.arguments.steps)
-            row_tile, token_tile = block[0], block[2]
-            if self._tokens_first:
-                parts = ir.divide(block[0], self._token_tiles)
-                row_tile, token_tile = (ir.variable("place", part) for part in parts)
-            yield Work(token_tile * tokens, row_tile * schedule.tiles, first_step, stop_step)
-            return
-        with ir.loop("tile", block[0], self._row_tiles * self._token_tiles, self._workers) as tile:
-            band_tiles = BAND_TOKENS // schedule.tokens
-            band, within = ir.divide(tile, band_tiles * self._row_tiles)
-            top = ir.variable("top", band * band_tiles)
-            row_tile, token_tile = ir.divide(
-                within, ir.minimum(band_tiles, self._token_tiles - top)
-            )
-            first_token = ir.variable("first_token", (top + token_tile) * tokens)
-            first_tile = ir.variable("first_tile", row_tile * schedule.tiles)
-            yield Work(first_token, first_tile, ir.i32(0), self._steps)
-
-    def output(self, work: Work, outputs: Outputs) -> Output:
-        if self._schedule.reduces:
-            return outputs.reduced(self.context, work, self.split)
-        return outputs.whole(self.context, work)
+def _output(
+    context: Context, work: Work, grid: TileGrid | PersistentGrid, outputs: Outputs
+) -> Output:
+    if isinstance(grid, TileGrid) and context.schedule.reduces:
+        return outputs.reduced(context, work, grid.split)
+    return outputs.whole(context, work)
 
 
 def _with_async_copies(
     kernel: ir.Function, format: Format, schedule: Schedule, outputs: Outputs
 ) -> None:
     x = kernel.parameter("x")
-    grid = _Grid(kernel, format, schedule, Arguments(kernel, format, schedule))
+    grid = TileGrid(kernel, format, schedule, Arguments(kernel, format, schedule))
     context = grid.context
     with grid.work() as work:
         overlap.prefetch_first_steps(context, work)
         overlap.await_previous_kernel()
         pipeline = AsyncCopyPipeline(context, x, work)
-        output, mma = grid.output(work, outputs), Mma(context)
+        pair_table.fill(context)
+        output, mma = _output(context, work, grid, outputs), Mma(context)
         cursor = Cursor(context, context.slice, schedule.k_slices)
         with pipeline.steps(cursor):
             mma.step(cursor.slot)
@@ -142,9 +90,24 @@ def _with_producer_warps(
         byte_strides=[arguments.x_stride],
         box=[SPAN_BYTES, arguments.tile_tokens],
     )
-    grid = _Grid(kernel, format, schedule, arguments)
+    memory = SharedMemory(format, schedule)
+    panels = Panels(kernel, memory, arguments.tile_tokens) if schedule.staged else None
+    grid = (PersistentGrid if schedule.persistent else TileGrid)(
+        kernel, format, schedule, arguments
+    )
     context = grid.context
     pipeline = TmaPipeline(context, x_map)
+
+    def phases() -> Iterator[Phase]:
+        yield context, grid.work
+        if isinstance(grid, PersistentGrid) and schedule.halved:
+            yield context.halved(), grid.last_half
+
+    def output_of(context: Context, work: Work) -> Output:
+        if panels and context.schedule.staged:
+            staged = SwappedStagedOutput if context.swaps_operands else StagedOutput
+            return staged(context, work, panels)
+        return _output(context, work, grid, outputs)
 
     def produce() -> None:
         producer = context.thread.warp - schedule.consumer_warps
@@ -152,7 +115,7 @@ def _with_producer_warps(
         if context.registers.borrows:
             ir.ptx("setmaxnreg.dec.sync.aligned.u32", context.registers.producer)
         overlap.await_previous_kernel()
-        pipeline.produce(producer, grid.work)
+        pipeline.produce(producer, phases())
 
     def consume() -> None:
         if context.registers.borrows:
@@ -162,13 +125,17 @@ def _with_producer_warps(
                 overlap.prefetch_first_steps(context, work)
         pipeline.await_opening()
         overlap.await_previous_kernel()
+        pair_table.fill(context)
         cursor = Cursor(context, context.slice, schedule.k_slices)
         if schedule.template == "wgmma":
             give_first_turn(context)
-        with grid.work() as work:
-            output = None if context.registers.are_scarce else grid.output(work, outputs)
-            sums = _multiply(context, pipeline, work, cursor)
-            (output or grid.output(work, outputs)).write(sums)
+        for own, each_work in phases():
+            with each_work() as work:
+                output = None if context.registers.are_scarce else output_of(own, work)
+                sums = _multiply(own, pipeline, work, cursor)
+                (output or output_of(own, work)).write(sums)
+        if panels:
+            panels.await_departure()
 
     ir.either(context.thread.warp >= schedule.consumer_warps, produce, consume)
 

@@ -15,8 +15,9 @@ from precast_build.operators.matmul.layout import (
 )
 from precast_build.operators.matmul.resources import scales_sums
 from precast_build.operators.matmul.schedule import TOKEN_BLOCK
+from precast_build.operators.matmul.templates import pair_table
 from precast_build.operators.matmul.templates.context import Context
-from precast_build.operators.matmul.templates.decoder import DECODERS, Decoder
+from precast_build.operators.matmul.templates.decoder import DECODERS, Decoder, PairLookup
 from precast_build.operators.matmul.templates.terms import BlockTerms
 from precast_build.targets.cuda import ir, numbers
 from precast_build.targets.cuda.ir import Value
@@ -37,8 +38,10 @@ class Multiplier:
         self._operand_types = f"{format.weight_type.codes if is_fp8 else x_type}.{x_type}"
         self._sum_type = "s32" if format.has_integer_activations else "f32"
         self._depth = FRAGMENT_BYTES * 8 // format.activation_bits
-        self._table = []
-        if self._layout.coding.method == "table":
+        self._decoder, self._table = DECODERS[self._layout.coding.method], []
+        if self._schedule.lookup:
+            self._decoder, self._table = PairLookup, [pair_table.own_column(context)]
+        elif self._layout.coding.method == "table":
             for offset in range(0, TABLE_BYTES, CHUNK_BYTES):
                 self._table += ir.load("global", "table", 4, context.arguments.table + offset)
         self.sums = self._zeroed(context.sum_dtype)
@@ -67,7 +70,7 @@ class Multiplier:
                 for first, size in zip(firsts, layout.planes, strict=True)
             )
             terms = BlockTerms(layout, others[0] if others else codes + layout.code_bytes, lane)
-            decoders.append(DECODERS[layout.coding.method](layout, codes, terms, lane, self._table))
+            decoders.append(self._decoder(layout, codes, terms, lane, self._table))
         return decoders
 
     def _promote(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from precast_build.operators.matmul.layout import CHUNK_BYTES, SPAN_BYTES, WARP
@@ -16,6 +16,9 @@ TENSOR_COPY = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete
 ASYNC_COPY = "cp.async.cg.shared.global"
 OPENING_BARRIER = 1
 READ_ONCE_TOKENS = 64  # such tiles are for small M, where no weight is needed twice
+
+# A loop or a branch on the GPU that gives a block work, with the context of that work's tile.
+Phase = tuple[Context, Callable[[], AbstractContextManager[Work]]]
 
 
 class Cursor:
@@ -102,27 +105,30 @@ class TmaPipeline:
     def _empty(self, slot: Value) -> Value:
         return self._full(slot + self._context.memory.slots)
 
-    def produce(
-        self, producer: Value, each_work: Callable[[], AbstractContextManager[Work]]
-    ) -> None:
+    def produce(self, producer: Value, phases: Iterable[Phase]) -> None:
         """One lane drives the copy engine. The others are needed only for x's scales."""
-        context, count, all_lanes = self._context, self._producers, self._copies_x_scales
+        count, all_lanes = self._producers, self._copies_x_scales
         with ir.when(producer < count), nullcontext() if all_lanes else ir.when(ir.elected()):
-            cursor = Cursor(context, producer, count)
-            with each_work() as work:
-                tiles, first = ir.variable("tiles", context.tiles(work)), work.first_step + producer
-                if all_lanes:
-                    scales = _XScales(context, work, first, count, context.thread.lane, WARP)
-                with ir.loop("step", first, work.stop_step, count) as step:
-                    ir.wait_barrier(self._empty(cursor.slot), cursor.phase ^ 1)
-                    with ir.when(ir.elected()) if all_lanes else nullcontext():
-                        self._start_copies(work, tiles, step, cursor.slot)
-                    if all_lanes:
-                        scales.copy(cursor.slot)
-                        ir.ptx("cp.async.mbarrier.arrive.noinc.shared.b64", self._full(cursor.slot))
-                    cursor.advance()
+            cursor = Cursor(self._context, producer, count)
+            for context, each_work in phases:
+                with each_work() as work:
+                    tiles = ir.variable("tiles", context.tiles(work))
+                    self._load(work, tiles, work.first_step + producer, cursor)
             if all_lanes:
                 ir.ptx("cp.async.wait_all")
+
+    def _load(self, work: Work, tiles: Value, first: Value, cursor: Cursor) -> None:
+        context, count, all_lanes = self._context, self._producers, self._copies_x_scales
+        if all_lanes:
+            scales = _XScales(context, work, first, count, context.thread.lane, WARP)
+        with ir.loop("step", first, work.stop_step, count) as step:
+            ir.wait_barrier(self._empty(cursor.slot), cursor.phase ^ 1)
+            with ir.when(ir.elected()) if all_lanes else nullcontext():
+                self._start_copies(work, tiles, step, cursor.slot)
+            if all_lanes:
+                scales.copy(cursor.slot)
+                ir.ptx("cp.async.mbarrier.arrive.noinc.shared.b64", self._full(cursor.slot))
+            cursor.advance()
 
     def _start_copies(self, work: Work, tiles: Value, step: Value, slot: Value) -> None:
         context, layout, schedule = self._context, self._context.layout, self._context.schedule

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from precast_build.operators.matmul.layout import (
     FRAGMENT_BYTES,
     FRAGMENTS_PER_SPAN,
     SPAN_BYTES,
+    TILE_ROWS,
     WARP,
 )
 from precast_build.operators.matmul.resources import WARPGROUP_ROWS
@@ -38,6 +40,8 @@ def wgmma_multiplier(context: Context, release: Release) -> Wgmma:
 def _alternates(context: Context) -> bool:
     """Two warpgroups with much to do between products gain by never starting one together."""
     schedule, layout = context.schedule, context.layout
+    if context.swaps_operands and context.memory.schedule.staged:  # which runs faster unchecked
+        return False
     are_two = schedule.k_slices == 1 and schedule.row_warps == 2 * WARPGROUP_WARPS
     return are_two and layout.promotes and layout.is_grouped
 
@@ -298,10 +302,14 @@ class _Swapped(_Promoting):
 
     def _sum_shape(self) -> tuple[int, int]:
         schedule = self._schedule
-        return schedule.tokens // WARPGROUP_ROWS, schedule.warp_tiles * WARPGROUP_ROWS // 2
+        return schedule.tokens // WARPGROUP_ROWS, schedule.team_tiles * TILE_ROWS // 2
+
+    def _tiles_alike(self) -> int:
+        """So many of the warpgroup's tiles surely lie in one block, and so have one scale."""
+        return math.gcd(self._schedule.team_tiles, WARPGROUP_WARPS)
 
     def _scale_count(self) -> int:
-        return self._schedule.warp_tiles + 2
+        return self._schedule.team_tiles // self._tiles_alike() + 2
 
     def _turns(self, slot: Value) -> list[_Turn]:
         context, count = self._context, len(self.sums)
@@ -314,8 +322,8 @@ class _Swapped(_Promoting):
             return [_advanced(x, number * EIGHT_ROWS_BYTES + offset), _advanced(codes, offset)]
 
         def scales(number: int) -> list[Value]:
-            """Of each 64 rows, then of the lane's two tokens."""
-            tiles = range(0, context.share.tiles, WARPGROUP_WARPS)
+            """Of the rows, then of the lane's two tokens."""
+            tiles = range(0, context.share.tiles, self._tiles_alike())
             tokens = [first_token + (number + half * count) * TOKEN_BLOCK for half in range(2)]
             of_rows = [
                 _load_scale(context.weight_slot(slot, 1, context.team_tile + t)) for t in tiles
@@ -337,22 +345,27 @@ class _Swapped(_Promoting):
             ir.compute("mul.rn.f32", "float32", a, b) for a in scales[:-2] for b in scales[-2:]
         ]
         for index, (part, total) in enumerate(zip(parts, totals, strict=True)):
-            scale = products[index // (WARPGROUP_ROWS // 2) * 2 + index // 2 % 2]
+            scale = products[index // (self._tiles_alike() * TILE_ROWS // 2) * 2 + index // 2 % 2]
             ir.ptx("fma.rn.f32", total, part, scale, total)
 
     def finish(self) -> Sums:
-        """In the usual order."""
+        """In the usual order, unless they are to be staged."""
         sums = super().finish()
-        return [
-            [
-                value
-                for half in range(2)
-                for turn in sums
-                for row in range(2)
-                for value in _transposed(turn[8 * tile + 4 * row + 2 * half :][:2])
-            ]
-            for tile in range(self._context.share.tiles)
+        return sums if self._schedule.staged else in_usual_order(self._context, sums)
+
+
+def in_usual_order(context: Context, turns: Sums) -> Sums:
+    """Transposes the sums of swapped operands."""
+    return [
+        [
+            value
+            for half in range(2)
+            for turn in turns
+            for row in range(2)
+            for value in _transposed(turn[8 * tile + 4 * row + 2 * half :][:2])
         ]
+        for tile in range(context.share.tiles)
+    ]
 
 
 def _load_scale(address: Value) -> Value:
