@@ -105,10 +105,12 @@ def test_a_matmul_starts_early_only_where_that_is_asked_and_possible(machine, gp
     assert ({launch.overlaps for launch in helpers}, product.overlaps) == ({0}, overlaps)
 
 
-@pytest.mark.parametrize(("gpu", "overlaps"), [(HOPPER, 1), (AMPERE, 0)])
-def test_a_matmul_starts_beside_its_own_copy_of_x(machine, gpu, overlaps):
+@pytest.mark.parametrize(
+    ("gpu", "m", "overlaps"), [(HOPPER, 64, 1), (HOPPER, 65, 0), (AMPERE, 1, 0)]
+)
+def test_a_matmul_starts_beside_its_own_copy_of_a_few_rows(machine, gpu, m, overlaps):
     process = machine.start(gpus=[gpu])
-    process.matmul(ndarray(X + 2, (1, K)), process.prepare(N, K))
+    process.matmul(ndarray(X + 2, (m, K)), process.prepare(N, K))
     *_, copy, product = machine.launches()
     assert (copy.overlaps, product.overlaps) == (0, overlaps)
 

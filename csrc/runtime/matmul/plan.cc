@@ -8,6 +8,9 @@ namespace precast {
 namespace {
 
 constexpr int64_t kRowsPerLaunch = 1 << 18;  // a grid holds at most 65535 tiles of tokens
+// After staging more rows, early blocks would land wherever an SM came free. Neighbouring SMs would
+// then want different operands from L2, which can cost half of the product's time.
+constexpr int64_t kMostRowsOverlapped = 64;
 
 }  // namespace
 
@@ -91,7 +94,9 @@ void Plan::matmul(const precast_matmul_args& args) const {
   const Option& option = options_[choice(m).option];
   Variables variables = product_;
   variables.split = option.split;
-  if (x.is_under_way && device_.has_dependent_launch) variables.dependent = 1;
+  if (x.is_under_way && m <= kMostRowsOverlapped) {
+    variables.dependent = device_.has_dependent_launch;
+  }
   variables.weight = address_of(args.prepared);
   variables.x_stride = x.stride;
   variables.x_scale_stride = x.scales.stride;
