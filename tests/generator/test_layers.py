@@ -80,8 +80,10 @@ def may_import(folder, other):
     layer, other_layer = (LAYERS.index(name.partition("/")[0]) for name in (folder, other))
     if layer != other_layer:
         return other_layer < layer
-    if folder in ("operators", "operators/matmul"):
+    if folder in ("operators", "operators/fixed"):
         return other == "operators"
+    if folder == "operators/matmul":
+        return other in ("operators", "operators/fixed")
     return other in SHARED_BY_OPERATORS and folder.startswith("operators/")
 
 

@@ -56,9 +56,10 @@ def test_info_as_json(machine):
     }
     assert (pack["name"], pack["kernels"]) == ("built-in", KERNELS)
     totals = {name: sum(counts.values()) for name, counts in pack["choices"].items()}
-    assert totals == dict.fromkeys(
-        info["architectures"], sum(len(item.cases) for item in CATALOG.requests)
-    )
+    assert totals == {
+        target.name: sum(len(item.cases) for item in CATALOG.requests_for(target))
+        for target in CATALOG.architectures
+    }
     assert "cuDevicePrimaryCtxRetain" not in {call["call"] for call in machine.calls()}
 
 

@@ -56,6 +56,8 @@ def start_tuning(machine, *arguments, stderr=None, **settings):
     command = [machine.python.with_name("precast"), "tune", *map(str, arguments)]
     environment = machine.environment(log="", **settings)
     options = {"stdout": subprocess.PIPE, "stderr": stderr, "text": True}
+    # A job in the background would pass on that it ignores interrupts.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     child = machine.enter_context(subprocess.Popen(command, env=environment, **options))
     machine.callback(child.kill)
     return child
