@@ -160,8 +160,9 @@ class _Product:
         step = math.gcd(large.tokens, small.tokens)
         padded = ir.variable((self._tokens + (step - 1)) & -step)
         split = ir.variable(padded - ir.remainder(padded, large.tokens))
-        with ir.when(ir.remainder(padded - split, small.tokens) != 0):
-            ir.assign(split, ir.maximum(split - large.tokens, 0))
+        for _ in range(small.tokens // step - 1):  # until the small tiles end where the tokens do
+            with ir.when(ir.remainder(padded - split, small.tokens) != 0):
+                ir.assign(split, ir.maximum(split - large.tokens, 0))
         shares = [_Share(large, 0, split), _Share(small, split, self._tokens)]
         if (large.vectors, large.decoding, small.decoding) == (small.vectors, SLAB, SLAB):
             self._multiply_with_slab(shares)
