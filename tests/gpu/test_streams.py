@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import precast
+from precast import _driver
 from precast._spec.dtypes import DTYPE_CODES
 from support.epilogues import FUNCTIONS, keywords
 from support.gpu import (
@@ -63,12 +64,26 @@ def test_a_call_that_quantises_x_can_be_captured(format, dependent):
 def test_freeing_a_weight_does_not_break_a_capture():
     weight, x, graph = random_weight(64, 256), random_x(2, 256), torch.cuda.CUDAGraph()
     ready, doomed = precast.prepare(weight), precast.prepare(random_weight(4096, 2048))
+    gc.collect()  # Other tests leave torch's own graphs, which do break one.
     with torch.cuda.graph(graph):
         del doomed
         gc.collect()
         y = precast.matmul(x, ready)
     graph.replay()
     assert_product(y, x, weight)
+
+
+def test_freeing_a_generators_graph_does_not_break_a_capture():
+    device, ones, graph = _driver.device(0), torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
+    stream, buffer = _driver.stream_of(device), _driver.Buffer(device, 64)
+    doomed = [stream.capture(lambda: stream.fill(buffer.address, 0, 64))]
+    doomed.append(_driver.pinned_bytes(device, 64))
+    doomed[0].microseconds()
+    with torch.cuda.graph(graph):
+        doomed.clear()
+        y = ones * 2
+    graph.replay()
+    assert y.tolist() == [2] * 8
 
 
 def test_a_side_stream_waits_for_its_slow_producer():

@@ -6,7 +6,17 @@ namespace precast::cuda {
 namespace {
 
 template <typename Handle>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, CUresult (*)(Handle)>;
+struct Destroyer {
+  void operator()(Handle handle) const {
+    const RelaxedCapture relaxed;  // Python's collector may run during someone's capture.
+    destroy(handle);
+  }
+
+  CUresult (*destroy)(Handle);
+};
+
+template <typename Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<Handle>>;
 
 Owned<CUgraph> captured(CUstream stream, const std::function<void()>& launch) {
   const Driver& api = driver();
@@ -20,7 +30,7 @@ Owned<CUgraph> captured(CUstream stream, const std::function<void()>& launch) {
   }
   CUgraph graph = nullptr;
   const CUresult result = PRECAST_LOOK_UP(cuStreamEndCapture)(stream, &graph);
-  Owned<CUgraph> owned(graph, PRECAST_LOOK_UP(cuGraphDestroy));
+  Owned<CUgraph> owned(graph, {PRECAST_LOOK_UP(cuGraphDestroy)});
   if (failure) std::rethrow_exception(failure);
   api.check(result, "ending a capture");
   return owned;
@@ -30,13 +40,13 @@ Owned<CUgraphExec> instantiated(CUgraph graph) {
   CUgraphExec executable;
   driver().check(PRECAST_LOOK_UP(cuGraphInstantiateWithFlags)(&executable, graph, 0),
                  "making a graph");
-  return {executable, PRECAST_LOOK_UP(cuGraphExecDestroy)};
+  return {executable, {PRECAST_LOOK_UP(cuGraphExecDestroy)}};
 }
 
 Owned<CUevent> new_event(CUevent_flags flags = CU_EVENT_DEFAULT) {
   CUevent event;
   driver().check(PRECAST_LOOK_UP(cuEventCreate)(&event, flags), "making an event");
-  return {event, PRECAST_LOOK_UP(cuEventDestroy_v2)};
+  return {event, {PRECAST_LOOK_UP(cuEventDestroy_v2)}};
 }
 
 class CudaEvent final : public Event {
