@@ -96,6 +96,8 @@ def test_tuning_comes_before_the_build(lowered, monkeypatch, tmp_path):
         (["--split=doubled", "--split=hidden", "--devices=cpu,cpu,cpu"], "stage 2 would compute"),
         ([*CPU, "--device", "0"], "--device is the GPU of --tune"),
         ([*CPU, "--keep", "."], "is in use"),
+        ([*CPU, "--keep", "work", "-o", "work"], "--keep writes work too"),
+        ([*CPU, "--keep", "work", "-o", "work/catalog.toml"], "--keep writes work/catalog.toml"),
         ([*CPU, "-o", "model.pt2"], "would replace the input"),
     ],
 )

@@ -168,6 +168,30 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
         assert line in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda h: torch.einsum("ii->i", h).zero_(),
+        lambda h: torch.atleast_3d(h).zero_(),
+        lambda h: torch.meshgrid(torch.ones(1), h[0], indexing="ij")[1].zero_(),
+        lambda h: torch._foreach_add_([h], 1),
+    ],
+)
+def test_an_update_that_a_schema_hides_is_not_lost(tmp_path, update):
+    def forward(self, x):
+        update(h := x * 2)
+        return h + 1
+
+    with pytest.raises(BuildError, match=r"it updates .* save program.run_decompositions"):
+        lowered(saved(tmp_path, Function(forward), torch.ones(3, 3)), "cpu")
+
+
+def test_a_split_into_a_varying_number_of_parts_is_refused(tmp_path):
+    model = Function(lambda self, x: x.split(3)[-1] + 1)
+    with pytest.raises(BuildError, match="its number of parts depends on a dynamic size"):
+        lowered(saved(tmp_path, model, torch.ones(8, 4), {0: Dim.AUTO}), "cpu")
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_the_advice_for_updates_in_place_works(tmp_path):
     def forward(self, x):

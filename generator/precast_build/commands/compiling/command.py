@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -47,6 +48,7 @@ class Job:
 
 def compile_model(job: Job) -> None:
     check_output_file(job.output, [job.source, *(job.source / name for name in _FILES)])
+    _check_kept(job)
     _check_stages(job)
     with _lowered(job) as folder:
         catalog = load_catalog(folder / model_graph.CATALOG_FILE)
@@ -58,6 +60,13 @@ def compile_model(job: Job) -> None:
         stages = [[device] for device in job.devices] or [targets]
         index = assemble(folder, pack, job.cuts, stages, job.output)
     print(_summary(job.output, index))
+
+
+def _check_kept(job: Job) -> None:
+    """The folder and its files do not exist yet, so only their paths can be compared."""
+    kept = [job.keep, *(job.keep / name for name in _FILES)] if job.keep else []
+    if os.path.realpath(job.output) in map(os.path.realpath, kept):
+        raise BuildError(f"--keep writes {job.output} too: give another -o")
 
 
 def _check_stages(job: Job) -> None:

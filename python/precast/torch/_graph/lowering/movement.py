@@ -83,7 +83,10 @@ def _select(site: Site, x: Tensor, axis: int, place: Size) -> Tensor:
 
 
 @rule("split split_with_sizes chunk unsafe_split unsafe_chunk unsafe_split_with_sizes")
-def _split(site: Site, x: Tensor, _: Any, axis: int) -> list[Tensor]:
+def _split(site: Site, x: Tensor, length: Any, axis: int) -> list[Tensor]:
+    is_fixed = "split" in site.name and isinstance(length, int)
+    if is_fixed and site.calls.dimensions.most(site.results[-1].shape[axis]) > length:
+        raise Unsupported("its number of parts depends on a dynamic size: use slices, or unflatten")
     parts, start = [], 0
     for result in site.results:
         parts.append(_cut(site, x, axis, start, result.shape[axis]))

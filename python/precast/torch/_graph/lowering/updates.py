@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
+from typing import Any
 
 from torch.fx import Node
 
@@ -11,6 +13,15 @@ from precast.torch._graph.values import example
 
 FUNCTIONAL = "save program.run_decompositions({}) in place of the program"
 
+# These may return an operand's memory, although their schemas do not say so.
+_UNDECLARED_VIEWS = frozenset(
+    (
+        *("atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "meshgrid"),
+        *("alpha_dropout", "feature_alpha_dropout"),
+        *("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes", "_unsafe_view"),
+    )
+)
+
 
 def written_by(node: Node) -> list[str]:
     """The names of the arguments that it updates."""
@@ -18,9 +29,33 @@ def written_by(node: Node) -> list[str]:
     return [item.name for item in arguments if item.alias_info and item.alias_info.is_write]
 
 
+def _aten_name(node: Node) -> str:
+    return getattr(getattr(node.target, "_schema", None), "name", "").removeprefix("aten::")
+
+
+def _undeclared_source(node: Node) -> Node | None:
+    first: Any = node.args[0]
+    if node.target is operator.getitem and _aten_name(first) in _UNDECLARED_VIEWS:
+        operands = first.args[0]  # A list of them gives a result for each.
+        return operands[node.args[1]] if isinstance(operands, list | tuple) else None
+    if _aten_name(node) == "einsum":
+        return node.all_input_nodes[0] if _only_arranges(first) else None
+    return first if _aten_name(node) in _UNDECLARED_VIEWS and isinstance(first, Node) else None
+
+
+def _only_arranges(equation: str) -> bool:
+    """Whether an einsum may have one operand and sum over nothing, as a diagonal does."""
+    given, arrow, kept = equation.replace(" ", "").partition("->")
+    return "," not in given and (not arrow or set(given) <= set(kept))
+
+
 def _source_of(node: Node, analysis: Analysis) -> Node | None:
     """The node whose memory it may share."""
-    if node.op != "call_function" or not node.args or not isinstance(node.args[0], Node):
+    if node.op != "call_function" or not node.args:
+        return None
+    if viewed := _undeclared_source(node):
+        return viewed
+    if not isinstance(node.args[0], Node):
         return None
     source, schema = node.args[0], getattr(node.target, "_schema", None)
     if analysis.operators[node].name == "cast":  # to another type
@@ -42,6 +77,8 @@ def unsafe_updates(analysis: Analysis) -> dict[Node, str]:
         if written_by(node) and analysis.operators[node].name != "identity":
             if root.op == "placeholder":
                 reasons[node] = "it updates an input or a buffer, but a compiled model has no state"
+            elif _aten_name(node).startswith("_foreach_"):
+                reasons[node] = f"it updates a list of tensors in place: {FUNCTIONAL}"
             elif written_by(node) != ["self"] or last_read[root] > analysis.position[node]:
                 reasons[node] = f"it updates a tensor that is read under another name: {FUNCTIONAL}"
         last_read[root] = max([last_read[root], *(analysis.position[user] for user in node.users)])
