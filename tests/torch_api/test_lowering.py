@@ -169,20 +169,20 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "update",
+    ("update", "advice"),
     [
-        lambda h: torch.einsum("ii->i", h).zero_(),
-        lambda h: torch.atleast_3d(h).zero_(),
-        lambda h: torch.meshgrid(torch.ones(1), h[0], indexing="ij")[1].zero_(),
-        lambda h: torch._foreach_add_([h], 1),
+        (lambda h: torch.einsum("ii->i", h).zero_(), "use diagonal"),
+        (lambda h: torch.atleast_3d(h).zero_(), "save program"),
+        (lambda h: torch.meshgrid(torch.ones(1), h[0], indexing="ij")[1].zero_(), "save program"),
+        (lambda h: torch._foreach_add_([h], 1), "write a loop"),
     ],
 )
-def test_an_update_that_a_schema_hides_is_not_lost(tmp_path, update):
+def test_an_update_that_a_schema_hides_is_not_lost(tmp_path, update, advice):
     def forward(self, x):
         update(h := x * 2)
         return h + 1
 
-    with pytest.raises(BuildError, match=r"it updates .* save program.run_decompositions"):
+    with pytest.raises(BuildError, match=f"it updates .*: {advice}"):
         lowered(saved(tmp_path, Function(forward), torch.ones(3, 3)), "cpu")
 
 

@@ -12,6 +12,8 @@ from precast.torch._graph.analysis import Analysis
 from precast.torch._graph.values import example
 
 FUNCTIONAL = "save program.run_decompositions({}) in place of the program"
+# run_decompositions itself loses an update of memory that an einsum views.
+_WITHOUT_EINSUM = f"use diagonal or permute in place of einsum, and {FUNCTIONAL}"
 
 # These may return an operand's memory, although their schemas do not say so.
 _UNDECLARED_VIEWS = frozenset(
@@ -70,16 +72,21 @@ def unsafe_updates(analysis: Analysis) -> dict[Node, str]:
     """With the reason for each."""
     roots: dict[Node, Node] = {}
     last_read: dict[Node, int] = defaultdict(int)  # of any node so far that has this root
+    advice: dict[Node, str] = defaultdict(lambda: FUNCTIONAL)  # by root
     reasons = {}
     for node in analysis.nodes:
         source = _source_of(node, analysis)
         root = roots[node] = roots[source] if source else node
+        if source and _aten_name(node) == "einsum":
+            advice[root] = _WITHOUT_EINSUM
         if written_by(node) and analysis.operators[node].name != "identity":
             if root.op == "placeholder":
                 reasons[node] = "it updates an input or a buffer, but a compiled model has no state"
             elif _aten_name(node).startswith("_foreach_"):
-                reasons[node] = f"it updates a list of tensors in place: {FUNCTIONAL}"
+                reasons[node] = "it updates a list of tensors in place: write a loop over them"
             elif written_by(node) != ["self"] or last_read[root] > analysis.position[node]:
-                reasons[node] = f"it updates a tensor that is read under another name: {FUNCTIONAL}"
+                reasons[node] = (
+                    f"it updates a tensor that is read under another name: {advice[root]}"
+                )
         last_read[root] = max([last_read[root], *(analysis.position[user] for user in node.users)])
     return reasons
