@@ -198,6 +198,8 @@ def test_the_advice_for_updates_in_place_works(tmp_path):
         h = x * 2
         h[:, 1:3] += x[:, :2]
         h[0] = 1
+        h.diagonal(1).mul_(3)
+        h.view(3, 2, 2).diagonal(-1, -1, 0).neg_()
         return h
 
     x, path = torch.randn(3, 4), tmp_path / "model.pt2"

@@ -203,6 +203,19 @@ def _put_one(site: Site, x: Tensor, part: Tensor, axis: int, place: Size) -> Any
     return _put_slice(site, x, part, axis, place, None, 1)
 
 
+@rule("diagonal_scatter")
+def _put_diagonal(site: Site, x: Tensor, part: Tensor, offset: int, one: int, other: int) -> Tensor:
+    part, pair = site.calls.reusable(part.cast(x.dtype)), (one % x.rank, other % x.rank)
+
+    def element(*indices: Term) -> Term:
+        kept = (index for axis, index in enumerate(indices) if axis not in pair)
+        place = terms.within(indices[one] - max(-offset, 0), part.shape[-1])[0]
+        is_on_it = terms.apply("equal", indices[one] + offset, indices[other])
+        return terms.where(is_on_it, part.at(*kept, place), x.at(*indices))
+
+    return site.computed(element)
+
+
 def _looked_up(x: Tensor, places: Sequence[Term]) -> Term:
     """A kernel cannot raise, so a place that is out of range gives NaN, or for integers 0."""
     pairs = [terms.within(place, size) for place, size in zip(places, x.shape, strict=True)]
