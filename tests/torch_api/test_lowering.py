@@ -171,9 +171,9 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
 @pytest.mark.parametrize(
     ("update", "advice"),
     [
-        (lambda h: torch.einsum("ii->i", h).zero_(), "use diagonal"),
-        (lambda h: torch.atleast_3d(h).zero_(), "save program"),
-        (lambda h: torch.meshgrid(torch.ones(1), h[0], indexing="ij")[1].zero_(), "save program"),
+        (lambda h: torch.einsum("ii->i", h).zero_(), "make the view"),
+        (lambda h: torch.atleast_3d(h).zero_(), "make the view"),
+        (lambda h: torch.meshgrid(torch.ones(1), h[0], indexing="ij")[1].zero_(), "make the view"),
         (lambda h: torch._foreach_add_([h], 1), "write a loop"),
     ],
 )

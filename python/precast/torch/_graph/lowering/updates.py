@@ -12,8 +12,8 @@ from precast.torch._graph.analysis import Analysis
 from precast.torch._graph.values import example
 
 FUNCTIONAL = "save program.run_decompositions({}) in place of the program"
-# run_decompositions itself loses an update of memory that an einsum views.
-_WITHOUT_EINSUM = f"use diagonal or permute in place of einsum, and {FUNCTIONAL}"
+# run_decompositions itself loses updates through most of the views below.
+_PLAIN_VIEWS = f"make the view with slices, diagonal, permute or expand, and then {FUNCTIONAL}"
 
 # These may return an operand's memory, although their schemas do not say so.
 _UNDECLARED_VIEWS = frozenset(
@@ -77,8 +77,8 @@ def unsafe_updates(analysis: Analysis) -> dict[Node, str]:
     for node in analysis.nodes:
         source = _source_of(node, analysis)
         root = roots[node] = roots[source] if source else node
-        if source and _aten_name(node) == "einsum":
-            advice[root] = _WITHOUT_EINSUM
+        if source and _undeclared_source(node):
+            advice[root] = _PLAIN_VIEWS
         if written_by(node) and analysis.operators[node].name != "identity":
             if root.op == "placeholder":
                 reasons[node] = "it updates an input or a buffer, but a compiled model has no state"
