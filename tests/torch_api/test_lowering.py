@@ -241,6 +241,30 @@ def test_a_size_of_1_is_refused_where_tracing_assumed_more(tmp_path):
     assert [least[axis] for axis in graph.inputs[0].shape] == [1, 2]
 
 
+@pytest.mark.parametrize(
+    "condition",
+    [lambda a, b: a % 2 == 0, lambda a, b: b != 5000, lambda a, b: a * b < 900, lambda a, b: a > b],
+)
+def test_a_branch_that_the_bounds_do_not_decide_is_refused(tmp_path, condition):
+    model = Function(lambda self, x: x * 2 if condition(*x.shape) else x + 1)
+    path = saved(tmp_path, model, torch.ones(8, 6), {0: Dim.AUTO, 1: Dim.AUTO})
+    with pytest.raises(precast.InputError, match=r"traced for sizes with `.*size\(\).*named Dims"):
+        lowered(path, "cpu")
+
+
+def test_a_branch_that_only_small_sizes_take_raises_the_least(tmp_path):
+    model = Function(lambda self, x: x * 2 if x.shape[1] != 5 else x + 1)
+    _, graph = lowered(saved(tmp_path, model, torch.ones(8, 9), {1: Dim.AUTO}), "cpu")
+    assert [item.least for item in graph.dimensions] == [6]
+
+
+def test_a_result_whose_extent_comes_from_two_dynamic_sizes(tmp_path):
+    model = Function(lambda self, x: F.max_pool2d(F.avg_pool2d(x, 3, 2), 2).flatten(2))
+    run = compiled(saved(tmp_path, model, torch.ones(2, 3, 20, 20), {2: Dim.AUTO, 3: Dim.AUTO}))
+    for x in (torch.randn(2, 3, 9, 31), torch.randn(2, 3, 40, 11)):
+        torch.testing.assert_close(run(x), model(x))
+
+
 @SLOW
 def test_what_tvm_lacks_or_gets_wrong_is_listed(tmp_path):
     def forward(self, x):

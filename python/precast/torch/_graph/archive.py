@@ -49,6 +49,7 @@ class Program:
     graph_signature: ExportGraphSignature
     range_constraints: dict[Any, Any]
     result_tree: str = ""  # JSON of how its results nest, as torch's pytrees write it
+    guards: tuple[str, ...] = ()  # conditions on its inputs, as Python text
 
 
 def load_program(path: Path) -> Program:
@@ -72,7 +73,8 @@ def load_program(path: Path) -> Program:
     by_symbol = {symbols[name]: bounds for name, bounds in ranges.items() if name in symbols}
     calls = saved["graph_module"].get("module_call_graph") or [{}]
     result_tree = (calls[0].get("signature") or {}).get("out_spec", "")
-    return Program(result.graph_module, result.signature, by_symbol, result_tree)
+    guards = tuple(map(str, saved.get("guards_code") or ()))
+    return Program(result.graph_module, result.signature, by_symbol, result_tree, guards)
 
 
 def _read_graph(path: Path) -> Any:

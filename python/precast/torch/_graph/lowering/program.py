@@ -16,7 +16,7 @@ from torch.fx import Node
 from precast._spec.errors import InputError
 from precast.torch._graph import exported
 from precast.torch._graph.archive import Program
-from precast.torch._graph.lowering import terms
+from precast.torch._graph.lowering import guards, terms
 from precast.torch._graph.lowering.calls import Call, Calls
 from precast.torch._graph.lowering.sizes import (
     Dimensions,
@@ -79,6 +79,9 @@ def lower(
             _mark_cuts(calls.made, live, ends, cuts)
         lowered.outputs.append(outputs)
         lowered.calls += calls.made if walk.refused else live
+    if not lowered.refused:
+        shapes = {name: x.shape for name, x in lowered.inputs.items()}
+        guards.enforce(program.guards, shapes, dimensions)
     return lowered
 
 

@@ -122,7 +122,11 @@ class Tensor:
         if term.operation != "load" or term.word.dtype != self.dtype:
             return None
         offset, factors = terms.linear_parts(term.arguments[0])
-        if not all(atom.operation == "axis" and is_natural(f) for atom, f in factors.items()):
+        if any(atom.operation != "axis" for atom in factors):
+            return None
+        # The formula of an extent may hide that it is never negative.
+        doubtful = [factor for factor in factors.values() if not is_natural(factor)]
+        if not all(tidy(factor) in dense_strides(self.shape) for factor in doubtful):
             return None
         return Strided(term.word, offset, tuple(factors.get(axis, 0) for axis in self.axes))
 
