@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from precast_build.core.errors import BuildError
+from precast_build.operators.gated.operator import GatedMatmulRequest
 from precast_build.operators.matmul import programs, space
 from precast_build.operators.matmul.layout import Layout
 from precast_build.operators.matmul.model import modelled_nanoseconds
@@ -84,6 +85,12 @@ def test_another_name_is_refused_with_an_example(name):
 def test_why_a_schedule_is_illegal(template, changes, reason):
     assert why_illegal(FORMAT, some(template), ARCHITECTURE) is None
     assert reason in why_illegal(FORMAT, replace(some(template), **changes), ARCHITECTURE)
+
+
+@pytest.mark.parametrize("activation", ["float16", "bfloat16"])
+def test_a_gated_matmul_of_a_table_has_one_tiling_for_each_few_tokens(activation):
+    variants = GatedMatmulRequest(FORMATS[f"table4_g64_{activation}"]).variants(ARCHITECTURE)
+    assert sorted(Schedule.parse(variant.name).tokens for variant in variants) == [8, 16, 32, 64]
 
 
 def test_staged_results_take_only_the_room_that_the_stages_leave():

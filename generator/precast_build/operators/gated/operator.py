@@ -94,9 +94,11 @@ class GatedMatmulRequest(FixedRequest):
     def variants(self, architecture: Architecture) -> Sequence[Variant]:
         """More than one may fit a call that names no tile, and then the model chooses."""
         names = (*_TILINGS, _TILING_FOR_16_TOKENS[self.format.activation])
+        searched = space.schedules(self.format, architecture, "full")
+        tilings = dict.fromkeys(replace(schedule, lookup=False) for schedule in searched)
         return [
             self._variant(schedule, architecture)
-            for schedule in space.schedules(self.format, architecture, "full")
+            for schedule in tilings
             if replace(schedule, stages=1).name in names
         ]
 
