@@ -206,6 +206,15 @@ def shuffle(value: Value, lane: Value, dtype: str = "uint32") -> Value:
     return compute("shfl_sync.idx.b32", dtype, value, u32(lane), u32(31), u32(ALL_LANES))
 
 
+def ballot(condition: Value) -> Value:
+    """A bit for each lane."""
+    return compute("vote_sync.ballot.b32", "uint32", condition, u32(ALL_LANES))
+
+
+def in_any_lane(condition: Value) -> Value:
+    return ballot(condition) > u32(0)
+
+
 def shifted(word: Value, right: int) -> Value:
     return word >> u32(right) if right >= 0 else word << u32(-right)
 

@@ -191,7 +191,7 @@ class _Consumer:
     def _rows_in(self, array: Heads, item: Item) -> tuple[Value, Value]:
         """As a `Copier` takes them."""
         row = Row.of(item.sequence, item.kv_head, self._first_row(item) + self._thread.lane)
-        return row.address_in(array), do.ballot(row.is_live)
+        return row.address_in(array), ir.ballot(row.is_live)
 
     def _copy_queries(self, items: Items, buffer: Value) -> None:
         """Those of the coming item. Each warp copies its own rows."""

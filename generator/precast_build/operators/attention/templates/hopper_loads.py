@@ -120,7 +120,7 @@ class Producer:
             is_wanted = ir.all_of(place >= first, place < stop)
             places.append(Place(self._arguments, item.sequence.number, place, is_wanted))
         pages, offsets = [place.page() for place in places], [place.offset for place in places]
-        present = [do.ballot(cache.has(page)) for page in pages]
+        present = [ir.ballot(cache.has(page)) for page in pages]
 
         def by_rows() -> None:
             self._await_slot(phase, present)

@@ -141,16 +141,8 @@ def bits_from(first: Value) -> Value:
     return ir.compute("shl.b32", "uint32", ir.u32(ir.ALL_LANES), ir.u32(ir.maximum(first, 0)))
 
 
-def ballot(condition: Value) -> Value:
-    return ir.compute("vote_sync.ballot.b32", "uint32", condition, ir.u32(ir.ALL_LANES))
-
-
 def count_lanes(condition: Value) -> Value:
-    return ir.variable("lanes", ir.i32(ir.compute("popc.b32", "uint32", ballot(condition))))
-
-
-def in_any_lane(condition: Value) -> Value:
-    return ballot(condition) > ir.u32(0)
+    return ir.variable("lanes", ir.i32(ir.compute("popc.b32", "uint32", ir.ballot(condition))))
 
 
 def from_lane(value: Value, lane: Value) -> Value:

@@ -79,7 +79,7 @@ class _Prompts:
         def copy(next_key: Value) -> None:
             """A warp that copies keys also says which of them the cache holds."""
             page, tile = coming.page(), thread.shared + thread.warp * self._tile_bytes
-            present = do.ballot(self._arguments.cache.has(page))
+            present = ir.ballot(self._arguments.cache.has(page))
             copier.start(half.at(page, coming.offset, item.kv_head), present, tile, WARP_KEYS)
             with ir.when(copies_keys):
                 address = ir.u32(self._present + thread.warp * 2)
@@ -122,7 +122,7 @@ class _Prompts:
         format, lane = self._format, self._thread.lane
         row = Row.of(item.sequence, item.kv_head, first_row + lane)
         copier = Copier(format.head_size * 2, Layout.padded(query_pitch(format)), lane)
-        addresses, existing = row.address_in(self._arguments.q), do.ballot(row.is_live)
+        addresses, existing = row.address_in(self._arguments.q), ir.ballot(row.is_live)
         copier.start(addresses, existing, self._queries, WARP_ROWS)
 
     def _store(

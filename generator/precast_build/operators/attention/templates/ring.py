@@ -91,7 +91,7 @@ class Ring:
 
     def _fill(self, place: Place, stage: Value, present: Value) -> None:
         page = place.page()
-        ir.assign(present, do.ballot(self._piece.sequence.arguments.cache.has(page)))
+        ir.assign(present, ir.ballot(self._piece.sequence.arguments.cache.has(page)))
         addresses = self._half.at(page, place.offset, self._piece.kv_head)
         self._copier.start(addresses, present, stage, WARP)
 

@@ -123,7 +123,7 @@ class Scan:
         first, stop = (do.clamp(starts.value(words), 0, arguments.tokens) for words in fetched)
         first = ir.variable("first", ir.maximum(first, self._edge))
         stop = ir.variable("stop", stop)
-        with ir.when(do.in_any_lane(stop < first)):
+        with ir.when(ir.in_any_lane(stop < first)):
             for distance in _DISTANCES:
                 ir.assign(first, ir.maximum(first, do.from_below(first, distance)))
             ir.assign(stop, ir.maximum(stop, first))

@@ -54,7 +54,7 @@ class Softmax:
             everywhere = everywhere & word
         has_gaps = everywhere < ir.u32(ir.ALL_LANES)
         is_cut = ir.any_of(first_key < latest_first, first_key + keys > earliest_stop)
-        return do.in_any_lane(ir.any_of(has_gaps, is_cut))
+        return ir.in_any_lane(ir.any_of(has_gaps, is_cut))
 
     def scale(self, scores: list[Value]) -> Value:
         """Gives the positive factor that the scores still lack."""
@@ -124,7 +124,7 @@ class Softmax:
         """Makes 16-bit weights under the old peaks, and looks for new ones only if that fails."""
         added = ir.registers("added", 2, "float32")
         ir.assign_all(added, self._weigh(scores, factor, weights))
-        with ir.when(do.in_any_lane(do.larger(*added) > ir.f32(_HEAVIEST))):
+        with ir.when(ir.in_any_lane(do.larger(*added) > ir.f32(_HEAVIEST))):
             for half, (peak, total) in enumerate(zip(self.peaks, self.totals, strict=True)):
                 has_failed = across_row(do.larger, added[half]) > ir.f32(_HEAVIEST)
                 new = ir.select(has_failed, self._highest(scores, half, factor), peak)
@@ -160,7 +160,7 @@ class Softmax:
 
     def shrink(self, sums: list[Value]) -> None:
         first, second = self._shrinking
-        with ir.when(do.in_any_lane(ir.any_of(first < ir.f32(1), second < ir.f32(1)))):
+        with ir.when(ir.in_any_lane(ir.any_of(first < ir.f32(1), second < ir.f32(1)))):
             for half, shrinking in enumerate(self._shrinking):
                 own = of_half(sums, half)
                 ir.assign_all(own, [do.multiply(value, shrinking) for value in own])

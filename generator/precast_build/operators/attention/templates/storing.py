@@ -103,7 +103,7 @@ class _Storing:
             for kind, head, item in loaded:
                 exists = item.kind < NOTHING
                 if kind != VALUE:
-                    with ir.when(ir.all_of(self._rotary.is_given, do.in_any_lane(exists))):
+                    with ir.when(ir.all_of(self._rotary.is_given, ir.in_any_lane(exists))):
                         team.turn(item, angles, partial(self._norm, item, head, squares[kind]))
                 if kind < len(self._targets):
                     with ir.when(exists):

@@ -190,7 +190,7 @@ class Team:
         width = ir.variable("width", self._norm_width(head.kind))
         mean = self._mean_square(width, values, norm.token_squares, self._rotary.eps)
         if can_leave_range(self._dtype):
-            with ir.when(do.in_any_lane(ir.all_of(width > 0, is_out_of_range(mean)))):
+            with ir.when(ir.in_any_lane(ir.all_of(width > 0, is_out_of_range(mean)))):
                 gain = gain_for(ir.select(width > 0, mean, ir.f32(1)))
                 ir.assign_all(values, [do.multiply(value, gain) for value in values])
                 wide_gain = ir.cast("float64", gain)

@@ -12,7 +12,7 @@ from precast_build.operators.decoder.sizes import HALF_WARP, HELD_RUNS, MOST_THR
 from precast_build.operators.decoder.templates import floats
 from precast_build.operators.decoder.templates.quantizer import Quantizer
 from precast_build.operators.decoder.templates.rows import Row
-from precast_build.operators.decoder.templates.teams import Team, half_warp_largest, in_any_lane
+from precast_build.operators.decoder.templates.teams import Team, half_warp_largest
 from precast_build.operators.fixed.squares import can_leave_range, gain_for, is_out_of_range
 from precast_build.operators.matmul.templates.overlap import await_previous_kernel
 from precast_build.operators.matmul.templates.quantize import largest_magnitude
@@ -184,7 +184,7 @@ class _Norm:
         """
         if not can_leave_range(self._dtype):
             return
-        with ir.when(in_any_lane(is_out_of_range(mean))):
+        with ir.when(ir.in_any_lane(is_out_of_range(mean))):
             gain, squares = gain_for(mean), floats.variable("squares", 0)
             for run in self.runs():
                 for value in self._read_again(run, gain):

@@ -28,10 +28,6 @@ def warp_sum(value: Value) -> Value:
     return floats.add(half, _from_lane_apart(half, HALF_WARP))
 
 
-def in_any_lane(condition: Value) -> Value:
-    return ir.compute("vote_sync.ballot.b32", "uint32", condition, ir.u32(ir.ALL_LANES)) > ir.u32(0)
-
-
 def half_warp_largest(word: Value, lane: Value) -> Value:
     """A reduction over only some lanes would make the warp diverge, so this takes two over all."""
     is_lower, zero = lane < HALF_WARP, ir.u32(0)
