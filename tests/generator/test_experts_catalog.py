@@ -14,6 +14,7 @@ from precast_build.core.database import update_database
 from precast_build.core.errors import BuildError
 from precast_build.core.record import Record, json_text
 from precast_build.operators.matmul.problem import FORMATS
+from precast_build.operators.moe import space
 from precast_build.operators.moe.catalog import Layer
 from precast_build.operators.moe.signature import signature_of
 from precast_build.packing.catalog import load_catalog, render_catalog
@@ -78,6 +79,14 @@ def test_a_table_reads_back_and_shares_the_kernels_of_its_formats(read, tmp_path
 def test_mistakes(read, changes, message):
     with pytest.raises(BuildError, match=re.escape(message)):
         read(**changes)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+def test_every_format_has_a_schedule_for_few_tokens_and_one_for_many(architecture):
+    formats = {format.kernel_format for format in FORMATS.values() if format.activation != "int4"}
+    for format in formats:
+        few, many, *_ = space.schedules(format, ARCHITECTURES[architecture], "minimal")
+        assert few.tokens == 8 and many.tokens >= 32, format.name
 
 
 @pytest.mark.slow

@@ -59,7 +59,9 @@ def schedules(format: Format, architecture: Architecture, search: str) -> tuple[
         table, architecture = _PORTABLE, replace(architecture, shared_memory=SMALLEST_SHARED_MEMORY)
     searches = list(table)[: list(table).index(search) + 1]
     wanted = [Schedule.parse(name) for item in searches for name in table[item].split()]
-    fitted = (_fit(format, schedule, architecture) for schedule in wanted)
+    fitted = [_fit(format, schedule, architecture) for schedule in wanted]
+    # Eight bits with float zero points in groups of 16 leave room for only one warp's rows.
+    fitted[0] = fitted[0] or _fit(format, replace(wanted[0], row_warps=1), architecture)
     return tuple(dict.fromkeys(schedule for schedule in fitted if schedule))
 
 
