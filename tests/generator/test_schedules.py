@@ -124,8 +124,8 @@ def test_every_format_has_legal_schedules_and_the_portable_ones_fit_99_kib(archi
         assert {why_illegal(format, s, architecture) for s in minimal + full} == {None}
         for shipped in (minimal, basic):
             assert min(s.tokens for s in shipped) <= 16 and max(s.tokens for s in shipped) >= 64
-            needs = [SharedMemory(format, schedule).total for schedule in shipped]
-            assert architecture.exact or max(needs) <= SMALLEST_SHARED_MEMORY == 99 * 1024
+        needs = [SharedMemory(format, schedule).total for schedule in minimal + full]
+        assert architecture.exact or max(needs) <= SMALLEST_SHARED_MEMORY == 99 * 1024
 
 
 @each_architecture

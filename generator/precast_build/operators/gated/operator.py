@@ -38,16 +38,16 @@ _HALF_BYTES = 2
 _FUNCTION, _INNER = Expression("function"), Expression("inner")
 _WEIGHTS = tuple(dict.fromkeys(f.weight_name for f in FORMATS.values() if f.has_wide_activations))
 
-# The matmul's winners at the widths of Llama's MLPs, whatever their stages. Each has other tokens.
+# The matmul's winners at the widths of Llama's MLPs. Each has other tokens.
 _TILINGS = (
-    "mma_m8_n32x7_slices2_stages1",
-    "wgmma_m32_n16x16_slices1_stages1_persistent",
-    "wgmma_m64_n16x16_slices1_stages1_persistent",
-    "wgmma_m128_n32x8_slices1_stages1_persistent",
+    "mma_m8_n32x7_slices2_stages3",
+    "wgmma_m32_n16x16_slices1_stages4_persistent",
+    "wgmma_m64_n16x16_slices1_stages6_persistent",
+    "wgmma_m128_n32x8_slices1_stages4_persistent",
 )
 _TILING_FOR_16_TOKENS = {
-    "bfloat16": "decode_m16_n32x7_slices2_stages1",
-    "float16": "wgmma_m16_n16x16_slices1_stages1",
+    "bfloat16": "decode_m16_n32x7_slices2_stages2",
+    "float16": "wgmma_m16_n16x16_slices1_stages5",
 }
 
 
@@ -94,13 +94,9 @@ class GatedMatmulRequest(FixedRequest):
     def variants(self, architecture: Architecture) -> Sequence[Variant]:
         """More than one may fit a call that names no tile, and then the model chooses."""
         names = (*_TILINGS, _TILING_FOR_16_TOKENS[self.format.activation])
-        searched = space.schedules(self.format, architecture, "full")
-        tilings = dict.fromkeys(replace(schedule, lookup=False) for schedule in searched)
-        return [
-            self._variant(schedule, architecture)
-            for schedule in tilings
-            if replace(schedule, stages=1).name in names
-        ]
+        fitted = (space.fit(self.format, Schedule.parse(name), architecture) for name in names)
+        schedules = sorted(filter(None, fitted), key=lambda schedule: schedule.tokens)
+        return [self._variant(schedule, architecture) for schedule in schedules]
 
     def _variant(self, schedule: Schedule, architecture: Architecture) -> Variant:
         m, k, tile = map(Expression, ("m", "k", "tile"))

@@ -84,6 +84,11 @@ class Schedule:
         return self.template != "mma"
 
     @property
+    def is_wide_portable(self) -> bool:
+        """Whether it is the portable template with so many tokens that products set its pace."""
+        return not self.uses_tma and self.tokens >= 32
+
+    @property
     def can_split(self) -> bool:
         """Whether a cluster of blocks can share one tile's K. Its size is a launch argument."""
         return self.uses_tma and not self.persistent

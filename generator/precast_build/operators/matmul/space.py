@@ -33,9 +33,18 @@ _PORTABLE = """
     mma_m16_n32x1_slices4_stages4
     mma_m16_n32x4_slices2_stages3
     mma_m32_n32x2_slices2_stages3
+    mma_m64_n32x2_slices2_stages2
     mma_m64_n32x4_slices1_stages3
-    mma_m64_n32x8_slices1_stages3
 """
+# It decodes each weight for more tokens. With 128 of them, a warp would spill on most cards.
+_PORTABLE_FULL = """
+    mma_m96_n32x4_slices1_stages3
+"""
+# A warp that keeps two sets of sums has no room for 64 tokens by 32 rows, so these stand in.
+_WITH_HALF_THE_SUMS = {
+    "mma_m64_n32x2_slices2_stages2": "mma_m32_n32x4_slices1_stages3",
+    "mma_m64_n32x4_slices1_stages3": "mma_m64_n16x8_slices1_stages3",
+}
 # Those with one slice share an arithmetic from 16 tokens to 256, which batch invariance needs.
 _HOPPER_BASIC = """
     mma_m8_n32x1_slices8_stages3
@@ -97,6 +106,8 @@ _HOPPER_RAW = """
 """
 # Where tokens are the A operand, a warpgroup may have any number of rows.
 _HOPPER_SWAPPED = """
+    wgmma_m64_n12x4_slices1_stages12_persistent_staged
+    wgmma_m64_n8x4_slices1_stages12_persistent_staged
     wgmma_m64_n24x8_slices1_stages6_persistent_staged
     wgmma_m128_n16x8_slices1_stages5_persistent_staged
     wgmma_m128_n20x8_slices1_stages5_persistent_staged
@@ -112,19 +123,16 @@ class Candidate(NamedTuple):
 
 @functools.cache
 def schedules(format: Format, architecture: Architecture, search: str) -> tuple[Schedule, ...]:
-    """A minimal or basic search's all ship. On Hopper a full search adds specialists."""
+    """A minimal or basic search's all ship. A full search adds specialists."""
     format = matmul_format(format, architecture)
 
     def fitted(wanted: list[Schedule], limits: Architecture = architecture) -> list[Schedule]:
-        return [fit for schedule in wanted if (fit := _fit(format, schedule, limits))]
+        return [item for schedule in wanted if (item := fit(format, schedule, limits))]
 
     if "wgmma" not in architecture.templates:
         # The same code must also run on the later cards with the least shared memory.
         smallest = replace(architecture, shared_memory=SMALLEST_SHARED_MEMORY)
-        portable = _parse(_PORTABLE_MINIMAL if search == "minimal" else _PORTABLE)
-        if Layout(format).promotes:
-            portable = [_with_half_the_sums(schedule) for schedule in portable]
-        return tuple(fitted(portable, smallest))
+        return tuple(fitted(_portable(Layout(format), search), smallest))
 
     def with_lookups(wanted: list[Schedule]) -> list[Schedule]:
         """Each schedule reads a table's levels from shared memory, if it gains and has the room."""
@@ -148,13 +156,13 @@ def _parse(names: str) -> list[Schedule]:
     return [Schedule.parse(name) for name in names.split()]
 
 
-def _with_half_the_sums(schedule: Schedule) -> Schedule:
-    """A warp that keeps two sets of sums has no room for 64 tokens by 32 rows."""
-    if schedule.tokens < 64:
-        return schedule
-    if schedule.row_warps < 8:
-        return replace(schedule, warp_tiles=1, row_warps=8)
-    return replace(schedule, tokens=32, row_warps=4)
+def _portable(layout: Layout, search: str) -> list[Schedule]:
+    names = (_PORTABLE_MINIMAL if search == "minimal" else _PORTABLE).split()
+    if layout.promotes:
+        names = [_WITH_HALF_THE_SUMS.get(name, name) for name in names]
+    elif search == "full" and layout.format.has_wide_activations and not layout.is_raw:
+        names += _PORTABLE_FULL.split()
+    return [Schedule.parse(name) for name in names]
 
 
 def is_specialist(format: Format, schedule: Schedule, architecture: Architecture) -> bool:
@@ -162,7 +170,8 @@ def is_specialist(format: Format, schedule: Schedule, architecture: Architecture
     return schedule not in general
 
 
-def _fit(format: Format, schedule: Schedule, architecture: Architecture) -> Schedule | None:
+def fit(format: Format, schedule: Schedule, architecture: Architecture) -> Schedule | None:
+    """The schedule with the stages that suit this format, unless it cannot be built."""
     ours, usual = SharedMemory(format, schedule), SharedMemory(_USUAL_FORMAT, schedule)
     deepening = max(
         usual.weight_slot_bytes / ours.weight_slot_bytes,

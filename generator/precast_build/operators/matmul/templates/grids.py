@@ -14,8 +14,8 @@ from precast_build.spec.expression import ceil_div
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
-# Persistent blocks cross all of N within a band of tokens, whose x stays in L2.
-_BAND_TOKENS, _STAGED_BAND_TOKENS = 1024, 2048
+# Blocks cross all of N within a band of tokens, whose x stays in L2. Older cards have less of it.
+_BAND_TOKENS, _STAGED_BAND_TOKENS, _PORTABLE_BAND_TOKENS = 1024, 2048, 512
 
 
 def _enter(
@@ -26,6 +26,16 @@ def _enter(
     return Context(format, schedule, arguments, thread)
 
 
+def _place_in_bands(
+    tile: Value, band_tiles: int, row_tiles: Value, token_tiles: Value
+) -> tuple[Value, Value]:
+    """A tile's number along N, and along the tokens."""
+    band, within = ir.divide(tile, band_tiles * row_tiles)
+    top = ir.variable("top", band * band_tiles)
+    row_tile, token_tile = ir.divide(within, ir.minimum(band_tiles, token_tiles - top))
+    return row_tile, top + token_tile
+
+
 class TileGrid:
     """A block for each tile, or a cluster that splits the tile's K."""
 
@@ -34,7 +44,7 @@ class TileGrid:
     ) -> None:
         self._schedule, self._steps = schedule, arguments.steps
         self._token_tiles = arguments.token_tiles
-        row_tiles = ceil_div(arguments.n, schedule.rows)
+        row_tiles = self._row_tiles = ceil_div(arguments.n, schedule.rows)
         self.split = Split()
         # Neighbouring SMs share what they ask of L2, so they should have the larger operand alike.
         memory = SharedMemory(format, schedule)
@@ -42,7 +52,7 @@ class TileGrid:
             schedule.template == "wgmma" and memory.weight_slot_bytes > memory.x_slot_bytes
         )
         grid = [row_tiles, 1, self._token_tiles]
-        if self._tokens_first:
+        if self._tokens_first or schedule.is_wide_portable:
             grid = [row_tiles * self._token_tiles, 1, 1]
         if schedule.can_split:
             size = grid[1] = kernel.parameter("split", "int32")
@@ -62,6 +72,10 @@ class TileGrid:
         row_tile, token_tile = block[0], block[2]
         if self._tokens_first:
             parts = ir.divide(block[0], self._token_tiles)
+            row_tile, token_tile = (ir.variable("place", part) for part in parts)
+        elif self._schedule.is_wide_portable:
+            band_tiles = _PORTABLE_BAND_TOKENS // self._schedule.tokens
+            parts = _place_in_bands(block[0], band_tiles, self._row_tiles, self._token_tiles)
             row_tile, token_tile = (ir.variable("place", part) for part in parts)
         first_token = token_tile * arguments.tile_tokens
         yield Work(first_token, row_tile * self._schedule.tiles, first_step, stop_step)
@@ -107,11 +121,9 @@ class PersistentGrid:
     def _work(self, tile: Value, skipped_tiles: Value = 0) -> Work:
         schedule, arguments = self._schedule, self.context.arguments
         band_tiles = (_STAGED_BAND_TOKENS if schedule.staged else _BAND_TOKENS) // schedule.tokens
-        band, within = ir.divide(tile, band_tiles * self._row_tiles)
-        top = ir.variable("top", band * band_tiles)
-        row_tile, token_tile = ir.divide(
-            within, ir.minimum(band_tiles, arguments.token_tiles - top)
+        row_tile, token_tile = _place_in_bands(
+            tile, band_tiles, self._row_tiles, arguments.token_tiles
         )
-        first_token = ir.variable("first_token", (top + token_tile) * arguments.tile_tokens)
+        first_token = ir.variable("first_token", token_tile * arguments.tile_tokens)
         first_tile = ir.variable("first_tile", row_tile * schedule.tiles + skipped_tiles)
         return Work(first_token, first_tile, ir.i32(0), arguments.steps)

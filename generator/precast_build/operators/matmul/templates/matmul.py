@@ -15,16 +15,15 @@ from precast_build.operators.matmul.problem import Format
 from precast_build.operators.matmul.resources import SharedMemory
 from precast_build.operators.matmul.schedule import Schedule
 from precast_build.operators.matmul.templates import overlap, pair_table
+from precast_build.operators.matmul.templates.async_copies import (
+    AsyncCopyPipeline,
+    InterleavedCopyPipeline,
+)
 from precast_build.operators.matmul.templates.context import Arguments, Context, Work
 from precast_build.operators.matmul.templates.epilogue import Output
 from precast_build.operators.matmul.templates.grids import PersistentGrid, TileGrid
 from precast_build.operators.matmul.templates.multipliers import Mma, Sums
-from precast_build.operators.matmul.templates.pipelines import (
-    AsyncCopyPipeline,
-    Cursor,
-    Phase,
-    TmaPipeline,
-)
+from precast_build.operators.matmul.templates.pipelines import Cursor, Phase, TmaPipeline
 from precast_build.operators.matmul.templates.reduction import ReducedOutput
 from precast_build.operators.matmul.templates.staged_output import (
     Panels,
@@ -71,12 +70,13 @@ def _with_async_copies(
     with grid.work() as work:
         overlap.prefetch_first_steps(context, work)
         overlap.await_previous_kernel()
-        pipeline = AsyncCopyPipeline(context, x, work)
+        copies = InterleavedCopyPipeline if schedule.is_wide_portable else AsyncCopyPipeline
+        pipeline = copies(context, x, work)
         pair_table.fill(context)
         output, mma = _output(context, work, grid, outputs), Mma(context)
         cursor = Cursor(context, context.slice, schedule.k_slices)
         with pipeline.steps(cursor):
-            mma.step(cursor.slot)
+            mma.step(cursor.slot, pipeline.after_first_loads)
         output.write(mma.sums)
 
 

@@ -6,6 +6,8 @@ All keep a warp's sums in the same order: `sums[tile][4 * token block + i]`, whe
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from precast_build.operators.matmul.layout import (
     CHUNK_BYTES,
     FRAGMENT_BYTES,
@@ -24,6 +26,7 @@ from precast_build.targets.cuda.ir import Value
 
 Sums = list[list[Value]]
 MANY_TOKENS = 64
+_MANY_SUMS = 96  # of one lane
 
 
 class Multiplier:
@@ -105,7 +108,7 @@ class Multiplier:
 
 
 class Mma(Multiplier):
-    def step(self, slot: Value) -> None:
+    def step(self, slot: Value, after_first_loads: Callable[[], None] = lambda: None) -> None:
         context, layout = self._context, self._layout
         per_group, apart = layout.fragments_per_group, scales_sums(context.format, self._schedule)
         types = f"{self._sum_type}.{self._operand_types}.{self._sum_type}"
@@ -114,13 +117,15 @@ class Mma(Multiplier):
         x_row = ir.variable("x_row", context.x_slot(slot) + context.thread.lane % 8 * SPAN_BYTES)
         targets, tokens = self.sums, []
         for fragment in range(layout.fragments):
-            if fragment == layout.fragments // 2 and self._schedule.tokens >= MANY_TOKENS:
+            if self._holds_loads_back(fragment):
                 ir.sync_warp()  # or ptxas starts with every load of x, and runs out of registers
             if fragment % FRAGMENTS_PER_SPAN == 0:
                 for decoder in decoders:
                     decoder.load_span(fragment // FRAGMENTS_PER_SPAN)
             if fragment % 2 == 0:
                 tokens = self._load_tokens(x_row, fragment)
+            if fragment == 0:
+                after_first_loads()
             if apart and fragment % per_group == 0:
                 targets = self._zeroed(self._product_dtype)
             for decoder, target in zip(decoders, targets, strict=True):
@@ -131,6 +136,11 @@ class Mma(Multiplier):
             if apart and (fragment + 1) % per_group == 0:
                 for decoder, parts, totals in zip(decoders, targets, self.sums, strict=True):
                     self._promote(slot, decoder.terms.scales(fragment // per_group), parts, totals)
+
+    def _holds_loads_back(self, fragment: int) -> bool:
+        if sum(map(len, self.sums)) >= _MANY_SUMS:
+            return fragment > 0 and fragment % 2 == 0
+        return fragment == self._layout.fragments // 2 and self._schedule.tokens >= MANY_TOKENS
 
     def _load_tokens(self, x_row: Value, fragment: int) -> list[list[Value]]:
         """The B operands of this fragment and the next, for each token block."""

@@ -1,19 +1,17 @@
-"""Load pipelines. Each K slice has a ring of slots, and a slot holds one step of x and weights."""
+"""Hopper's load pipeline. Each K slice has a ring of slots, and a slot holds one step."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from precast_build.operators.matmul.layout import CHUNK_BYTES, SPAN_BYTES, WARP
+from precast_build.operators.matmul.layout import SPAN_BYTES, WARP
 from precast_build.operators.matmul.templates.context import Context, Work
-from precast_build.spec.expression import ceil_div
 from precast_build.targets.cuda import ir
 from precast_build.targets.cuda.ir import Value
 
 BULK_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
 TENSOR_COPY = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-ASYNC_COPY = "cp.async.cg.shared.global"
 OPENING_BARRIER = 1
 READ_ONCE_TOKENS = 64  # such tiles are for small M, where no weight is needed twice
 
@@ -35,7 +33,7 @@ class Cursor:
             ir.assign(self.phase, self.phase ^ 1)
 
 
-class _XScales:
+class XScales:
     """Copies x's scales of every `stride`-th step, one at a time, so that any strides will do."""
 
     def __init__(
@@ -120,7 +118,7 @@ class TmaPipeline:
     def _load(self, work: Work, tiles: Value, first: Value, cursor: Cursor) -> None:
         context, count, all_lanes = self._context, self._producers, self._copies_x_scales
         if all_lanes:
-            scales = _XScales(context, work, first, count, context.thread.lane, WARP)
+            scales = XScales(context, work, first, count, context.thread.lane, WARP)
         with ir.loop("step", first, work.stop_step, count) as step:
             ir.wait_barrier(self._empty(cursor.slot), cursor.phase ^ 1)
             with ir.when(ir.elected()) if all_lanes else nullcontext():
@@ -155,7 +153,7 @@ class TmaPipeline:
     def steps(self, work: Work, cursor: Cursor) -> Iterator[None]:
         """The consumer's loop over its slice's steps. The body must `release` each slot."""
         context = self._context
-        with ir.repeat("turn", _turns(context, work)):
+        with ir.repeat("turn", count_turns(context, work)):
             ir.wait_barrier(self._full(cursor.slot), cursor.phase)
             yield
             cursor.advance()
@@ -170,104 +168,8 @@ class TmaPipeline:
         ir.ptx("mbarrier.arrive.shared.b64", self._empty(slot))
 
 
-def _turns(context: Context, work: Work) -> Value:
+def count_turns(context: Context, work: Work) -> Value:
     """How many of the work's steps fall to this warp's slice."""
     slices = context.schedule.k_slices
     steps = ir.maximum(work.stop_step - work.first_step, 0)
     return ir.variable("turns", ir.divide(steps - context.slice + (slices - 1), slices)[0])
-
-
-class AsyncCopyPipeline:
-    """sm_80 and later: the warps of a slice fill their own slots with `cp.async`."""
-
-    def __init__(self, context: Context, x: Value, work: Work) -> None:
-        self._context, self._work = context, work
-        arguments = context.arguments
-        self._threads = context.schedule.row_warps * WARP
-        self._member = ir.variable("member", context.row_warp * WARP + context.thread.lane)
-        self._tiles = ir.uniform("tiles", ir.u32(context.tiles(work)))
-        self._tokens = ir.uniform("tokens", ir.u32(context.tokens(work)))
-        self._x_step_bytes = context.layout.spans * SPAN_BYTES
-        self._chunks_per_token = self._x_step_bytes // CHUNK_BYTES
-        self._token, self._chunk = ir.divide(self._member, self._chunks_per_token)
-        row = ir.i64(work.first_token + self._token) * arguments.x_stride
-        self._filled = Cursor(context, context.slice, context.schedule.k_slices)
-        self._step = ir.variable("step", work.first_step + context.slice)
-        # Addresses advance with the steps, or the compiler may work them out anew in every turn.
-        within_row = ir.i64(self._step) * self._x_step_bytes + ir.i64(self._chunk * CHUNK_BYTES)
-        self._x = ir.variable("x_source", x + row + within_row, "int64")
-        self._weights = [
-            ir.variable(
-                "weight_source",
-                context.weight_source(work, self._step, plane) + ir.i64(self._member * CHUNK_BYTES),
-                "int64",
-            )
-            for plane in range(len(context.layout.planes))
-        ]
-        self._x_scales = None
-        if context.format.activation_group_size:
-            turns = (self._step, context.schedule.k_slices)
-            self._x_scales = _XScales(context, work, *turns, self._member, self._threads)
-        with ir.repeat("stage", context.schedule.stages - 1):
-            self._fill()
-
-    def _fill(self) -> None:
-        with ir.when(self._step < self._work.stop_step):
-            self._copy_x()
-            for plane in range(len(self._context.layout.planes)):
-                self._copy_weights(plane)
-            if self._x_scales:
-                self._x_scales.copy(self._filled.slot)
-        ir.ptx("cp.async.commit_group")
-        slices = self._context.schedule.k_slices
-        ir.assign(self._step, self._step + slices)
-        ir.ptx("add.s64", self._x, self._x, ir.i64(slices * self._x_step_bytes))
-        for source in self._weights:
-            ir.ptx("add.s64", source, source, self._context.arguments.step_bytes * slices)
-        self._filled.advance()
-
-    def _copy_weights(self, plane: int) -> None:
-        context, offset = self._context, self._member * CHUNK_BYTES
-        tile_bytes, source = context.layout.planes[plane], self._weights[plane]
-        target = ir.variable("target", context.weight_slot(self._filled.slot, plane) + offset)
-        for start in range(0, context.schedule.tiles * tile_bytes, self._threads * CHUNK_BYTES):
-            with ir.when(offset + start < self._tiles * tile_bytes):
-                operands = ir.u32(target + start), ir.pointer(source + start)
-                ir.ptx(ASYNC_COPY, *operands, CHUNK_BYTES)
-
-    def _copy_x(self) -> None:
-        """Tokens past M are left as they are; columns past K are filled with zeros."""
-        context, layout, tokens = self._context, self._context.layout, self._context.schedule.tokens
-        column = self._step * layout.step_columns + self._chunk * layout.column_multiple
-        size = ir.u32(ir.select(column < context.arguments.k, CHUNK_BYTES, 0))
-        size = ir.variable("size", size, "uint32")
-        source = ir.variable("source", self._x, "int64")
-        span = context.x_slot(self._filled.slot) + self._chunk // 8 * (tokens * SPAN_BYTES)
-        tokens_at_once = self._threads // self._chunks_per_token
-
-        def copy(turn: int) -> None:
-            token = self._token + turn * tokens_at_once
-            with ir.when(token < self._tokens):
-                target = span + token * SPAN_BYTES + (self._chunk % 8 ^ token % 8) * CHUNK_BYTES
-                ir.ptx(ASYNC_COPY, ir.u32(target), ir.pointer(source), CHUNK_BYTES, size)
-            ir.assign(source, source + context.arguments.x_stride * tokens_at_once)
-
-        copy(0)
-        if later_turns := range(1, ceil_div(tokens, tokens_at_once)):
-            with ir.when(self._tokens > tokens_at_once):  # one jump, for a lone token
-                for turn in later_turns:
-                    copy(turn)
-
-    @contextmanager
-    def steps(self, cursor: Cursor) -> Iterator[None]:
-        context = self._context
-        with ir.repeat("turn", _turns(context, self._work)):
-            ir.ptx("cp.async.wait_group", context.schedule.stages - 2)
-            if self._threads == WARP:
-                ir.sync_warp()
-            else:
-                ir.sync_threads(context.slice + 1, self._threads)
-            self._fill()
-            yield
-            cursor.advance()
-        ir.ptx("cp.async.wait_group", 0)

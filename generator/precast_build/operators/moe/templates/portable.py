@@ -7,13 +7,10 @@ from precast_build.operators.matmul.problem import Format
 from precast_build.operators.matmul.resources import PIECE_BYTES
 from precast_build.operators.matmul.schedule import TOKEN_BLOCK, Schedule
 from precast_build.operators.matmul.templates import overlap
+from precast_build.operators.matmul.templates.async_copies import ASYNC_COPY, AsyncCopyPipeline
 from precast_build.operators.matmul.templates.context import Context, Work
 from precast_build.operators.matmul.templates.multipliers import Mma, Sums
-from precast_build.operators.matmul.templates.pipelines import (
-    ASYNC_COPY,
-    AsyncCopyPipeline,
-    Cursor,
-)
+from precast_build.operators.matmul.templates.pipelines import Cursor
 from precast_build.operators.moe.resources import (
     HALVES,
     Entries,

@@ -7,13 +7,9 @@ from contextlib import ExitStack
 from precast_build.operators.matmul.layout import CHUNK_BYTES, SPAN_BYTES, WARP
 from precast_build.operators.matmul.schedule import WARPGROUP_WARPS
 from precast_build.operators.matmul.templates import overlap
+from precast_build.operators.matmul.templates.async_copies import ASYNC_COPY
 from precast_build.operators.matmul.templates.context import Context
-from precast_build.operators.matmul.templates.pipelines import (
-    ASYNC_COPY,
-    BULK_COPY,
-    Cursor,
-    TmaPipeline,
-)
+from precast_build.operators.matmul.templates.pipelines import BULK_COPY, Cursor, TmaPipeline
 from precast_build.operators.moe import resources
 from precast_build.operators.moe.resources import HALVES
 from precast_build.operators.moe.templates.entries import Entry, copy_word
