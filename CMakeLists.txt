@@ -12,9 +12,6 @@ if(NOT EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/python/precast/_spec/__init__.py")
     "python/precast/_spec is not a symbolic link to generator/precast_build/spec. Copy the source "
     "with its links, or run `ln -sfn ../../generator/precast_build/spec python/precast/_spec`")
 endif()
-if(NOT EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/python/precast/_decoders.py")
-  message(FATAL_ERROR "python/precast/_decoders.py is missing. Copy the source with its links")
-endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)

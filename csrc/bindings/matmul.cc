@@ -89,7 +89,7 @@ class Plan {
  public:
   // The C ABI cannot see whether a weight's scales are all 1, so `integer_sums` vouches for that.
   Plan(const Pack& pack, const py::dict& fields, bool integer_sums, const char* schedule,
-       int64_t split, const Winners& winners)
+       int64_t split, const Winners& winners, const std::vector<std::string>& failed)
       : integer_sums_(integer_sums) {
     const precast_weight_desc desc = weight_desc(fields);
     n_ = desc.n;
@@ -97,11 +97,13 @@ class Plan {
     x_holds_nibbles_ = desc.activation == PRECAST_INT4;
     std::vector<precast_private_option> tuned;
     for (const auto& [m, name, blocks] : winners) tuned.push_back({m, name.c_str(), blocks});
+    std::vector<const char*> names;
+    for (const std::string& name : failed) names.push_back(name.c_str());
+    const precast_private_tuning tuning{tuned.data(), tuned.size(), names.data(), names.size()};
     const precast_pack* const source = pack.handle.get();
     precast_plan* created;
-    check(schedule
-              ? precast_private_plan_pinned(source, &desc, schedule, split, &created)
-              : precast_private_plan_tuned(source, &desc, tuned.data(), tuned.size(), &created));
+    check(schedule ? precast_private_plan_pinned(source, &desc, schedule, split, &created)
+                   : precast_private_plan_tuned(source, &desc, &tuning, &created));
     handle_.reset(created);
   }
 
@@ -270,7 +272,8 @@ void define_matmul(py::module_& module) {
   py::class_<Matrix>(module, "Matrix")
       .def(py::init<uintptr_t, int32_t, std::array<int64_t, 2>, std::array<int64_t, 2>>());
   py::class_<Plan> plan(module, "Plan");
-  plan.def(py::init<const Pack&, const py::dict&, bool, const char*, int64_t, const Winners&>())
+  plan.def(py::init<const Pack&, const py::dict&, bool, const char*, int64_t, const Winners&,
+                    const std::vector<std::string>&>())
       .def("prepared_bytes", &Plan::prepared_bytes)
       .def("prepare", &Plan::prepare)
       .def("matmul_matrices", &Plan::matmul_matrices)

@@ -171,7 +171,8 @@ class Binding {
  public:
   Binding(const Pack& pack, size_t row, const Parameters& parameters, int gpu,
           const std::map<std::string, int64_t>& sizes, std::optional<int64_t> pinned,
-          bool offers_prepared, bool is_flat, const Winners& winners)
+          bool offers_prepared, bool is_flat, const Winners& winners,
+          const std::vector<size_t>& failed)
       : parameters_(parameters), gpu_(gpu), is_flat_(is_flat) {
     std::vector<precast_size> rows;
     for (const auto& [name, value] : sizes) rows.push_back({name.c_str(), value});
@@ -182,6 +183,8 @@ class Binding {
     precast_private_binding how{row, pinned.value_or(-1), offers_prepared, is_flat};
     how.winners = tuned.data();
     how.winner_count = tuned.size();
+    how.failed = failed.data();
+    how.failed_count = failed.size();
     precast_operator* bound;
     check_unlocked([&] { return precast_private_bind(pack.handle.get(), &desc, &how, &bound); });
     handle.reset(bound);
@@ -355,7 +358,7 @@ void define_operators(py::module_& module) {
   binding
       .def(py::init<const Pack&, size_t, const Parameters&, int,
                     const std::map<std::string, int64_t>&, std::optional<int64_t>, bool, bool,
-                    const Winners&>())
+                    const Winners&, const std::vector<size_t>&>())
       .def("decide", &Binding::decide);
   define_fast_method<Binding, 4, call_run>(binding, "run");
   define_fast_method<Binding, 2, call_run_on_cpu>(binding, "run_on_cpu");

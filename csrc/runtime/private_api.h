@@ -126,11 +126,18 @@ struct precast_private_option {
   int64_t split;
 };
 
-// A plan whose first records are these winners, which were measured on this GPU with this pack.
+// What `precast tune` has found on this GPU with this pack.
+struct precast_private_tuning {
+  const precast_private_option* winners;  // These go before the pack's records.
+  size_t winner_count;
+  const char* const* failed;  // the schedules that must not be chosen
+  size_t failed_count;
+};
+
 PRECAST_API precast_status precast_private_plan_tuned(const precast_pack* pack,
                                                       const precast_weight_desc* desc,
-                                                      const precast_private_option* winners,
-                                                      size_t winner_count, precast_plan** plan);
+                                                      const precast_private_tuning* tuning,
+                                                      precast_plan** plan);
 
 // The plan chooses among this many options.
 PRECAST_API size_t precast_private_option_count(const precast_plan* plan);
@@ -164,6 +171,8 @@ struct precast_private_binding {
   bool offers_prepared, is_flat;
   const precast_private_winner* winners = nullptr;
   size_t winner_count = 0;
+  const size_t* failed = nullptr;  // variants
+  size_t failed_count = 0;
 };
 
 PRECAST_API precast_status precast_private_bind(const precast_pack* pack,

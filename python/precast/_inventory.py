@@ -11,6 +11,7 @@ from precast import _driver
 from precast._operators import kernels
 from precast._operators.routines.precision import inexact_options
 from precast._packs.pack import Pack
+from precast._packs.tuned import Results
 from precast._spec import experts
 from precast._spec.expression import readable
 from precast._spec.routines import KINDS
@@ -61,9 +62,16 @@ def tuning_facts(packs: Sequence[Pack], gpu_count: int) -> list[dict[str, Any]]:
     found = {pack.tuned(device): (pack, device) for pack in packs for device in devices}
     return [
         {"pack": pack.name, "gpu": device.name, "path": str(results.path)}
-        | {"choices": len(results.winners)}
+        | {"choices": len(results.winners), "failed": _failure_facts(results)}
         for results, (pack, device) in found.items()
-        if results.winners
+        if results.winners or results.failures
+    ]
+
+
+def _failure_facts(results: Results) -> list[dict[str, Any]]:
+    return [
+        {"format": kernel.subject.format, "kernel": kernel.name, "error": line["error"]}
+        for kernel, line in results.failures.items()
     ]
 
 
@@ -82,7 +90,8 @@ def print_pack(title: str, pack: Pack, indent: str = "") -> None:
         lines += ["operators:", *(f"  {_call_text(signature)}" for signature in named)]
     if facts["instruction_sets"]:
         lines.append(f"the CPU's instruction sets: {', '.join(facts['instruction_sets'])}")
-    lines.append("architectures, and where the choices for the catalog's problems came from:")
+    if facts["choices"]:
+        lines.append("architectures, and where the choices for the catalog's problems came from:")
     for name, counts in facts["choices"].items():
         lines.append(f"  {name}: {', '.join(f'{n} {origin}' for origin, n in counts.items())}")
     heading = f"{title}: {facts['kernels']} kernels, built with CUDA {facts['cuda']}"

@@ -64,6 +64,7 @@ class Binding:
         offers_prepared: bool,
         is_flat: bool,
         winners: list[tuple[tuple[int, ...], int]],
+        failed: list[int],
         /,
     ) -> None: ...
     def run_on_cpu(self, values: list[Any], team: int, /) -> None: ...
@@ -127,6 +128,7 @@ class Plan:
         schedule: str | None,
         split: int,
         winners: list[tuple[int, str, int]],
+        failed: list[str],
         /,
     ) -> None: ...
     def prepared_bytes(self) -> int: ...

@@ -6,9 +6,9 @@ import pytest
 
 import precast
 from precast._bench.tuning.layers import wanted_layers
-from precast._decoders import Experts
 from precast._operators.matmul.kernel_weight import _kernel_type
 from precast._packs.pack import WeightKind
+from precast._spec.decoders import Experts
 from precast.checkpoints._gguf.blocks import BLOCK_TYPES
 from support import gguf_files
 

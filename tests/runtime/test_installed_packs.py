@@ -248,7 +248,7 @@ request = preparation.requested_kind(weight, "bfloat16", None, False, False)
 print(_preparing._for_gpu(weight._parts, request, preparation.packs_in_use(), 0)[1])
 for layout in sys.argv[1:]:
     try:
-        print(_binding._writer_of(_layout.parse_layout(layout), 0).name)
+        print(_binding.writer_of(_layout.parse_layout(layout), 0).name)
     except precast.UnsupportedError as error:
         print(error)
 """

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import precast
+from precast import _cli
 from precast._bench.tuning.rivals import MOST_RIVALS
 from precast_build.commands.cli import main
 from precast_build.core.database import read_database
@@ -109,6 +110,7 @@ def test_later_processes_launch_the_winner_until_it_is_cleared(machine, one_run,
     assert [launch.kernel for launch in machine.launches()] == [kernel_of(fast)]
     assert json.loads(machine.precast("info", "--json").stdout)["tuned"] == [
         {"pack": "built-in", "gpu": HOPPER.name, "path": str(stored), "choices": len(BATCHES)}
+        | {"failed": []}
     ]
 
     (other := stored.with_name("results.jsonl")).touch()
@@ -218,6 +220,60 @@ def test_a_kernel_that_fails_wins_nowhere(machine, one_run, stored, fault, messa
     assert all(choice.origin == "measured" and choice.schedule != fast for choice in choices)
 
 
+def test_a_lack_of_memory_counts_against_no_kernel(machine):
+    usual = schedules_in_use(machine)
+    result = machine.precast("tune", *map(str, LAYER), fail="cuGraphInstantiateWithFlags:2")
+    assert result.returncode != 0 and "ran out of memory" in result.stderr
+    assert "FAILED" not in result.stdout + machine.precast("info").stdout
+    assert schedules_in_use(machine) == usual
+
+
+def schedules_in_use(machine, **settings):
+    """At many sizes, of which hardly any is tuned, and with batch invariance too."""
+    process, sizes = machine.start(**settings), [*range(1, 600, 7), 4096]
+    weights = [
+        process.prepare(n, k, batch_invariant=is_invariant)
+        for n, k in ((N, K), (3 * N, K // 2))
+        for is_invariant in (False, True)
+    ]
+    return {process.explain(weight, m).schedule for weight in weights for m in sizes}
+
+
+def test_no_size_chooses_a_failed_kernel_until_that_is_cleared(machine, one_run):
+    bad = one_run[0][0].schedule  # the model's own choice
+    usual = schedules_in_use(machine)
+    assert bad in usual
+    assert "FAILED on Fake Hopper (1)" in tune(machine, *LAYER[:-1], status=1, wrong=kernel_of(bad))
+    assert bad not in schedules_in_use(machine)
+    assert schedules_in_use(machine, gpus=[HOPPER._replace(name="Another Hopper")]) == usual
+    assert f"FAILED, and not used: {FORMAT.name} {bad}: 1 of" in machine.precast("info").stdout
+    checked = machine.precast("check", "--format", FORMAT.name, log="", wrong=kernel_of(bad))
+    assert checked.returncode == 1 and bad in checked.stdout
+
+    # It stays out of use after an upgrade that keeps its source, and after tuning again.
+    (path,) = folder_of(machine).glob("*.jsonl")
+    owner, checksum, _ = path.name.rsplit(".", 2)
+    earlier = path.rename(path.with_name(f"{owner}.{int(checksum, 16) ^ 1:08x}.jsonl"))
+    assert bad not in schedules_in_use(machine)
+    assert "FAILED on Fake Hopper (1)" in tune(machine, *LAYER[:-1], "--again", fast=kernel_of(bad))
+    earlier.unlink()
+    assert bad not in schedules_in_use(machine)
+
+    assert "kernels that had FAILED (1) may run again" in tune(machine, "--clear")
+    assert schedules_in_use(machine) == usual
+
+
+def test_a_format_whose_kernels_have_all_failed_is_refused(machine):
+    other = "uint4_g32_float16"
+    output = tune(machine, *LAYER[:-1], "--format", FORMAT.name, other, status=1, wrong="_int4_")
+    refusal = "every kernel for this weight has failed in `precast tune` on Fake Hopper"
+    assert f"{FORMAT.name} {N} x {K}: {refusal}" in output
+    process = machine.start()
+    with pytest.raises(precast.UnsupportedError, match=f"{refusal}.*`precast tune --clear`"):
+        process.prepare(2 * N, K)
+    assert process.explain(process.prepare(N, K, other), 1).origin == "measured"
+
+
 def test_a_model_has_its_fused_and_unfused_layers_tuned_once(machine):
     (machine.folder / "config.json").write_text(json.dumps(MODEL))
     output = tune(machine, machine.folder, "--tp", "1,2", "--m", 1)
@@ -287,18 +343,40 @@ def test_a_home_that_cannot_be_written_is_refused_before_any_timing(machine, mon
     assert origins(machine) == (["measured", "measured"], "")
 
 
-def test_the_experts_of_an_installed_pack_are_tuned(machine, experts_pack, tmp_path):
+@pytest.fixture
+def stacks(machine, experts_pack, tmp_path):
+    """A layer's weights. The machine has a pack for them, and `tmp_path` their model's config."""
     (packs := tmp_path / "site" / PACK_FOLDER).mkdir(parents=True)
     shutil.copy(experts_pack, packs)
     machine.imports.append(packs.parent)
     mixture = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
     (tmp_path / "config.json").write_text(json.dumps(MODEL | mixture | {"intermediate_size": 128}))
+    return [precast.quantize(np.ones(shape), "int4") for shape in ((4, 256, 256), (4, 256, 128))]
+
+
+def test_no_variant_of_experts_shares_a_product_with_one_that_failed(machine, stacks, tmp_path):
+    def variants_in_use():
+        process = machine.start()
+        experts = process.prepare_experts(*stacks)
+        return {process.explain(experts, 2**power, 3).schedule for power in range(13)}
+
+    bad = "mma_m8_n32x2_slices4"
+    assert any(bad in name for name in variants_in_use())
+    output = tune(machine, tmp_path, "--m", 1, status=1, crash=f"experts_{FORMAT.name}_{bad}")
+    assert output.count("FAILED on int4") == 1  # though a sorted and a direct variant have it
+    assert not any(bad in name for name in variants_in_use())
+
+    tune(machine, tmp_path, "--m", 1, "--again", status=1, crash=f"experts_{FORMAT.name}_wgmma")
+    with pytest.raises(precast.UnsupportedError, match=r"every kernel for moe.* has failed in"):
+        variants_in_use()
+
+
+def test_the_experts_of_an_installed_pack_are_tuned(machine, stacks, tmp_path):
     assert "2 of 4 experts of 128 x 256" in tune(machine, tmp_path, "--m", 48)
     (path,) = folder_of(machine).glob("*.experts.*.jsonl")
     (line,) = tuning.read_lines(path)
 
-    process, shapes = machine.start(), ((4, 256, 256), (4, 256, 128))
-    stacks = [precast.quantize(np.ones(shape), "int4") for shape in shapes]
+    process = machine.start()
     experts = process.prepare_experts(*stacks)
     choice = process.explain(experts, 48, 2)
     assert (choice.origin, choice.schedule, choice.tuned_m) == ("measured", line["variant"], 48)
@@ -319,6 +397,8 @@ def test_the_experts_of_an_installed_pack_are_tuned(machine, experts_pack, tmp_p
         ("", {}, "give a model, or --shape and --format"),
         ("absent/folder/", {}, "does not exist"),
         (". --clear", {}, "--clear forgets every model"),
+        ("--clear --device 0", {}, "--clear forgets every model"),
+        (". --device cpu", {}, "run `precast-build tune --device cpu`"),
         (".", {}, "has no config.json"),
         ("--shape 1 1 --format int3", {}, "there is no format 'int3'"),
         (f"--shape 1 9999999 --format {FORMAT.name}", {}, "the most that is tuned is 1048576"),
@@ -329,3 +409,10 @@ def test_a_refusal_is_one_line_and_writes_nothing(machine, arguments, settings, 
     (line,) = tune(machine, *arguments.split(), status=1, **settings).splitlines()
     assert line.startswith("precast: ") and message in line
     assert not folder_of(machine).exists()
+
+
+@pytest.mark.parametrize("seconds", ["0", "-1", "nan", "inf", "soon"])
+def test_a_timeout_that_would_fail_every_kernel_is_refused(seconds, capsys):
+    with pytest.raises(SystemExit):
+        _cli.main(["tune", *map(str, LAYER), f"--timeout={seconds}"])
+    assert "is not a number of seconds above 0" in capsys.readouterr().err

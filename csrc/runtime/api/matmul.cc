@@ -13,14 +13,15 @@ struct precast_plan : Plan {
 
 static precast_status create_plan(const precast_pack* pack, const precast_weight_desc* given,
                                   const std::optional<Pin>& pin, precast_plan** plan,
-                                  const precast_private_option* winners = nullptr,
-                                  size_t winner_count = 0) {
+                                  const precast_private_tuning& found = {}) {
   return guarded([&] {
     precast_plan*& result = required(plan, "plan");
     const std::shared_ptr<const Pack>& source = required(pack, "pack").pack;
     const precast_weight_desc desc = checked(versioned(given, "desc"));
-    const std::vector<precast_private_option> tuned(winners, winners + winner_count);
-    result = new precast_plan(source, cuda::device(desc.device), desc, pin, tuned);
+    Tuning tuning;
+    tuning.winners.assign(found.winners, found.winners + found.winner_count);
+    tuning.failed.insert(found.failed, found.failed + found.failed_count);
+    result = new precast_plan(source, cuda::device(desc.device), desc, pin, tuning);
   });
 }
 
@@ -71,9 +72,9 @@ precast_status precast_private_plan_pinned(const precast_pack* pack,
 }
 
 precast_status precast_private_plan_tuned(const precast_pack* pack, const precast_weight_desc* desc,
-                                          const precast_private_option* winners,
-                                          size_t winner_count, precast_plan** plan) {
-  return create_plan(pack, desc, std::nullopt, plan, winners, winner_count);
+                                          const precast_private_tuning* tuning,
+                                          precast_plan** plan) {
+  return create_plan(pack, desc, std::nullopt, plan, *tuning);
 }
 
 size_t precast_private_option_count(const precast_plan* plan) { return plan->option_count(); }

@@ -139,6 +139,7 @@ precast_status precast_private_bind(const precast_pack* pack, const precast_oper
       const std::vector<int64_t> sizes(first, first + row.signature.sizes.size());
       options.tuned.push_back({device.name, device.processors, sizes, variant, true});
     }
+    options.failed.insert(how->failed, how->failed + how->failed_count);
     *bound = new precast_operator(*pack, row, device, sizes_of(*desc), options);
   });
 }

@@ -88,6 +88,7 @@ Binding::Binding(const std::shared_ptr<const Pack>& pack, const Operator& row, c
       variants_(row.variants()),
       device_(device),
       tuned_(options.tuned),
+      failed_(options.failed),
       interface_(row.signature, sizes, device.processors, options.is_flat) {
   const Device::Guard guard(device);
   std::vector<size_t> usable = usable_variants(options);
@@ -130,6 +131,9 @@ std::vector<size_t> Binding::usable_variants(const BindingOptions& options) cons
          " needs a prepared weight: use precast.matmul, or build it with more `sources`");
   }
   if (usable.empty()) refuse(allowed, interface_.settled, false);
+  const auto has_failed = [&](size_t index) { return failed_.count(index); };
+  usable.erase(std::remove_if(usable.begin(), usable.end(), has_failed), usable.end());
+  if (usable.empty()) refuse_failed(interface_.describe(interface_.settled, false), device_);
   return usable;
 }
 
@@ -218,6 +222,10 @@ const Choice& Binding::choose(const Values& values) const {
     const Variant& variant = variants_[usable_[choice.option]];
     if (!variant.prepared.empty() && !preparing_step_) continue;
     if (always_fits_[choice.option] || why_unfit(variant, values, device_).empty()) return choice;
+  }
+  for (const size_t index : failed_) {
+    if (variants_[index].unfit(values) != 0) continue;
+    refuse_failed(interface_.describe(values, true), device_);
   }
   refuse(usable_, values, true);
 }

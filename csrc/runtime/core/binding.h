@@ -2,6 +2,8 @@
 // it.
 #pragma once
 
+#include <set>
+
 #include "core/call.h"
 #include "core/selection.h"
 #include "core/steps.h"
@@ -14,6 +16,7 @@ struct BindingOptions {
   bool needs_prepared = false;   // whether it has only a prepared weight
   bool is_flat = false;          // as `Interface` explains
   std::vector<Record> tuned;     // These go before the row's own records.
+  std::set<size_t> failed;       // the variants that must not be chosen
 };
 
 class Binding {
@@ -63,6 +66,7 @@ class Binding {
   const std::vector<Variant>& variants_;
   const Device& device_;
   const std::vector<Record> tuned_;
+  const std::set<size_t> failed_;
   Interface interface_;
   std::vector<size_t> usable_;     // the variant that each of the selection's options is
   std::vector<bool> always_fits_;  // by option, as is the next

@@ -4,6 +4,8 @@
 #include <limits>
 #include <numeric>
 
+#include "core/error.h"
+
 namespace precast {
 namespace {
 
@@ -126,6 +128,12 @@ const std::vector<Choice>& Selection::ranking(const int64_t* sizes) const {
 const char* origin_of_record(const std::string& its_device, bool is_current,
                              const DeviceFacts& device) {
   return is_current && its_device == device.name ? "measured" : "inherited";
+}
+
+void refuse_failed(const std::string& what, const DeviceFacts& device) {
+  fail(PRECAST_UNSUPPORTED_ERROR, "every kernel for ", what, " has failed in `precast tune` on ",
+       device.name, ": run `precast check`. If that passes, run `precast tune --clear`, and ",
+       "otherwise report it");
 }
 
 }  // namespace precast

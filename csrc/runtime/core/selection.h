@@ -66,4 +66,7 @@ class Selection {
 const char* origin_of_record(const std::string& its_device, bool is_current,
                              const DeviceFacts& device);
 
+// For when the only kernels that could run `what` have failed in `precast tune`.
+[[noreturn]] void refuse_failed(const std::string& what, const DeviceFacts& device);
+
 }  // namespace precast

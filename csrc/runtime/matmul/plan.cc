@@ -15,7 +15,7 @@ constexpr int64_t kMostRowsOverlapped = 64;
 }  // namespace
 
 Plan::Plan(std::shared_ptr<const Pack> pack, const Device& device, const precast_weight_desc& desc,
-           const std::optional<Pin>& pin, const std::vector<precast_private_option>& tuned)
+           const std::optional<Pin>& pin, const Tuning& tuning)
     : pack_(std::move(pack)), device_(device), layer_(desc, resolve(*pack_, device_, desc)) {
   product_.N = layer_.n;
   product_.K = layer_.width;
@@ -26,12 +26,19 @@ Plan::Plan(std::shared_ptr<const Pack> pack, const Device& device, const precast
   preparation_.emplace(pack_, layer_, device_);
   staging_.emplace(pack_, layer_, device_);
   options_ = load_options(pin);
+  leave_out(tuning.failed);
   if (desc.options & PRECAST_BATCH_INVARIANT) {
     options_ = with_one_arithmetic(options_, layer_.family, product_);
   }
-  records_ = find_records(tuned);
+  records_ = find_records(tuning.winners);
   selection_ = pin ? Selection(Choice{0, std::nullopt})
                    : select_options(options_, layer_.family, records_, device_, product_);
+}
+
+void Plan::leave_out(const std::set<std::string>& failed) {
+  const auto has_failed = [&](const Option& option) { return failed.count(option.schedule->name); };
+  options_.erase(std::remove_if(options_.begin(), options_.end(), has_failed), options_.end());
+  if (options_.empty()) refuse_failed("this weight", device_);
 }
 
 std::vector<FamilyRecord> Plan::find_records(

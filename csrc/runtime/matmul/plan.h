@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 
 #include "matmul/choices.h"
 #include "matmul/preparation.h"
@@ -15,11 +16,17 @@ struct Pin {
   int64_t split;
 };
 
+// core/binding.h has the same for other operators.
+struct Tuning {
+  std::vector<precast_private_option> winners;  // These go before the pack's records.
+  std::set<std::string> failed;                 // the schedules that must not be chosen
+};
+
 class Plan {
  public:
-  // `desc` has been `checked`. The `tuned` winners go before the pack's records.
+  // `desc` has been `checked`.
   Plan(std::shared_ptr<const Pack> pack, const Device& device, const precast_weight_desc& desc,
-       const std::optional<Pin>& pin, const std::vector<precast_private_option>& tuned = {});
+       const std::optional<Pin>& pin, const Tuning& tuning = {});
   Plan(const Plan&) = delete;
   Plan& operator=(const Plan&) = delete;
 
@@ -35,6 +42,7 @@ class Plan {
 
  private:
   std::vector<Option> load_options(const std::optional<Pin>& pin) const;
+  void leave_out(const std::set<std::string>& failed);
   std::vector<FamilyRecord> find_records(const std::vector<precast_private_option>& tuned) const;
   const Choice& choice(int64_t m) const { return selection_.ranking(&m).front(); }
 

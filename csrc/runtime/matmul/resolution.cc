@@ -37,6 +37,10 @@ std::string format_name(const Family& family, const Served& served) {
 [[noreturn]] void refuse_device(const Pack& pack, const DeviceFacts& device) {
   std::set<std::string> architectures;
   for (const Family& family : pack.families) architectures.insert(family.architecture.name);
+  if (architectures.empty()) {
+    fail(PRECAST_UNSUPPORTED_ERROR, "the pack has no matmul for any GPU: build a wheel or a pack ",
+         "that has one for ", device.architecture);
+  }
   fail(PRECAST_UNSUPPORTED_ERROR, "there are no kernels for ", device.place, " (", device.name,
        ", ", device.architecture, "), only for ", listed(architectures), ": ", device.advice);
 }

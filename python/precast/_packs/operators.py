@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from precast import _native
 from precast._driver import Device
-from precast._packs.pack import Pack
-from precast._packs.tuned import subject_of
+from precast._packs.pack import Pack, WeightKind
+from precast._packs.tuned import Kernel, subject_of
 from precast._spec import experts
 from precast._spec.capabilities import runs_on
 from precast._spec.expression import evaluate, names_in
-from precast._spec.operator_table import Operator, Record, Variant
+from precast._spec.operator_table import Matmul, Operator, Record, Variant
 from precast._spec.routines import PRECISION
 from precast._spec.signature import OUTPUT, Signature
 
@@ -78,6 +78,23 @@ class PackedOperator:
             if problem.subject == subject
         ]
 
+    def failed_variants(self, device: Device) -> list[int]:
+        """The numbers of those that would run a kernel which has failed in `precast tune`."""
+        if not (results := self.pack.tuned(device)).failures:
+            return []
+
+        @functools.cache
+        def has_failed(matmul: Matmul) -> bool:
+            kind = WeightKind(matmul.weight, None, matmul.activation, n=1, k=1)
+            return matmul.schedule in self.pack.failed_schedules(kind, device.ordinal)
+
+        def is_ruled_out(variant: Variant) -> bool:
+            if self.signature.kind == experts.KIND:
+                return results.rules_out(Kernel(subject_of(self.row), variant.name))
+            return any(has_failed(step.matmul) for step in variant.steps if step.matmul)
+
+        return [number for number, item in enumerate(self.row.variants) if is_ruled_out(item)]
+
     def fits(self, variant: Variant, sizes: Sizes) -> bool:
         """For a variant that any GPU, scalars and addresses suit alike."""
         return evaluate(variant.unfit, {**sizes, "processors": 1}) == 0
@@ -115,7 +132,10 @@ class Binding(_native.Binding):
         is_flat: bool = False,
     ) -> None:
         self.operator = operator
-        self._tuned = [] if device is None or pinned is not None else operator.tuned_records(device)
+        self._tuned: list[Record] = []
+        failed: list[int] = []
+        if device is not None and pinned is None:
+            self._tuned, failed = operator.tuned_records(device), operator.failed_variants(device)
         super().__init__(
             operator.pack.native,
             operator.number,
@@ -126,6 +146,7 @@ class Binding(_native.Binding):
             offers_prepared,
             is_flat,
             [(record.sizes, record.variant) for record in self._tuned],
+            failed,
         )
 
     def decision(self, values: list[Any] | None = None) -> Decision | None:

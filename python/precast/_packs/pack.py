@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from precast import _driver, _native
-from precast._packs.tuned import Results, results_in_use
+from precast._packs.tuned import Results, Subject, results_in_use
 from precast._spec import pack_version_1
 from precast._spec.dtypes import ACTIVATION_TYPES, DTYPE_CODES
 from precast._spec.errors import PackError, UnsupportedError
@@ -180,10 +180,11 @@ class Pack:
     def plan(
         self, kind: WeightKind, ordinal: int, schedule: str | None = None, split: int = 1
     ) -> _native.Plan:
-        """With a `schedule`, the plan runs that one at every M."""
+        """With a `schedule`, the plan runs that one at every M, even if it has failed."""
         winners = [] if schedule else self._tuned_winners(kind, ordinal)
+        failed = [] if schedule else self.failed_schedules(kind, ordinal)
         desc = kind.desc(ordinal)
-        return _native.Plan(self.native, desc, kind.integer_sums, schedule, split, winners)
+        return _native.Plan(self.native, desc, kind.integer_sums, schedule, split, winners, failed)
 
     def tuned(self, device: _driver.Device) -> Results:
         """What `precast tune` has found. It is read once, so a process keeps to its choices."""
@@ -193,17 +194,28 @@ class Pack:
                 self._tuned[model] = results_in_use(self, device)
         return self._tuned[model]
 
+    def failed_schedules(self, kind: WeightKind, ordinal: int) -> list[str]:
+        """Those of the weight's family that have failed in `precast tune`, at any size."""
+        if not (failures := self.tuned(_driver.device(ordinal)).failures):
+            return []
+        subject = self._subject(kind, ordinal)
+        return [kernel.name for kernel in failures if kernel.subject == subject]
+
     def _tuned_winners(self, kind: WeightKind, ordinal: int) -> list[tuple[int, str, int]]:
         winners = self.tuned(_driver.device(ordinal)).winners
         shape = kind.n, kind.ordered_columns or kind.k
         if not (found := [problem for problem in winners if problem.shape == shape]):
             return []
-        family = self.family(kind, ordinal)
+        subject = self._subject(kind, ordinal)
         return [
             (problem.batch, winners[problem]["schedule"], winners[problem]["split"])
             for problem in found
-            if problem.subject == (family["architecture"], family["format"], None)
+            if problem.subject == subject
         ]
+
+    def _subject(self, kind: WeightKind, ordinal: int) -> Subject:
+        family = self.family(kind, ordinal)
+        return Subject(family["architecture"], family["format"], None)
 
 
 @functools.cache

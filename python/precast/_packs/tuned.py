@@ -63,6 +63,13 @@ class Kernel(NamedTuple):
     def of(cls, line: Line) -> Kernel:
         return cls(Problem.of(line).subject, line["variant" if "routine" in line else "schedule"])
 
+    @property
+    def schedules(self) -> set[str]:
+        """A variant of experts is named as in `sorted_FIRST_then_SECOND`."""
+        if self.subject.dtype is None:
+            return {self.name}
+        return set(self.name.partition("_")[2].split("_then_"))
+
 
 def subject_of(row: Operator) -> Subject:
     """For a row of experts."""
@@ -88,12 +95,25 @@ def stored_files(folder: Path) -> dict[Path, str]:
     return {path: name["owner"] for path, name in names if name}
 
 
+def failures_in(path: Path) -> list[str]:
+    return [line for line in _lines_in(path) or () if '"error"' in line]
+
+
+def _lines_in(path: Path) -> list[str] | None:
+    """None if it cannot be a file of results."""
+    if not path.is_file() or path.stat().st_size > _MOST_BYTES:
+        return None
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    return [line for _, line in json_lines.numbered(text.split("\n"))]
+
+
 class Results:
     """The winner of each problem, and a failure of each kernel that had one."""
 
     def __init__(self, pack: Pack, device: Device) -> None:
         self.pack, self.device = pack, device
-        self.owner = f"{_plain(device.name)}-{device.processors}sm.{_plain(pack.name)}"
+        self._gpu = f"{_plain(device.name)}-{device.processors}sm."
+        self.owner = self._gpu + _plain(pack.name)
         self.path = tuning_folder() / f"{self.owner}.{pack.native.checksum():08x}.jsonl"
         self.winners: dict[Problem, Line] = {}
         self.failures: dict[Kernel, Line] = {}
@@ -114,17 +134,23 @@ class Results:
         if "error" in line:
             self.failures[kernel] = line
             winners = self.winners.items()
-            self.winners = {key: item for key, item in winners if Kernel.of(item) != kernel}
-        elif kernel not in self.failures:
+            self.winners = {
+                key: item for key, item in winners if not self.rules_out(Kernel.of(item))
+            }
+        elif not self.rules_out(kernel):
             self.winners[Problem.of(line)] = line
+
+    def rules_out(self, kernel: Kernel) -> bool:
+        """Either product may be why a variant of experts has failed, so no other may use them."""
+        alike = (failed for failed in self.failures if failed.subject == kernel.subject)
+        return any(failed.schedules & kernel.schedules for failed in alike)
 
     def read(self) -> str | None:
         """Adds the file's sound lines. If it leaves anything out, it says what."""
-        if not self.path.is_file() or self.path.stat().st_size > _MOST_BYTES:
+        if (lines := _lines_in(self.path)) is None:
             return f"{self.path} is not a file of results"
-        text = self.path.read_text(encoding="utf-8-sig", errors="replace")
         left_out = 0
-        for _, line in json_lines.numbered(text.split("\n")):
+        for line in lines:
             if (values := self._parse(line)) is None:
                 left_out += 1
             else:
@@ -132,6 +158,14 @@ class Results:
         if not left_out:
             return None
         return f"{self.path} has damaged lines, or lines of other kernels or GPUs ({left_out})"
+
+    def adopt_failures(self) -> None:
+        """A kernel is as wrong in this pack as in another, or in an earlier build of this one."""
+        for path, owner in stored_files(self.path.parent).items():
+            if path != self.path and owner.startswith(self._gpu):
+                for line in failures_in(path):
+                    if (values := self._parse(line)) and "error" in values:
+                        self.add(values)
 
     def save(self) -> None:
         lines = (json.dumps(line) for line in (*self.winners.values(), *self.failures.values()))
@@ -180,9 +214,10 @@ def results_in_use(pack: Pack, device: Device) -> Results:
                 _warn(f"{fault}: run `precast tune` again, or `precast tune --clear`")
         elif results.owner in stored.values():
             _warn(
-                f"{device.name} was tuned with another build of {pack.label}, so those results "
+                f"{device.name} was tuned with another build of {pack.label}, so those winners "
                 "are not used: run `precast tune` again, or `precast tune --clear`"
             )
+        results.adopt_failures()
     except OSError as error:
         _warn(f"cannot read what `precast tune` found ({error}): check the permissions")
     return results

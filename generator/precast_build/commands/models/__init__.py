@@ -6,13 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from precast_build.commands.models.decoders import (
-    MODEL_TYPES,
-    ConfigError,
-    Decoder,
-    NeedsModel,
-    read_decoder,
-)
 from precast_build.commands.models.files import find_files
 from precast_build.commands.models.formats import formats_of
 from precast_build.commands.models.outline import outline_of
@@ -31,6 +24,13 @@ from precast_build.operators.moe.catalog import ExpertsTable, Layer
 from precast_build.packing.cards import Card, for_cards
 from precast_build.packing.catalog import Catalog
 from precast_build.packing.operator_table import OPERATORS
+from precast_build.spec.decoders import (
+    MODEL_TYPES,
+    ConfigError,
+    Decoder,
+    NeedsModel,
+    read_decoder,
+)
 from precast_build.spec.dtypes import HALF_TYPES
 from precast_build.spec.errors import PrecastError
 from precast_build.spec.quantization import CONFIG

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import precast_build
-from precast_build.commands.models.decoders import Experts, Shape, Uneven, share, share_of_kv_heads
 from precast_build.core.errors import BuildError
+from precast_build.spec.decoders import Experts, Shape, Uneven, share, share_of_kv_heads
 
 _SECONDS_TO_BUILD = 300
 _WRITE_BY_HAND = "list the [N, K] shapes of its layers in a catalog by hand"

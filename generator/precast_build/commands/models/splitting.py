@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
-from precast_build.commands.models.decoders import Experts, Shape, Uneven, share_of_experts
 from precast_build.core.errors import BuildError
 from precast_build.core.toml_values import LARGEST_SIZE
 from precast_build.operators.moe.catalog import Layer, read_layer
+from precast_build.spec.decoders import Experts, Shape, Uneven, share_of_experts
 
 _MOST_SUGGESTED_GPUS = 1024
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import itertools
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,11 +20,13 @@ from precast._driver import Device
 from precast._packs import tuned
 from precast._packs.pack import Pack
 from precast._packs.tuned import Kernel, Line, Problem, Results
-from precast._spec.errors import InputError, UnsupportedError
+from precast._spec.errors import DriverError, InputError, UnsupportedError
 
 _WORKER = "precast._bench.tuning.worker"
 _NO_LAYERS = "the model quantises no weights: give --format"
 _MOST_FOR_A_WORKER = 256  # problems, which must fit one word of its command
+# A lack of memory, or SIGKILL or SIGTERM from outside, must not put a kernel out of use for good.
+_NO_FAULT_OF_A_KERNEL = re.compile(r"OUT_OF_MEMORY|out of memory|with status -(9|15)$")
 
 
 class _Job:
@@ -33,11 +36,8 @@ class _Job:
         self.results = results = Results(pack, device)
         if results.path.exists() and (fault := results.read()):
             print(printable(f"{fault}, so it is written anew"))
+        results.adopt_failures()
         self._problems = {Problem.of(line): results.setting | line for line in lines}
-        if again:
-            subjects = {problem.subject for problem in self._problems}
-            failures = results.failures.items()
-            results.failures = {k: line for k, line in failures if k.subject not in subjects}
         self.pending = {key for key in self._problems if again or key not in results.winners}
         self.gains: dict[Problem, float] = {}
         self.has_failed = False
@@ -50,7 +50,7 @@ class _Job:
             alike = (key for key in due if (key.subject.dtype is None) == is_matmul)
             lines = [self._problems[key] for key in itertools.islice(alike, _MOST_FOR_A_WORKER)]
             arguments = arguments_of(examiner_type(results.pack, results.device))
-            arguments += [json.dumps(lines), json.dumps(list(results.failures))]
+            arguments += [json.dumps(lines)]
             try:
                 supervise(_WORKER, arguments, timeout, lambda work: self._record(work, progress))
             finally:
@@ -61,23 +61,30 @@ class _Job:
             self._reject(work, progress)
             return
         problem = Problem.of(work["problem"])
-        if work["winner"] is not None:
+        if "refusal" in work:
+            self.has_failed = True
+        else:
             self.results.add(work["winner"])
-        if work["gain"] is not None:
             self.gains[problem] = work["gain"]
         self.pending.remove(problem)
         progress.advance()
         if not any(other[:2] == problem[:2] for other in self.pending):
             self.results.save()
-            progress.say(f"{_title(problem)}: {self._outcome(problem)}")
+            progress.say(f"{_title(problem)}: {work.get('refusal') or self._outcome(problem)}")
 
     def _reject(self, failure: Line, progress: Progress) -> None:
         """The problems that the kernel had won are open again."""
+        if _NO_FAULT_OF_A_KERNEL.search(failure["error"]):
+            raise DriverError(
+                f"the worker ran out of memory or was killed ({failure['error']}): "
+                "stop other programs, and run again to resume"
+            )
         if Kernel.of(failure) in self.results.failures:  # with another split
             return
         self.has_failed, problem = True, Problem.of(failure)
         had_winners = self._problems.keys() & self.results.winners.keys()
         self.results.add(failure)
+        self.results.save()
         reopened = had_winners - self.results.winners.keys() - self.pending
         self.pending |= reopened
         progress.add_work(len(reopened))
@@ -88,9 +95,7 @@ class _Job:
         """Of all the problems of that one's layer."""
         gains = {key.batch: gain for key, gain in self.gains.items() if key[:2] == last[:2]}
         faster = [f"{gain - 1:.0%} at M = {m}" for m, gain in sorted(gains.items()) if gain > 1]
-        if faster:
-            return f"faster by {', '.join(faster)}"
-        return "the kernels in use stay" if gains else "the kernels in use have failed"
+        return f"faster by {', '.join(faster)}" if faster else "the kernels in use stay"
 
 
 def tune(
@@ -113,20 +118,29 @@ def tune(
             print(f"All of it is tuned already on {device.name}. To time it again, add --again.")
     for job in jobs:
         print(printable(f"Processes that start from now on use {job.results.path}"))
-    if has_failed := any(job.has_failed for job in jobs):
-        print(f"Kernels FAILED on {device.name}: run `precast check`, and report this.")
-    return not has_failed
+    if failures := sum(len(job.results.failures) for job in jobs):
+        print(
+            f"They leave out the kernels that have FAILED on {device.name} ({failures}), which "
+            "`precast info` lists: run `precast check`, and report this."
+        )
+    return not any(job.has_failed for job in jobs)
 
 
 def clear() -> None:
     """It removes only Precast's own files, whatever else the folder holds."""
-    folder, paths = tuned.tuning_folder(), list[Path]()
-    if tuned.stored_files(folder):
-        with _alone_in(folder):
-            paths = list(tuned.stored_files(folder))
-            for path in paths:
-                path.unlink()
-    print("\n".join(f"Removed {path}" for path in paths) or f"Nothing is tuned in {folder}")
+    folder = tuned.tuning_folder()
+    if not tuned.stored_files(folder):
+        print(f"Nothing is tuned in {folder}")
+        return
+    with _alone_in(folder):
+        for path in tuned.stored_files(folder):
+            failures = len(tuned.failures_in(path))
+            path.unlink()
+            print(f"Removed {path}")
+            if failures:
+                print(
+                    f"Its kernels that had FAILED ({failures}) may run again: run `precast check`."
+                )
 
 
 def _run(jobs: list[_Job], progress: Progress, timeout: float) -> None:

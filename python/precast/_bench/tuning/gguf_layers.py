@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from precast._bench.tuning.wanted import Layer, dense, kind_of
-from precast._decoders import Experts
 from precast._packs.pack import WeightKind
+from precast._spec.decoders import Experts
 from precast._spec.errors import InputError, UnsupportedError
 from precast._spec.weight_types import WEIGHT_TYPES, kernel_type_name
 from precast.checkpoints import _open_gguf

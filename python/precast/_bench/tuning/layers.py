@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from precast import _decoders
 from precast._bench.tuning.gguf_layers import layers_in_gguf
 from precast._bench.tuning.wanted import Layer, dense, kind_of
 from precast._hub import locate
 from precast._packs.installed import known_packs
 from precast._packs.pack import WeightKind
+from precast._spec import decoders
 from precast._spec.dtypes import HALF_TYPES
 from precast._spec.errors import InputError, UnsupportedError, blaming
 from precast._spec.quantization import (
@@ -93,12 +93,12 @@ def _layers_in_config(
         decoder = _read_decoder(files[CONFIG])
         dtype = dtype or _float_type(Settings(files[CONFIG], CONFIG))
         linear_kinds, expert_kinds = (named, named) if named else _own_kinds(files, dtype)
-    shapes, stacks = list(further_shapes), list[_decoders.Experts]()
+    shapes, stacks = list(further_shapes), list[decoders.Experts]()
     for world in worlds:
         try:
             shapes += decoder.shapes(world)
-            stacks += [_decoders.share_of_experts(layer, world) for layer in decoder.experts]
-        except _decoders.Uneven as obstacle:
+            stacks += [decoders.share_of_experts(layer, world) for layer in decoder.experts]
+        except decoders.Uneven as obstacle:
             raise InputError(f"--tp {world} {obstacle}: give another number of GPUs") from None
     layers = [Layer(kinds, shape, dtype) for kinds in linear_kinds for shape in shapes]
     layers += [Layer(kinds, stack, dtype) for kinds in expert_kinds for stack in stacks]
@@ -123,12 +123,12 @@ def _read_files(place: Path, with_side_files: bool) -> tuple[Path, dict[str, dic
     return path, {name: read_json(found) for name, found in paths.items()}
 
 
-def _read_decoder(config: dict[str, Any]) -> _decoders.Decoder:
+def _read_decoder(config: dict[str, Any]) -> decoders.Decoder:
     try:
-        return _decoders.read_decoder(config)
-    except _decoders.ConfigError as error:
+        return decoders.read_decoder(config)
+    except decoders.ConfigError as error:
         raise InputError(str(error)) from None
-    except _decoders.NeedsModel as reason:
+    except decoders.NeedsModel as reason:
         raise UnsupportedError(f"{reason}: {_BY_HAND}") from None
 
 

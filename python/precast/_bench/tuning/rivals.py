@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
 
 from precast._bench.examiner import Candidate
 from precast._bench.matmul.examiner import POWER_HUNGRY_M
@@ -24,16 +23,13 @@ SLOWEST_RIVAL = 2  # times the fastest, by the model
 Offers = list[tuple[float, Line]]  # the modelled cost and the fields of each choice
 
 
-def rivals_for(
-    problem: Line, pack: Pack, device: Device, failed: Collection[Kernel]
-) -> tuple[Candidate, list[Candidate]]:
-    """The dispatcher's present choice, and the candidates, which include it unless it failed."""
+def rivals_for(problem: Line, pack: Pack, device: Device) -> list[Candidate]:
+    """The dispatcher's present choice comes first. No kernel that has failed is among them."""
     find_offers = _expert_offers if "routine" in problem else _matmul_offers
     chosen, offers = find_offers(problem, pack, device)
     ranked = [(cost, problem | fields) for cost, fields in sorted(offers, key=lambda item: item[0])]
-    ranked = [(cost, item) for cost, item in ranked if Kernel.of(item) not in failed]
     present = problem | chosen
-    rivals = [] if Kernel.of(present) in failed else [present]
+    rivals = [present]
     most = MOST_RIVALS if Problem.of(problem).batch < POWER_HUNGRY_M else MOST_SLOW_RIVALS
     splits = Counter[Kernel]()
     for cost, candidate in ranked:
@@ -42,7 +38,7 @@ def rivals_for(
         splits[kernel := Kernel.of(candidate)] += 1
         if splits[kernel] <= MOST_SPLITS and candidate != present:
             rivals.append(candidate)
-    return present, rivals
+    return rivals
 
 
 def _matmul_offers(problem: Line, pack: Pack, device: Device) -> tuple[Line, Offers]:
@@ -64,10 +60,11 @@ def _expert_offers(problem: Line, pack: Pack, device: Device) -> tuple[Line, Off
     case = problem["case"]
     values = {size.name: size.default or 0 for size in row.signature.sizes}
     values |= case | {"processors": device.processors}
+    failed = row.failed_variants(device)
     offers: Offers = [
         (evaluate(variant.cost, values), {"variant": variant.name, "source": variant.source_hash})
         for number, variant in enumerate(row.row.variants)
-        if _can_run(row, number, case, device)
+        if number not in failed and _can_run(row, number, case, device)
     ]
     chosen = flat.decision_at(row, device, case).variant
     return {"variant": chosen.name, "source": chosen.source_hash}, offers

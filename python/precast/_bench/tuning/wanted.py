@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from precast._decoders import Experts, Shape
 from precast._driver import Device
 from precast._operators.matmul.kernel_weight import for_kernels
 from precast._operators.matmul.operands import random_weight
@@ -20,6 +19,7 @@ from precast._operators.moe.site import best_offer
 from precast._operators.moe.stacks import Traits
 from precast._packs.pack import Pack, WeightKind
 from precast._packs.tuned import Line
+from precast._spec.decoders import Experts, Shape
 from precast._spec.dtypes import HALF_TYPES
 from precast._spec.errors import InputError, UnsupportedError
 from precast._spec.experts import MOST_EXPERTS

@@ -1,7 +1,4 @@
-"""The layers of the models that are built like Llama, from their config.json alone.
-
-The runtime has this file as `precast._decoders`, so it uses only the standard library.
-"""
+"""The layers of the models that are built like Llama, from their config.json alone."""
 
 from __future__ import annotations
 

@@ -1,1 +1,0 @@
-../../generator/precast_build/commands/models/decoders.py
