@@ -13,12 +13,13 @@ from support.gpu import torch  # first, because it skips this module where there
 
 # isort: split
 import precast
+from precast import _cli
 from precast._operators.matmul import preparation
 from precast._packs.pack import Pack
 from precast.torch import coverage
-from support import depthwise_cases
 from support import exported_cases as cases
-from support.compiling import compile_anew, error, taken
+from support.compiling import taken
+from support.shared_kernel_cases import CASES, compiled_and_right, in_type
 
 FOLDER = os.environ.get("PRECAST_TEST_MODELS")
 FILES = sorted(Path(FOLDER).glob("*.precast")) if FOLDER else []
@@ -50,15 +51,29 @@ def test_a_model_is_as_exact_as_eager_and_repeats_its_bits(path):
         assert cases.faults_of(name, sizes, dtype, run) == {}, sizes
 
 
-def test_the_backend_runs_depthwise_convolutions_from_a_pack(monkeypatch):
-    if not (FOLDER and (path := Path(FOLDER, "depthwise.pack")).exists()):
-        pytest.skip("PRECAST_TEST_MODELS names no folder with depthwise.pack")
-    packs = (Pack(path),)
+@pytest.fixture
+def backend_pack():
+    if not (FOLDER and (path := Path(FOLDER, "backend.pack")).exists()):
+        pytest.skip("PRECAST_TEST_MODELS names no folder with backend.pack")
+    return path
+
+
+def test_check_covers_the_kernels_of_the_backend(backend_pack, capsys):
+    status, printed = _cli.main(["check", "--pack", str(backend_pack)]), capsys.readouterr().out
+    assert status == 0 and "not checked" not in printed, printed
+    assert "dense_attention d24_float16: 1 kernels ok\nformula: " in printed
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_backend_runs_the_kernels_of_model_files(name, backend_pack, monkeypatch):
+    packs = (Pack(backend_pack),)
     monkeypatch.setattr(preparation, "packs_in_use", lambda: packs)
-    model, exact = depthwise_cases.Layers().half().cuda(), depthwise_cases.Layers()
-    exact.load_state_dict(model.state_dict())
-    for batch in (1, 5):
-        compiled, x = compile_anew(model), depthwise_cases.images(batch).half()
-        wanted, found, eager = exact(x.float()), compiled(x.cuda()), model(x.cuda())
-        assert error(found.cpu(), wanted) <= 2 * error(eager.cpu(), wanted)
-        assert taken(coverage(compiled)) == depthwise_cases.OPERATORS
+    for batch, options in ((2, {}), (5, {"freeze": True})):
+        compiled = compiled_and_right(name, batch, "cuda", options=options)
+        assert set(taken(coverage(compiled))) >= CASES[name].operators, str(coverage(compiled))
+    inputs = in_type(compiled.inputs(5), torch.float16, "cuda")
+    first, graph = compiled(*inputs), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = compiled(*inputs)
+    graph.replay()
+    assert all(map(torch.equal, first, replayed))

@@ -193,6 +193,60 @@ class Elements(Case):
         }
 
 
+class Changes(Case):
+    """Updates of views, branches, and numbers that come from tensors."""
+
+    sizes = ((1,), (3,), (6,))
+
+    def inputs(self, batch):
+        return (torch.randn(batch, 4, 6),)
+
+    def forward(self, x):
+        h = x * 2
+        early, (left, right) = h[:, 1], h.chunk(2, -1)
+        h[..., 1:3] += x[..., :2]
+        h[:, 0] = 1
+        h.diagonal(1, 1, 2).mul_(3)
+        before = h + 1
+        h.view(-1, 4, 3, 2).permute(3, 0, 1, 2)[0].neg_()
+        h[h > 2] = 0.5
+        return {
+            "updated": h,
+            "views": early + torch.cat([right, left], -1)[:, 2] + before[:, 3],
+            "branch": torch.cond(x.sum() > 0, lambda t: t.sin(), lambda t: t * 3, (x,)),
+            "by_size": torch.cond(x.shape[0] > 4, lambda t: t + 1, lambda t: t.abs(), (x,)),
+            "item": (x / (x.max().item() * 2 + 9)).clamp(max=x[0, 0, 0].item()),
+            "strided": (x.mT + 1).as_strided((x.shape[0], 3, 2), (24, 5, 2), 1),
+        }
+
+
+class Rare(Case):
+    """What TVM's importer knows, but has no loops for or gets wrong."""
+
+    sizes = ((1, 9), (2, 14))
+    dynamic = ({0: BATCH, 2: Dim("height", min=9, max=40)},)
+
+    def inputs(self, batch, height):
+        return (torch.randn(batch, 2, height, 10),)
+
+    def forward(self, x):
+        steps, smoothly = (x * 2).round(), {"antialias": True, "size": (4, 13)}
+        return {
+            "products": (x[:, 0] / 4 + 1).cumprod(1) + x[:, 1].prod(-1, keepdim=True),
+            "median": x.median(2).values,
+            "peaks": F.max_pool2d(steps, 3, 2, 1, return_indices=True)[1],
+            "powers": steps.long() ** steps.flip(1).long(),
+            "among": torch.isin(steps, steps[0, 0, 0], invert=True),
+            "decimals": (steps / 3).round(decimals=2) + x.take(torch.tensor([-1])),
+            "norm": F.batch_norm(x, x[0, :, 0, 0], x[0, :, 0, 1].exp(), None, x[0, :, 0, 2]),
+            "uneven": F.adaptive_avg_pool2d(x, (4, 3)),
+            "bilinear": F.interpolate(x, mode="bilinear", **smoothly),
+            "bicubic": F.interpolate(x, mode="bicubic", align_corners=True, **smoothly),
+            "halved": F.interpolate(x, scale_factor=0.5),
+            "transposed": F.conv_transpose1d(x[:, :, 0], x[0, :, :3, :2], stride=2, groups=2),
+        }
+
+
 class Imported(Case):
     """Operators that only TVM's importer knows."""
 
@@ -205,7 +259,16 @@ class Imported(Case):
 
     def forward(self, x):
         places = self.places.expand(x.shape[0], -1, -1)
-        return {"product": x[..., :2].prod(), "scattered": x.scatter(2, places, x[..., :3] * 2)}
+        put, whole = x.clone(), (x * 3).long()
+        put[:, self.places[0] - 5] = x[:, :3] * 2
+        return {
+            "product": x[..., :2].prod(),
+            "scattered": x.scatter(2, places, x[..., :3] * 2),
+            "filled": x.scatter(2, places, 7).scatter_add(1, places[:, :2] // 4, x),
+            "put": put,
+            "added": x.index_add(2, self.places[0] // 4, x[..., :3]),
+            "integers": whole @ whole.mT,
+        }
 
 
 CASES = {kind.__name__.lower(): kind for kind in Case.__subclasses__()}

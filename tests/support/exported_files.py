@@ -4,24 +4,24 @@ import argparse
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from precast.torch import coverage
 from precast_build.commands.compiling.command import Job, compile_model
 from precast_build.packing.build import build_pack
 from precast_build.packing.catalog import load_catalog
-from support import depthwise_cases
 from support import exported_cases as cases
-from support.compiling import compile_anew
+from support.shared_kernel_cases import CASES, compiled_and_right
 
 USUAL = ["text-float16", "images-float16", "text-bfloat16"]
 USUAL += [f"{name}-float32" for name in ("elements", "imported", "rows", "windows")]
 
 
 @torch.no_grad()
-def write_depthwise_pack(path, architecture):
-    compiled = compile_anew(depthwise_cases.Layers().half())
-    compiled(depthwise_cases.images(2).half())
-    coverage(compiled).write_catalog(catalog := path.with_suffix(".toml"), architecture)
+def write_backend_pack(path, architecture):
+    """For the models of shared_kernel_cases.py."""
+    models = nn.ModuleList(compiled_and_right(name, 2) for name in CASES)
+    coverage(models).write_catalog(catalog := path.with_suffix(".toml"), architecture)
     path.write_bytes(build_pack(load_catalog(catalog), []))
 
 
@@ -32,7 +32,7 @@ def main():
     parser.add_argument("--architecture", default="sm_90a")
     arguments = parser.parse_args()
     arguments.folder.mkdir(exist_ok=True)
-    write_depthwise_pack(arguments.folder / "depthwise.pack", arguments.architecture)
+    write_backend_pack(arguments.folder / "backend.pack", arguments.architecture)
     for stem in arguments.models:
         (name, dtype), path = stem.split("-"), arguments.folder / f"{stem}.precast"
         program = cases.save(name, path.with_suffix(".pt2"), getattr(torch, dtype))

@@ -89,6 +89,7 @@ def assert_right(name, dtype, run):
     [
         *((name, "float32", BEST) for name in ("images", "text", "elements")),
         *(pytest.param(n, "float32", BEST, marks=SLOW) for n in ("windows", "rows", "imported")),
+        *(pytest.param(name, "float32", BEST, marks=SLOW) for name in ("changes", "rare")),
         pytest.param("images", "bfloat16", BEST, marks=SLOW),
         pytest.param("text", "float16", BEST, marks=SLOW),
         *(
@@ -109,6 +110,7 @@ def test_the_cpu_is_as_exact_as_eager(tmp_path, name, dtype, instructions):
     [
         *(("images", "float16"), ("text", "float16"), ("text", "bfloat16")),
         *(("windows", "float32"), ("rows", "float32"), ("elements", "float32")),
+        *(("changes", "float32"), ("rare", "float32")),
     ],
 )
 def test_a_simulated_gpu_is_as_exact_as_eager(tmp_path, name, dtype):
@@ -152,8 +154,8 @@ def test_a_cut_ends_an_epilogue(tmp_path):
 def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
     def forward(self, x):
         h = F.dropout(x + torch.rand_like(x), training=True)
-        h[0] = 1
-        return h.as_strided((2,), (2,)), x.double().sum(), x.nonzero() * 2
+        h.reshape(-1)[0] = 1
+        return h[:, 1].as_strided((2,), (2,)), x.double().sum(), x.nonzero() * 2
 
     with pytest.raises(BuildError) as caught:
         lowered(saved(tmp_path, Function(forward), torch.ones(3, 4)), "cpu")
@@ -197,7 +199,7 @@ def test_the_advice_for_updates_in_place_works(tmp_path):
     def forward(self, x):
         h = x * 2
         h[:, 1:3] += x[:, :2]
-        h[0] = 1
+        h.flatten()[0] = 1
         h.diagonal(1).mul_(3)
         h.view(3, 2, 2).diagonal(-1, -1, 0).neg_()
         return h
@@ -233,6 +235,13 @@ def test_an_id_out_of_range_gives_nan_and_reads_nothing(tmp_path):
     assert torch.equal(y[0], model.table.weight[4]) and y[1:].isnan().all()
 
 
+@SLOW
+def test_a_write_out_of_range_is_dropped(tmp_path):
+    model = Function(lambda self, x: torch.zeros(4).index_put((x,), x + 0.5))
+    run = compiled(saved(tmp_path, model, torch.zeros(4, dtype=torch.long)))
+    assert run(torch.tensor([1, 4, -1, -5])).tolist() == [0, 1.5, 0, -0.5]
+
+
 def test_a_size_of_1_is_refused_where_tracing_assumed_more(tmp_path):
     model = Function(lambda self, x: x[:, 1] * 2)
     path = saved(tmp_path, model, torch.ones(3, 4), {0: Dim.AUTO, 1: Dim.AUTO})
@@ -265,10 +274,38 @@ def test_a_result_whose_extent_comes_from_two_dynamic_sizes(tmp_path):
         torch.testing.assert_close(run(x), model(x))
 
 
+def test_a_definition_that_needs_two_rows_raises_the_least(tmp_path):
+    model = Function(lambda self, x: F.interpolate(x[:, :, ::4], x.shape[2:], mode="linear"))
+    _, graph = lowered(saved(tmp_path, model, torch.ones(1, 2, 20), {2: Dim.AUTO}), "cpu")
+    assert [item.least for item in graph.dimensions] == [5]
+    assert all(call.operator.startswith("_f") for call in graph.calls)
+
+
+def test_a_branch_may_hold_several_conds(tmp_path):
+    def twice(t):
+        t = torch.cond(t.max() > 1, lambda u: u + 1, lambda u: u - 1, (t,))
+        return torch.cond(t.min() > 0, lambda u: u * 2, lambda u: u * 3, (t,))
+
+    model = Function(lambda self, x: torch.cond(x.sum() > 0, twice, lambda t: t * 5, (x,)))
+    run = compiled(saved(tmp_path, model, torch.ones(2)))
+    for x in torch.tensor([[2.0, 1], [-1, 4], [0.5, 0.25], [1, -3]]):
+        assert torch.equal(run(x), model(x))
+
+
+@SLOW
+def test_long_rows_are_sorted_by_merging(tmp_path):
+    model = Function(lambda self, x: tuple(x.sort(stable=True, descending=True)))
+    run = compiled(saved(tmp_path, model, torch.ones(2, 9), {1: Dim("length", max=5000)}))
+    for length in (2, 333, 4096, 5000):
+        x = torch.randn(2, length).mul(50).round()
+        x[0, ::97] = torch.nan
+        torch.testing.assert_close(run(x), model(x), rtol=0, atol=0, equal_nan=True)
+
+
 @SLOW
 def test_what_tvm_lacks_or_gets_wrong_is_listed(tmp_path):
     def forward(self, x):
-        return x.kthvalue(2).values, F.interpolate(x, (3, 3), mode="bilinear", antialias=True)
+        return x.kthvalue(2).values, F.avg_pool2d(x.long(), 2, divisor_override=1)
 
     with pytest.raises(BuildError) as caught:
         lowered(saved(tmp_path, Function(forward), torch.ones(1, 2, 9, 9)), "cpu")

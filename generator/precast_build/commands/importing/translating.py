@@ -58,7 +58,15 @@ def script_of(function: Any) -> str:
     text = re.sub(r"(?m)^# (?=from |import )", "", function.script(name="main"))
     text = text.replace("from typing import TypeVar", "from tvm import tirx")
     text = re.sub(r'TypeVar\(("\w+")\)', r'tirx.Var(\1, "int64")', text)
+    text = re.sub(r'"[^"]*"', _without_quotes_on_a_size, text)
     return re.sub(r"(?m)^ *T.(reads|writes)\(\)\n", "", text) + "\n"
+
+
+def _without_quotes_on_a_size(string: re.Match[str]) -> str:
+    """TVM quotes a parameter's size that is an expression, and then cannot parse that."""
+    content = string[0][1:-1]
+    is_expression = re.search(r"\bs[0-9]+\b", content) and not content.isidentifier()
+    return content if is_expression else string[0]
 
 
 def _buffer(shape: Sequence[Any], dtype: str, name: str) -> Any:
@@ -137,7 +145,9 @@ class _Joiner:
             raise BuildError(f"TVM imports it as {name}, for which it has no loops")
         is_tuple = isinstance(value.ty, relax.TupleType)
         results = list(map(self._new, value.ty.fields if is_tuple else [value.ty]))
-        self._inline(self._module[value.args[0]], [*self._value(value.args[1]), *results])
+        # A size is an argument too if no shape shows it alone. The callee has it by its name.
+        tensors = [item for item in value.args[1].fields if isinstance(item.ty, relax.TensorType)]
+        self._inline(self._module[value.args[0]], [*map(self._value, tensors), *results])
         return results if is_tuple else results[0]
 
     def _inline(self, callee: Any, buffers: list[Any]) -> None:

@@ -16,7 +16,7 @@ from precast.torch._graph.lowering.tensors import Strided, Tensor, computed, in_
 from precast.torch._graph.lowering.terms import Memory, Term
 from precast.torch._graph.values import type_name
 
-_HEAD_SIZES = range(8, 129, 8)  # that have a fused kernel
+HEAD_SIZES = range(8, 129, 8)  # that have a fused kernel
 
 
 @rule("scaled_dot_product_attention")
@@ -27,7 +27,7 @@ def _attention(site: Site, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Te
     size = q.shape[-1]
     if mask is not None:
         mask = _additive(mask)
-    is_fused = isinstance(size, int) and size in _HEAD_SIZES and size == v.shape[-1]
+    is_fused = isinstance(size, int) and size in HEAD_SIZES and size == v.shape[-1]
     is_fused &= site.calls.target == CPU or site.dtype != torch.float32
     is_fused &= q.rank == k.rank == v.rank <= 4 and q.shape == site.shape and k.shape == v.shape
     if is_fused and isinstance(scale, int | float | None):
@@ -35,6 +35,13 @@ def _attention(site: Site, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Te
         return _fused(site, (q, k, v), mask, is_causal, scale)
     scale = 1.0 / terms.apply("sqrt", terms.to(terms.FLOAT, size)) if scale is None else scale
     return _in_steps(site, (q, k, v), mask, is_causal, scale)
+
+
+def kernel_for(dtype: torch.dtype, head_size: int) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The fused kernel's name, its attributes, and its table in a catalog."""
+    attributes = {"dtype": type_name(dtype), "head_size": head_size}
+    table = {"kind": "dense_attention", "dtypes": type_name(dtype), "head_sizes": head_size}
+    return "_dense_attention", attributes, table
 
 
 def _additive(mask: Tensor) -> Tensor | None:
@@ -65,15 +72,16 @@ def _fused(
         strided = calls.stored(mask).expanded((batch, heads, queries, keys)).strided
         assert strided
         inputs["mask"] = strided
-    y, dtype = Memory(site.dtype, product(site.shape)), type_name(site.dtype)
+    y = Memory(site.dtype, product(site.shape))
+    operator, attributes, table = kernel_for(site.dtype, size)
     call = Call(
-        operator="_dense_attention",
-        needs={"kind": "dense_attention", "dtypes": dtype, "head_sizes": size},
+        operator=operator,
+        needs=table,
         sizes={"batch": batch, "heads": heads, "kv_heads": kv_heads}
         | {"queries": queries, "keys": keys},
         inputs=inputs,
         outputs={"y": y},
-        attributes={"dtype": dtype, "head_size": size},
+        attributes=attributes,
         scalars={"scale": scale, "is_causal": int(is_causal)},
     )
     calls.add(call)

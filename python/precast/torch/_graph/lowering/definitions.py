@@ -28,6 +28,7 @@ class Definition(NamedTuple):
     module: GraphModule
     inputs: list[Any]  # the tensors and sizes that its placeholders stand for
     symbols: dict[Any, Any]  # the program's, by the trace's
+    leasts: list[tuple[Any, int]]  # of those symbols, from which it holds
 
 
 @functools.cache
@@ -38,7 +39,7 @@ def _core_definitions() -> dict[Any, Any]:
 def definitions_of(
     target: Any, arguments: Sequence[Any], keywords: dict[str, Any], dimensions: Dimensions
 ) -> Iterator[Definition]:
-    """Those that hold at every size, with the plainest first."""
+    """Those that hold at every size but perhaps the least, with the plainest first."""
     for table in ({}, _core_definitions(), decomposition_table):
         if table and target not in table:
             continue
@@ -84,10 +85,11 @@ def _trace(target: Any, given: Any, table: Any, dimensions: Dimensions) -> Defin
         ]
         with enable_python_dispatcher(), _without_onednn():
             module = make_fx(call, decomposition_table=table)(*examples)
-    guards = (guard.expr.xreplace(symbols) for guard in environment.guards)
-    if not all(dimensions.bounds(guard, least=2).lower for guard in guards):
+    guards = [guard.expr.xreplace(symbols) for guard in environment.guards]
+    leasts = [dimensions.leasts_for(guard) for guard in guards]
+    if None in leasts:
         return None
-    return Definition(module, inputs, symbols)
+    return Definition(module, inputs, symbols, [pair for item in leasts for pair in item or ()])
 
 
 def _is_input(item: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from precast.torch._graph.lowering import terms
-from precast.torch._graph.lowering.rules import Declined, Site, rule
+from precast.torch._graph.lowering.rules import Site, rule
 from precast.torch._graph.lowering.tensors import Tensor
 from precast.torch._graph.lowering.terms import BOOL, FLOAT, INDEX, INTEGER, Term, apply, to, where
 
@@ -16,6 +16,7 @@ _SAME_NAME = """
     acosh atanh exp2 expm1 log log2 log10 log1p
 """
 _LARGEST_WHOLE_POWER = 4  # that is worked out by multiplying
+_EXPONENT_BITS = 6
 
 
 def _equal(left: Any, right: Any) -> Term:
@@ -122,6 +123,14 @@ def _gelu(site: Site, x: Tensor, approximation: str) -> Tensor:
     return _arithmetic(site, lambda term: apply(name, term), x)
 
 
+@rule("round.decimals")
+def _round(site: Site, x: Tensor, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return _arithmetic(site, lambda term: apply("nearest", term / scale) * scale, x)
+    return _arithmetic(site, lambda term: apply("nearest", term * scale) / scale, x)
+
+
 @rule("add sub rsub")
 def _sum(site: Site, x: Any, y: Any, alpha: Any) -> Tensor:
     x, y = (y, x) if site.name == "rsub" else (x, y)
@@ -143,6 +152,18 @@ def _quotient(site: Site, x: Any, y: Any, mode: str | None = None) -> Tensor:
     return _arithmetic(site, functions[mode], x, y)
 
 
+def _whole_power(base: Term, exponent: Term) -> Term:
+    """By squaring. An exponent of 64 or more overflows, unless the base is 0, 1 or -1."""
+    total, square, is_negative = terms.number(INTEGER, 1), base, exponent < 0
+    for bit in range(_EXPONENT_BITS):
+        total = where(to(BOOL, exponent & (1 << bit)), total * square, total)
+        square *= square
+    is_unit = _equal(base * base, 1)
+    return where(
+        is_negative & ~is_unit, 0, where(exponent >= 1 << _EXPONENT_BITS, total * square, total)
+    )
+
+
 @rule("pow")
 def _power(site: Site, x: Any, exponent: Any) -> Tensor:
     known = exponent if isinstance(exponent, int | float) else None
@@ -154,7 +175,7 @@ def _power(site: Site, x: Any, exponent: Any) -> Tensor:
 
         return _arithmetic(site, power, x)
     if not site.dtype.is_floating_point:
-        raise Declined
+        return _arithmetic(site, _whole_power, x, exponent)
     if known == 0.5:
         return _arithmetic(site, lambda term: apply("sqrt", term), x)
     return _arithmetic(site, lambda *pair: apply("pow", *pair), x, exponent)

@@ -22,7 +22,7 @@ from precast.torch._graph.tasks import Unfit
 
 Read = Callable[[Any], Any]  # gives the value of a node, or of an argument with nodes in it
 
-_DENSE = (Linear, Convolution, BatchProduct)  # The rules fuse more around a depthwise convolution.
+_DENSE = (Linear, Convolution, BatchProduct)  # The rules fuse more around a grouped convolution.
 _ALIGNED_ROWS = 8  # of a weight, so that its part of a joint result is aligned
 
 

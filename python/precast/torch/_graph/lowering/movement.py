@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
 
+from precast.torch._graph.layouts import dense_strides, traced_order
 from precast.torch._graph.lowering import terms
-from precast.torch._graph.lowering.rules import Declined, Site, rule
-from precast.torch._graph.lowering.sizes import Size, Unsupported, is_natural, tidy
+from precast.torch._graph.lowering.rules import Declined, Result, Site, rule
+from precast.torch._graph.lowering.sizes import Shape, Size, Unsupported, is_natural, product, tidy
 from precast.torch._graph.lowering.tensors import Tensor, computed, replaced
 from precast.torch._graph.lowering.terms import Term
+from precast.torch._graph.lowering.updates import source_of
+from precast.torch._graph.operators import read_operator
+from precast.torch._graph.values import as_traced, example
 
 _MOST_JOINED = 4  # at once, since each element of the result loads one of every part
 
@@ -115,9 +120,24 @@ def _diagonal(site: Site, x: Tensor, offset: int, one: int, other: int) -> Tenso
     return site.computed(element)
 
 
-@rule("as_strided as_strided_copy as_strided_scatter")
-def _as_strided(site: Site, *_: Any) -> Tensor:
-    raise Unsupported("it depends on where torch would keep a tensor: use slices, or unfold")
+@rule("as_strided as_strided_copy")
+def _as_strided(site: Site, x: Tensor, _: Any, strides: Shape, offset: Size | None) -> Tensor:
+    """x's elements lie as they did when it was traced. A saved program forgets its offset."""
+    source, dimensions = site.node.args[0], site.calls.dimensions
+    traced, count = example(source), product(x.shape)
+    order, shape = traced_order(traced), tuple(map(as_traced, traced.shape))
+    steps = zip(shape, map(as_traced, traced.stride()), dense_strides(shape, order), strict=True)
+    is_dense = all(size == 1 or stride == wanted for size, stride, wanted in steps)
+    has_start = offset is None or not source_of(source, read_operator(source))
+    reach = sum((size - 1) * stride for size, stride in zip(site.shape, strides, strict=True))
+    room = sympy.sympify(tidy(count - 1 - (offset or 0) - reach))
+    if not (is_dense and has_start and dimensions.bounds(room, least=2).lower >= 0):
+        raise Unsupported("it may read memory that lies between or beyond its operand's elements")
+    dimensions.require_natural(room)
+    flat = site.calls.reshaped(site.calls.reusable(x).permuted(order), (count,))
+    return site.computed(
+        lambda *at: flat.at(sum(map(Term.__mul__, at, strides), terms.as_term(offset or 0)))
+    )
 
 
 @rule("flip")
@@ -225,15 +245,17 @@ def _looked_up(x: Tensor, places: Sequence[Term]) -> Term:
 
 
 @rule("embedding")
-def _embedding(site: Site, table: Tensor, ids: Tensor, *_: Any) -> Tensor:
+def embedding(site: Site, table: Tensor, ids: Tensor, *_: Any) -> Tensor:
     table, ids = site.calls.reusable(table), site.calls.reusable(ids)
     return site.computed(lambda *at: _looked_up(table, (ids.at(*at[:-1]), at[-1])))
 
 
 @rule("index_select gather")
-def _gather(site: Site, x: Tensor, axis: int, places: Tensor, *_: Any) -> Tensor:
-    if not x.rank or len(site.shape) != x.rank:
-        raise Declined
+def gather(site: Site, x: Tensor, axis: int, places: Tensor, *_: Any) -> Tensor:
+    if not (x.rank and site.shape):  # Either has one element, and torch takes it for a vector.
+        x, places = (site.calls.reshaped(item, item.shape or (1,)) for item in (x, places))
+        wide = replace(site, results=(Result(site.shape or (1,), site.dtype),))
+        return site.calls.reshaped(gather(wide, x, axis, places), site.shape)
     x, places = site.calls.reusable(x), site.calls.reusable(places)
 
     def element(*indices: Term) -> Term:
@@ -243,14 +265,23 @@ def _gather(site: Site, x: Tensor, axis: int, places: Tensor, *_: Any) -> Tensor
     return site.computed(element)
 
 
-@rule("index.Tensor _unsafe_index")
-def _index(site: Site, x: Tensor, given: Sequence[Tensor | None]) -> Tensor:
+@rule("take")
+def _take(site: Site, x: Tensor, places: Tensor) -> Any:
+    return index(site, site.calls.reshaped(x, (product(x.shape),)), [places])
+
+
+def first_of(indexed: Collection[int]) -> int:
     """The indices' axes take the place of those that they index, if these are neighbours."""
+    return min(indexed) if max(indexed) - min(indexed) < len(indexed) else 0
+
+
+@rule("index.Tensor _unsafe_index")
+def index(site: Site, x: Tensor, given: Sequence[Tensor | None]) -> Tensor:
     indexed = {axis: item for axis, item in enumerate(given) if item is not None}
     if any(item.dtype.itemsize == 1 for item in indexed.values()):
         raise Unsupported("it indexes with a mask, so its size depends on values")
     x, rank = site.calls.reusable(x), len(site.shape) - x.rank + len(indexed)
-    first = min(indexed) if max(indexed) - min(indexed) < len(indexed) else 0
+    first = first_of(indexed)
     shape = site.shape[first : first + rank]
     indexed = {axis: site.calls.reusable(item).expanded(shape) for axis, item in indexed.items()}
 

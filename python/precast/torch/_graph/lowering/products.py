@@ -215,17 +215,26 @@ def _any_convolution(site: Site, x: Tensor, weight: Tensor, bias: Any, *settings
     *sizes, is_transposed, _, groups = settings
     if not is_transposed:
         return _convolution(site, x, weight, bias, *sizes, groups)
-    if weight.data is None:
-        raise Declined
     window, x = window_of(weight, *sizes), site.calls.reusable(x)
     for axis, (size, stride, padding, dilation) in enumerate(
         zip(window.kernel, window.stride, window.padding, window.dilation, strict=True), 2
     ):
         reach = dilation * (size - 1)
         x = spread(x, axis, stride).padded(axis, reach - padding, tidy(site.shape[axis] + reach), 0)
-    data = weight.data.flip(list(range(2, weight.rank))).unflatten(0, (groups, -1))
-    flipped = constant(data.transpose(1, 2).flatten(0, 1))
+    flipped = _flipped(site.calls, weight, groups)
     return _convolution(site, x, flipped, bias, 1, 0, window.dilation, groups)
+
+
+def _flipped(calls: Calls, weight: Tensor, groups: int) -> Tensor:
+    """Its taps are reversed, and within each group its channels and its filters change places."""
+    if weight.data is not None:
+        data = weight.data.flip(list(range(2, weight.rank))).unflatten(0, (groups, -1))
+        return constant(data.transpose(1, 2).flatten(0, 1))
+    channels, each, *taps = weight.shape
+    for axis, size in enumerate(taps, 2):
+        weight = weight.sliced(axis, size - 1, size, -1)
+    weight = calls.reshaped(weight, (groups, quotient(channels, groups), each, *taps))
+    return calls.reshaped(weight.transposed(1, 2), (groups * each, weight.shape[1], *taps))
 
 
 @rule("matmul mm bmm mv dot")

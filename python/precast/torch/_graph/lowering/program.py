@@ -17,6 +17,7 @@ from precast._spec.errors import InputError
 from precast.torch._graph import exported
 from precast.torch._graph.archive import Program
 from precast.torch._graph.lowering import guards, terms
+from precast.torch._graph.lowering.branches import inline_branches
 from precast.torch._graph.lowering.calls import Call, Calls
 from precast.torch._graph.lowering.sizes import (
     Dimensions,
@@ -67,6 +68,7 @@ def lower(
     constants = {n: weights[spec.target] for n, spec in kinds.items() if spec.target in weights}
     _refuse_state(program)
     exported.inline_regions(module)
+    inline_branches(module)
     for route in routes:
         calls = Calls(dimensions, route[0])
         walk = Walk(calls, module, constants | ports, symbols)

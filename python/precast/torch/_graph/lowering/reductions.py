@@ -90,8 +90,20 @@ def peak(site: Site, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
         return to(terms.TYPES[site.dtype], reduced("max", row, term * -1) * -1)
 
     if axes == [] and site.name in ("any", "all"):  # which then reduce nothing
-        raise Declined
+        return x.cast(torch.bool).cast(site.dtype)
     return reduce(site, x, axes, total)
+
+
+@rule("isin.Tensor_Tensor")
+def _is_in(site: Site, x: Tensor, choices: Tensor, _: bool, inverts: bool) -> Tensor:
+    choices = site.calls.reshaped(site.calls.reusable(choices), (product(choices.shape),))
+
+    def element(term: Term) -> Term:
+        choice = terms.new_axis(choices.shape[0])
+        is_it = apply("equal", term, choices.at(terms.position(choice)))
+        return apply("xor", to(terms.BOOL, reduced("max", choice, is_it)), inverts)
+
+    return site.elementwise(element, site.calls.stored(x))
 
 
 @rule("var.correction")
@@ -195,12 +207,17 @@ def folded_norm(parts: Sequence[Any], eps: float) -> tuple[torch.Tensor, torch.T
 @rule("_native_batch_norm_legit_no_training")
 def _eval_batch_norm(site: Site, x: Tensor, *arguments: Any) -> Any:
     scale, shift, mean, variance, _, eps = arguments
-    parts: Any = [part and part.data for part in (mean, variance, scale, shift)]
-    if sum(part is None for part in parts) != (scale is None) + (shift is None):
-        raise Declined
-    shape = (-1, *[1] * (x.rank - 2))
-    factor, addend = (constant(item.view(shape)) for item in folded_norm(parts, eps))
-    return site.only_first(site.elementwise(lambda t, a, b: t * a + b, x, factor, addend))
+    given, shape = (mean, variance, scale, shift), (x.shape[1], *[1] * (x.rank - 2))
+    if all(part.data is not None for part in given if part):
+        folded = folded_norm([part and part.data for part in given], eps)
+        factor, addend = (constant(item.view(shape)) for item in folded)
+        return site.only_first(site.elementwise(lambda t, a, b: t * a + b, x, factor, addend))
+
+    def element(term: Term, mean: Term, variance: Term, scale: Any, shift: Any) -> Any:
+        return (term - mean) * apply("rsqrt", variance + eps) * scale + shift
+
+    mean, variance, scale, shift = (part and site.calls.reshaped(part, shape) for part in given)
+    return site.only_first(site.elementwise(element, x, mean, variance, scale or 1.0, shift or 0.0))
 
 
 @rule("batch_norm native_batch_norm")

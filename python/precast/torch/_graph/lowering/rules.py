@@ -33,6 +33,7 @@ class Site:
     calls: Calls
     name: str
     results: tuple[Result, ...]
+    node: Any = None  # of the graph, for the rare rule that needs what was traced
 
     @property
     def shape(self) -> Shape:

@@ -20,6 +20,9 @@ Shape = tuple[Size, ...]
 
 _SYMBOLS = {"Add": "+", "Mul": "*", "Min": "min", "Max": "max"}
 _SYMBOLS |= {"FloorDiv": "/", "CleanDiv": "/", "Mod": "%", "PythonMod": "%"}
+_ROUNDINGS = ("TruncToInt", "FloorToInt", "CeilToInt")
+_LARGEST_DENOMINATOR = 1024
+_LARGEST_LEAST = 256
 
 
 class Unsupported(Exception):
@@ -97,12 +100,27 @@ class Dimensions:
         ranges = {
             symbol: ValueRanges(max(item.least, least), item.most or LARGEST_INT32)
             for symbol, item in self.ranges.items()
+            if symbol in symbols_in(expression)
         }
         return bound_sympy(expression, ranges)
 
     def most(self, size: Size) -> int:
         """No array has more than LARGEST_INT32 elements."""
         return int(size if isinstance(size, int) else min(self.bounds(size).upper, LARGEST_INT32))
+
+    def leasts_for(self, condition: Any) -> list[tuple[Any, int]] | None:
+        """The least sizes that would ensure it, such as 3 for `(s0 + 1) // 2 != 1`, if any do."""
+        if self.bounds(condition, least=2).lower:
+            return []
+        symbols = sorted(symbols_in(condition), key=str)
+        for least in range(3, min([_LARGEST_LEAST, *(self.usual[s] for s in symbols)]) + 1):
+            if self.bounds(condition, least).lower:
+                return [(symbol, least) for symbol in symbols]
+        return None
+
+    def raise_least(self, symbol: Any, least: int) -> None:
+        item = self.ranges[symbol]
+        item.least, item.usual = max(item.least, least), max(item.usual, least)
 
     def require_natural(self, size: Size) -> None:
         """Tracing assumes that no dimension is 1. Where that matters, calls may not pass 1."""
@@ -111,8 +129,29 @@ class Dimensions:
             and self.bounds(size).lower < 0 <= self.bounds(size, 2).lower
         ):
             for symbol in symbols_in(size):
-                item = self.ranges[symbol]
-                item.least, item.usual = max(item.least, 2), max(item.usual, 2)
+                self.raise_least(symbol, 2)
+
+
+def _as_fraction(number: Any) -> tuple[Size, Size] | None:
+    """Of sizes, if no rounding of floats can move the number past a whole one."""
+    factor, rest = number.as_coeff_Mul()
+    if type(rest).__name__ == "IntTrueDiv" and factor == 1:
+        return tuple(rest.args)
+    above, below = float(factor).as_integer_ratio()
+    if type(rest).__name__ == "ToFloat" and below <= _LARGEST_DENOMINATOR:
+        return above * rest.args[0], below
+    return None
+
+
+def _in_wholes(rounding: Any) -> Any:
+    """Such as `int(size * 0.5)` or `math.ceil(size / 8)`, as a division of whole numbers."""
+    if (fraction := _as_fraction(rounding.args[0])) is None:
+        return rounding
+    above, below = fraction
+    name = type(rounding).__name__
+    if name == "TruncToInt" and not is_natural(above):
+        return rounding
+    return sympy.sympify(quotient(above + below - 1 if name == "CeilToInt" else above, below))
 
 
 def read_size(number: Any, symbols: Mapping[Any, Any]) -> Any:
@@ -123,4 +162,6 @@ def read_size(number: Any, symbols: Mapping[Any, Any]) -> Any:
     if not expression.free_symbols <= symbols.keys():
         raise Unsupported("a size or a number depends on the values of a tensor")
     expression = expression.xreplace(symbols)
+    if isinstance(expression, sympy.Basic):
+        expression = expression.replace(lambda part: type(part).__name__ in _ROUNDINGS, _in_wholes)
     return tidy(expression) if isinstance(number, torch.SymInt) else expression

@@ -172,9 +172,11 @@ def computed(shape: Shape, dtype: torch.dtype, element: Callable[..., Any]) -> T
     return Tensor(dtype, axes, terms.as_term(element(*map(terms.position, axes))))
 
 
-def in_memory(memory: Memory, shape: Shape) -> Tensor:
+def in_memory(memory: Memory, shape: Shape, strides: Shape | None = None) -> Tensor:
+    """It is dense unless it has `strides`."""
+
     def element(*indices: Term) -> Term:
-        factors = dict(zip(indices, dense_strides(shape), strict=True))
+        factors = dict(zip(indices, strides or dense_strides(shape), strict=True))
         return terms.load(memory, terms.index(0, factors))
 
     return computed(shape, memory.dtype, element)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,6 +92,11 @@ class Term:
     __radd__, __rmul__ = __add__, __mul__
 
 
+_RELATIONS: dict[str, Callable[[Term, Term], Term]] = {
+    **{"<": Term.__lt__, "<=": Term.__le__, ">": Term.__gt__, ">=": Term.__ge__},
+    "==": lambda left, right: apply("equal", left, right),
+    "!=": lambda left, right: ~apply("equal", left, right),
+}
 _KNOWN: weakref.WeakValueDictionary[Any, Term] = weakref.WeakValueDictionary()
 
 
@@ -145,6 +150,10 @@ def as_term(value: Any) -> Term:
     if getattr(value, "is_integer", None):
         postfix(value)  # which refuses what a kernel cannot work out
         return index(value, {})
+    if getattr(value, "is_Relational", False):
+        return _RELATIONS[value.rel_op](*(as_term(tidy(side)) for side in value.args))
+    if (name := type(value).__name__.lower()) in ("and", "or"):
+        return functools.reduce(functools.partial(apply, name), map(as_term, value.args))
     return _real_of_sizes(value)
 
 

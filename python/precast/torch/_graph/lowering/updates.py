@@ -9,6 +9,7 @@ from typing import Any
 from torch.fx import Node
 
 from precast.torch._graph.analysis import Analysis
+from precast.torch._graph.operators import Operator
 from precast.torch._graph.values import example
 
 FUNCTIONAL = "save program.run_decompositions({}) in place of the program"
@@ -31,18 +32,18 @@ def written_by(node: Node) -> list[str]:
     return [item.name for item in arguments if item.alias_info and item.alias_info.is_write]
 
 
-def _aten_name(node: Node) -> str:
+def aten_name(node: Node) -> str:
     return getattr(getattr(node.target, "_schema", None), "name", "").removeprefix("aten::")
 
 
 def _undeclared_source(node: Node) -> Node | None:
     first: Any = node.args[0]
-    if node.target is operator.getitem and _aten_name(first) in _UNDECLARED_VIEWS:
+    if node.target is operator.getitem and aten_name(first) in _UNDECLARED_VIEWS:
         operands = first.args[0]  # A list of them gives a result for each.
         return operands[node.args[1]] if isinstance(operands, list | tuple) else None
-    if _aten_name(node) == "einsum":
+    if aten_name(node) == "einsum":
         return node.all_input_nodes[0] if _only_arranges(first) else None
-    return first if _aten_name(node) in _UNDECLARED_VIEWS and isinstance(first, Node) else None
+    return first if aten_name(node) in _UNDECLARED_VIEWS and isinstance(first, Node) else None
 
 
 def _only_arranges(equation: str) -> bool:
@@ -51,7 +52,7 @@ def _only_arranges(equation: str) -> bool:
     return "," not in given and (not arrow or set(given) <= set(kept))
 
 
-def _source_of(node: Node, analysis: Analysis) -> Node | None:
+def source_of(node: Node, found: Operator) -> Node | None:
     """The node whose memory it may share."""
     if node.op != "call_function" or not node.args:
         return None
@@ -60,12 +61,12 @@ def _source_of(node: Node, analysis: Analysis) -> Node | None:
     if not isinstance(node.args[0], Node):
         return None
     source, schema = node.args[0], getattr(node.target, "_schema", None)
-    if analysis.operators[node].name == "cast":  # to another type
+    if found.name == "cast":  # to another type
         return None
     if schema is None:  # one of several results
         return source if isinstance(example(source), list | tuple) else None
     is_shared = any(result.alias_info for result in schema.returns)
-    return source if is_shared or analysis.operators[node].name == "identity" else None
+    return source if is_shared or found.name == "identity" else None
 
 
 def unsafe_updates(analysis: Analysis) -> dict[Node, str]:
@@ -75,14 +76,14 @@ def unsafe_updates(analysis: Analysis) -> dict[Node, str]:
     advice: dict[Node, str] = defaultdict(lambda: FUNCTIONAL)  # by root
     reasons = {}
     for node in analysis.nodes:
-        source = _source_of(node, analysis)
+        source = source_of(node, analysis.operators[node])
         root = roots[node] = roots[source] if source else node
         if source and _undeclared_source(node):
             advice[root] = _PLAIN_VIEWS
         if written_by(node) and analysis.operators[node].name != "identity":
             if root.op == "placeholder":
                 reasons[node] = "it updates an input or a buffer, but a compiled model has no state"
-            elif _aten_name(node).startswith("_foreach_"):
+            elif aten_name(node).startswith("_foreach_"):
                 reasons[node] = "it updates a list of tensors in place: write a loop over them"
             elif written_by(node) != ["self"] or last_read[root] > analysis.position[node]:
                 reasons[node] = (

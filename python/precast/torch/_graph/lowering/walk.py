@@ -18,15 +18,25 @@ from torch.fx.node import map_aggregate
 from precast.torch._graph.analysis import Analysis
 
 # Importing these registers their rules.
-from precast.torch._graph.lowering import attention, elementwise, layers, orders, terms  # noqa: F401
+from precast.torch._graph.lowering import (  # noqa: F401
+    attention,
+    elementwise,
+    layers,
+    orders,
+    resampling,
+    scatters,
+    terms,
+)
 from precast.torch._graph.lowering.calls import Calls
 from precast.torch._graph.lowering.definitions import definitions_of
 from precast.torch._graph.lowering.imports import imported
+from precast.torch._graph.lowering.items import Items
 from precast.torch._graph.lowering.rules import RULES, Declined, Result, Site
 from precast.torch._graph.lowering.sizes import Unsupported, product, read_size
 from precast.torch._graph.lowering.tensors import Tensor, computed, constant, in_memory
 from precast.torch._graph.lowering.terms import Memory
 from precast.torch._graph.lowering.updates import unsafe_updates, written_by
+from precast.torch._graph.lowering.write_back import write_back_updates
 from precast.torch._graph.product_tasks import Product
 from precast.torch._graph.values import SYMBOLIC, example, type_name
 
@@ -52,6 +62,8 @@ class Walk:
         self._calls, self._module, self._symbols, self._depth = calls, module, symbols, depth
         self._constants = {n: v for n, v in inputs.items() if isinstance(v, torch.Tensor)}
         self._values = {n: v for n, v in inputs.items() if n not in self._constants}
+        self._items = Items(calls, self.value)
+        write_back_updates(module.graph)
         self.analysis = Analysis(module.graph, self._constants, inference=True)
         self._unsafe = unsafe_updates(self.analysis)
         self.refused: dict[Node, str] = {}
@@ -116,7 +128,9 @@ class Walk:
         elif node in self._layers:
             if node is self._layers[node].nodes[-1] and node not in self._values:
                 self._lower_layer(node, self._layers[node])
-        elif node.op == "call_function" and _tensors_in(example(node)) and not self._fold(node):
+        elif node.op == "call_function" and not _tensors_in(example(node)):
+            self._items.note(node)
+        elif node.op == "call_function" and not self._fold(node):
             if node.target is operator.getitem:
                 self._values[node] = self._in_limits(self.value(node.args[0])[node.args[1]], node)
             elif node.users:
@@ -124,6 +138,8 @@ class Walk:
 
     def _stand_in(self, node: Node) -> None:
         """Lets the walk go on, so that it finds all that is unsupported at once."""
+        if not _tensors_in(example(node)):
+            return
         with suppress(Unsupported):
             results = self._site(node).results
             blanks = [in_memory(Memory(r.dtype, product(r.shape)), r.shape) for r in results]
@@ -145,7 +161,7 @@ class Walk:
             for size in shape:
                 self._calls.dimensions.require_natural(size - 1)
             results.append(Result(shape, item.dtype, is_read))
-        return Site(self._calls, name, tuple(results))
+        return Site(self._calls, name, tuple(results), node)
 
     def _lower_layer(self, node: Node, layer: Product) -> None:
         site = self._site(node)
@@ -190,13 +206,13 @@ class Walk:
     def _lower_operator(self, node: Node) -> Any:
         target = node.target
         if not _is_aten(target) and target is not torch.ops.prims.convert_element_type.default:
-            raise Unsupported("it is no operator of ATen's, but control flow or a custom operator")
+            raise Unsupported("it is a custom operator, a loop, or a cond whose shapes differ")
         name = target._schema.name.partition("::")[2]
         name = name.removesuffix("_") if written_by(node) and not name.endswith("__") else name
         site = self._site(node, name)
         if 0 in site.shape and len(site.results) == 1:
             return site.computed(lambda *_: terms.rounded(site.dtype, 0))
-        arguments, keywords = self.value(node.args), dict(self.value(node.kwargs))
+        arguments, keywords = self._items.arguments_of(node, name), dict(self.value(node.kwargs))
         if name not in ("cat", "concat", "concatenate", "slice_scatter"):
             _refuse_empty(arguments)
         found = self._by_rule(site, target, arguments, keywords)
@@ -235,6 +251,8 @@ class Walk:
             walk = Walk(self._calls, definition.module, inputs, definition.symbols, self._depth + 1)
             walk.lower(walk.analysis.nodes)
             if not walk.refused:
+                for symbol, least in definition.leasts:
+                    self._calls.dimensions.raise_least(symbol, least)
                 return walk.results()
         return None
 
