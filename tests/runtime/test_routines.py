@@ -1,5 +1,7 @@
 """Choosing and launching routines, on plain addresses."""
 
+import json
+
 import pytest
 
 from precast import InputError, PackError
@@ -215,6 +217,23 @@ def test_a_template_reads_the_weight_and_the_bias_from_their_copy(machine, proce
     names = ("bias", "epilogue", "operand", "operand_kind")
     assert gated.values(*names) == (copy + offset, 2, OPERAND, 2)
     assert added.values(*names) == (0, 0, OPERAND, 1)
+
+
+def test_a_template_that_failed_in_precast_tune_is_not_chosen(machine, process, with_matmul):
+    schedule, format = with_matmul.schedule, "dense_channel_bfloat16"
+    plain = variant("plain", cost="9")._replace(steps=())
+    pack = with_matmul(routine(LINEAR, template("tiled", schedule), plain))
+    assert process.routine_choice(pack, LINEAR, CASE)[0] == "tiled"
+
+    facts = process.description(pack)
+    (family,) = (item for item in facts["families"] if item["format"] == format)
+    failure = {"version": 1, "gpu": HOPPER.name, "processors": HOPPER.processors, "error": "wrong"}
+    failure |= {"compiler": facts["cuda"], "architecture": "sm_90a", "format": format}
+    failure |= {"schedule": schedule, "source": family["sources"][schedule]}
+    failure |= dict.fromkeys(("m", "n", "k", "split"), 1)
+    (folder := machine.folder / ".local" / "share" / "precast" / "tuning").mkdir(parents=True)
+    (folder / "fake-hopper-132sm.another-pack.00000000.jsonl").write_text(json.dumps(failure))
+    assert machine.start().routine_choice(pack, LINEAR, CASE)[0] == "plain"
 
 
 def test_a_template_takes_a_ragged_x_through_scratch(machine, process, with_matmul):

@@ -56,7 +56,7 @@ FUSED = {
     "matmul relu": lambda x, y: (x @ UP.weight).relu(),
     "addmm": lambda x, y: torch.addmm(ROW, x[0], UP.weight),
     "matmul | div softmax": lambda x, y: (x @ y.transpose(1, 2) / 4).softmax(-1),
-    "matmul": lambda x, y: x[:, None] @ y.mT.contiguous(),
+    "contiguous | matmul": lambda x, y: x[:, None] @ y.mT.contiguous(),
     "matmul add": lambda x, y: x @ y.new_ones(16, 16).triu() + y,
     "add layer_norm": lambda x, y: NORM(x + y),
     "layer_norm": lambda x, y: F.layer_norm(x, [16]),
@@ -85,7 +85,6 @@ LEFT = {
     "multiplies a vector": lambda x: x @ ROW,
     "is empty": lambda x: NORM(UP(x[:0])),
     "more kernels than it saves": lambda x: x[..., ::2].neg() * x[..., 1::2],
-    "grouped": lambda x: F.conv2d(x[None], x[:, None, :3, :3].repeat(2, 1, 1, 1), groups=2),
     "one side more": lambda x: F.conv2d(x[None], x[None, :, :2, :3], padding="same"),
     "unknown": lambda x: torch.add(x, 2, x).neg(),
     "no kernel": lambda x: F.dropout(x, 0.5, True),
@@ -407,6 +406,23 @@ def test_attention_shares_its_mask_and_its_heads(backends):
         calls = calls_of(compiled, *inputs)
     assert calls["aten::masked_fill_"] == 1
     assert ("aten::clone" not in calls) == (backends == "FLASH_ATTENTION MATH")
+
+
+@pytest.mark.parametrize("alias", ["base", "input"])
+def test_a_mask_that_changes_under_another_name_is_not_shared(alias):
+    def function(q, mask, other):
+        view = (mask if alias == "input" else other)[:, :]
+        first = F.scaled_dot_product_attention(q, q, q, view)
+        other[:, 0] = False
+        return first, F.scaled_dot_product_attention(q, q, q, view)
+
+    def inputs(are_views):
+        mask = torch.ones(5, 5, dtype=torch.bool)
+        return q, mask, mask[:] if are_views else mask.clone()
+
+    q, compiled = torch.randn(1, 2, 5, 16), compile_anew(function)
+    for are_views in (False, True):
+        torch.testing.assert_close(compiled(*inputs(are_views)), function(*inputs(are_views)))
 
 
 def test_a_model_with_no_counted_flops_has_no_share():

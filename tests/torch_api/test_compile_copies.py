@@ -160,7 +160,7 @@ def test_one_launch_copies_every_kind_of_weight(pack, dtype, tiles, autocast):
         pack.launches.clear()
         together = compiled(x)
     assert pack.launches == ["copy_many"] and torch.equal(alone, together)
-    assert not any(row.reason for row in coverage(compiled).rows if row.variant)
+    assert not any(row.reason for row in coverage(compiled).rows if row.flops)
     assert error(together, model.float()(x.float())) < 8 * torch.finfo(dtype).eps
 
 

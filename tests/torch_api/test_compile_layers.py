@@ -42,6 +42,11 @@ def test_an_encoder_layer_has_the_catalog_of_its_program(options, masks, tmp_pat
     assert linear_layers(report) == 4
     report.write_catalog(tmp_path / "ran.toml", ["sm_90a"])
     problems = survey(torch.export.export(layer, (X, *masks)), {}).problems
+    if masks and masks[0] is FUTURE:  # To merge two masks, only the unfused layer copies one.
+        identities = [row.identity for row in report.rows]
+        (copy,) = (item for item in problems if item.identity not in identities)
+        assert copy.identity["kind"] == "formula"
+        problems.remove(copy)
     assert (tmp_path / "ran.toml").read_text() == catalog_text(["sm_90a"], tables_of(problems))
 
 

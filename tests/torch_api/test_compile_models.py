@@ -44,8 +44,7 @@ def test_resnet_50(kernels, tmp_path):
     compiled, image = compile_anew(model, fullgraph=True), torch.randn(2, 3, 64, 64)
     assert error(compiled(image).logits, model(image).logits) < 1e-5
     report = coverage(compiled)
-    assert report.share == 1
-    assert set(left(report)) == {"max_pool2d", "adaptive_avg_pool2d"}
+    assert (report.share, left(report)) == (1, {})
     assert sum(row.calls for row in report.rows if "conv2d batch_norm" in row.operators) == 53
     assert sum(row.calls for row in report.rows if row.operators.endswith("add relu")) == 16
     assert_export_agrees(report, torch.export.export(model, (image,)), tmp_path)
@@ -70,6 +69,7 @@ def test_distilbert(tmp_path, kernels):
         "linear",
         "linear add",
         "linear gelu",
+        "scaled_dot_product_attention",
     }
     assert_export_agrees(report, torch.export.export(model, (tokens, mask)), tmp_path)
 
@@ -218,7 +218,7 @@ def test_code_in_the_graph_is_refused(saved, tmp_path, capsys, monkeypatch, key,
 def test_sizes_can_be_chosen(saved, tmp_path):
     sizes = ["--sizes", "image.0=7,2", "--sizes", "image.0=1"]
     assert main(["catalog", str(saved), "-o", str(tmp_path / "out.toml"), *sizes]) == 0
-    convolution = routines_of(load_catalog(tmp_path / "out.toml"))[-1]
+    _, convolution, _ = routines_of(load_catalog(tmp_path / "out.toml"))
     assert [case["batch"] for case in convolution.cases] == [1, 2, 7]
 
 

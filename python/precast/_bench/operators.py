@@ -12,6 +12,7 @@ from precast._bench.custom.examiner import CustomExaminer
 from precast._bench.decoder.checker import DecoderChecker
 from precast._bench.examiner import Checker, Examiner
 from precast._bench.matmul.examiner import MatmulExaminer
+from precast._bench.model_kernels.checker import ModelKernelChecker
 from precast._bench.moe.examiner import ExpertsExaminer
 from precast._bench.routines.examiner import RoutineExaminer
 from precast._packs.pack import Pack
@@ -21,6 +22,7 @@ CHECKERS: tuple[type[Checker[Any]], ...] = (
     ExpertsExaminer,
     DecoderChecker,
     RoutineExaminer,
+    ModelKernelChecker,
     CustomExaminer,
 )
 EXAMINERS = tuple(kind for kind in CHECKERS if issubclass(kind, Examiner))

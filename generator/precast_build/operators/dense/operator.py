@@ -10,7 +10,13 @@ from precast_build.core.program import Program
 from precast_build.operators.dense import signatures
 from precast_build.operators.dense.programs import CpuAttention, CpuProduct, CudaAttention
 from precast_build.operators.fixed.conditions import VECTOR_BYTES, lacks_vectors
-from precast_build.operators.fixed.kinds import Axis, FixedOperator, PortableRequest, fixed_variant
+from precast_build.operators.fixed.kinds import (
+    Axis,
+    FixedOperator,
+    FixedTable,
+    PortableRequest,
+    fixed_variant,
+)
 from precast_build.operators.variant import Call, Script, Variant
 from precast_build.spec.dtypes import FLOAT_RESULTS, HALF_TYPES
 from precast_build.spec.expression import Expression
@@ -72,6 +78,10 @@ class ProductRequest(PortableRequest):
 class AttentionOperator(FixedOperator):
     name, group = signatures.ATTENTION, "routines"
     axes = (_DTYPES, _HEAD_SIZES)
+
+    def read_table(self, written: dict[str, object], key: str) -> FixedTable:
+        """One kernel takes all sizes, so any `cases` only show where a model met it."""
+        return super().read_table({k: v for k, v in written.items() if k != "cases"}, key)
 
     def requests_of(self, *values: Any) -> Sequence[AttentionRequest]:
         return [AttentionRequest(*values)]

@@ -80,6 +80,12 @@ class FormulaTable(Table, PortableRequest):
     def written(self) -> dict[str, Any]:
         return self.keys
 
+    def checks(self) -> dict[str, Any]:
+        """Only the backend's formulas list cases. A model's may need other kernels' results."""
+        if "cases" not in self.keys:
+            return {}
+        return {key: self.keys[key] for key in ("axes", "windows", "steps")}
+
     def pooled(self, others: Sequence[Any]) -> Request:
         if others:
             raise BuildError(f"operator: two formulas are named {self.formula.name}; rename one")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,13 +24,19 @@ from precast._ops import Choice, explain
 from precast._packs.cpu import REFERENCE, cpu_kernels
 from precast._packs.pack import WeightKind
 from precast._spec.dtypes import ACTIVATION_TYPES, HALF_TYPES
-from precast._spec.weight_types import KERNEL_WEIGHT_TYPES
+from precast._spec.errors import InputError
+from precast._spec.weight_types import BLOCK_COLUMNS, BLOCK_ROWS, GROUP_SIZES, KERNEL_WEIGHT_TYPES
 from precast._weights import QuantizedWeight
 
 # Of the largest result. The second is two steps of a float16, which rounds on the way.
 FLOAT32_TOLERANCE, _FLOAT16_TOLERANCE = 2.0**-17, 2.0**-9
 _ROTATED_BYTES, _MOST_COPIES = 200e6, 64  # so that no timed call finds its weight in a cache
 _LEAST_CALLS, _LEAST_SECONDS = 5, 0.2
+_FORMAT = re.compile(
+    f"(?P<weight>{'|'.join(KERNEL_WEIGHT_TYPES)})"
+    f"_(?:channel|(?P<block>block)|g(?P<group>{'|'.join(map(str, GROUP_SIZES))}))"
+    f"_(?P<activation>{'|'.join(ACTIVATION_TYPES)})(?:_g(?P<activation_group>128))?"
+)
 
 Run = Callable[[], NDArray[Any]]  # It makes the same operands each time.
 
@@ -98,6 +105,30 @@ def _attention() -> Any:
     k, v = _x(100, 128).reshape(2, 1, 50, 2, 64)
     rotary = Rotary(np.sin(_x(50, 64), dtype=np.float32))
     return attention(q, k, v, new_k=new, new_v=new, rotary=rotary)
+
+
+def kind_named(format: str, n: int, k: int) -> WeightKind:
+    """The CPU runs every format, whichever of them a pack has for a GPU."""
+    if (parts := _FORMAT.fullmatch(format)) is None:
+        raise InputError(
+            f"there is no format {format!r}: name a weight type, its groups and an activation, as "
+            "in int4_g128_bfloat16 or int8_channel_int8"
+        )
+    if parts["weight"] == "dense" and parts["activation"] not in HALF_TYPES:
+        raise InputError(f"there is no format {format!r}: give dense weights a 16-bit activation")
+    group_size = BLOCK_COLUMNS if parts["block"] else int(parts["group"] or 0)
+    if (fixed := KERNEL_WEIGHT_TYPES[parts["weight"]].group_size) not in (None, group_size):
+        grouping = f"g{fixed}" if fixed else "channel"
+        raise InputError(f"there is no format {format!r}: write {parts['weight']}_{grouping}")
+    return WeightKind(
+        parts["weight"],
+        group_size or None,
+        parts["activation"],
+        n,
+        k,
+        block_rows=BLOCK_ROWS if parts["block"] else 1,
+        activation_group_size=int(parts["activation_group"] or 0) or None,
+    )
 
 
 def time_layer(kind: WeightKind, batches: Sequence[int]) -> Iterator[tuple[int, float, Choice]]:

@@ -51,13 +51,13 @@ class DecoderChecker(Checker[Subject]):
     def check(self, subject: Subject, left_out: Sequence[str], channel: Channel) -> None:
         for row in subject:
             channel.announce(None)
-            for trial in list(self._trials(row)):
+            for trial in list(self.trials(row)):
                 if trial.kernel not in left_out:
                     work = step(f"{trial.kernel}, {trial.text}", trial.kernel)
                     channel.announce(work)
                     channel.report(work, fault=trial.fault(row, self._lane))
 
-    def _trials(self, row: PackedOperator) -> Iterator[Trial]:
+    def trials(self, row: PackedOperator) -> Iterator[Trial]:
         if row.signature.kind == _GATED_MATMUL:
             return gated_matmul_trials(row, self._lane)
         return _TRIALS[row.signature.kind](**row.signature.attribute_values())

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import functools
+from collections.abc import Collection, Iterable
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from precast.torch._graph.operators import (
     ATTENTION,
@@ -31,6 +33,10 @@ ANY_LAYOUT = frozenset(
 )
 _NEW_MEMORY = ANY_LAYOUT | {ATTENTION, "embedding"}
 SAME_VALUES = ("identity", "contiguous", "clone")
+
+
+def _memory_of(node: Node) -> StorageWeakRef:
+    return StorageWeakRef(example(node).untyped_storage())
 
 
 class Analysis:
@@ -71,6 +77,21 @@ class Analysis:
             and value.layout == torch.strided
             and id(value) not in self._reshaped
         )
+
+    def may_change(self, node: Node) -> bool:
+        """Whether the graph may write to its memory, under this name or any other."""
+        return not self.is_described(node) or _memory_of(node) in self._changing_memory
+
+    @functools.cached_property
+    def _changing_memory(self) -> set[StorageWeakRef]:
+        def memory_of(nodes: Iterable[Node]) -> set[StorageWeakRef]:
+            plain = (node for node in nodes if type(example(node)) is FakeTensor)
+            return {_memory_of(node) for node in plain if example(node).layout == torch.strided}
+
+        written = memory_of(self.written)
+        inputs = memory_of(node for node in self.nodes if node.op == "placeholder")
+        # A later call may pass views of one tensor, though the traced one did not.
+        return written if written.isdisjoint(inputs) else written | inputs
 
     def obstacle(self, node: Node, *, any_dtype: bool = False) -> str | None:
         """Why no partition may hold this node, whatever its operator."""

@@ -9,7 +9,6 @@ import torch
 from torch.fx import GraphModule, Node
 
 from precast.torch._graph.analysis import Analysis
-from precast.torch._graph.attention import trim_attention
 from precast.torch._graph.copies import Planner
 from precast.torch._graph.expansion import expand_layers
 from precast.torch._graph.options import REPLAYING, read_options
@@ -28,7 +27,6 @@ def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Call
     weights = {node for node, given in pairs if _is_weight(node, given)}
     analysis = Analysis(module.graph, weights)
     rewritten = rewrite(analysis)
-    trim_attention(analysis, rewritten.eager)
     forward = GraphModule(module, rewritten.graph).forward
     symbols = {
         index: expression(example(node))

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from precast._operators.routines.copying import job_table
 from precast.torch import _routines
@@ -169,6 +170,7 @@ class Copies:
     def __init__(self, plan: _Plan, arguments: Sequence[Any]) -> None:
         self.plan, self.arguments = plan, arguments
         self.requests: list[Request] = []  # so far, of those that a batch can serve
+        self.masks: dict[tuple[Node, torch.dtype], Tensor] = {}  # that attention layers share
         self._batch: _Batch | None = None
         self._workspace: Tensor | None = None
         self._lone_workspace: Tensor | None = None

@@ -22,7 +22,7 @@ from precast.torch._graph.partition import Outcome, Partition
 from precast.torch._graph.report import Coverage, describe, share_of
 from precast.torch._graph.rewriting import Rewritten, rewrite
 from precast.torch._graph.tally import Leftovers
-from precast.torch._graph.tasks import Unfit
+from precast.torch._graph.tasks import Single, Unfit
 from precast.torch._graph.values import SYMBOLIC, Sizes, as_traced, evaluate, example, expression
 
 _STEP = 4  # a tuned choice serves sizes from half to twice its own
@@ -140,17 +140,28 @@ def inline_regions(module: GraphModule) -> None:
         attribute, *operands = node.args[count:]
         inner = getattr(module, attribute.target)
         inline_regions(inner)
-        copies = dict(zip(inner.graph.find_nodes(op="placeholder"), operands, strict=True))
         # Dynamo has a call at each end of a region, which no partition crosses.
         with graph.inserting_before(node):
             graph.call_function(_change_of_mode)
-            results = graph.graph_copy(inner.graph, copies)
+            results = copy_into(module, inner, operands)
             graph.call_function(_change_of_mode)
         for user in list(node.users):
             assert user.target is operator.getitem
             user.replace_all_uses_with(results[user.args[1]])
             graph.erase_node(user)
         graph.erase_node(node)
+
+
+def copy_into(module: GraphModule, inner: GraphModule, operands: Sequence[Any]) -> Any:
+    """Gives the inner graph's results. Its attributes get new names, since theirs may be taken."""
+    copies = dict(zip(inner.graph.find_nodes(op="placeholder"), operands, strict=True))
+    for node in inner.graph.find_nodes(op="get_attr"):
+        names = (f"inlined_{number}" for number in itertools.count())
+        name = next(name for name in names if not hasattr(module, name))
+        setattr(module, name, operator.attrgetter(node.target)(inner))
+        copies[node] = module.graph.create_node("get_attr", name)
+        copies[node].meta = dict(node.meta)
+    return module.graph.graph_copy(inner.graph, copies)
 
 
 def _change_of_mode() -> None:
@@ -173,7 +184,10 @@ def _outcomes(rewritten: Rewritten, sizes: Sizes) -> Iterator[Outcome]:
                 loose[node] = task.allocator(torch.device("meta"))()
                 yield Outcome(partition.operators, task.problem, match.flops(values))
             except Unfit as reason:
-                loose[node] = read(match.nodes[-1])
+                if isinstance(match, Single):
+                    loose[node] = match.blank_result(values)
+                else:
+                    loose[node] = read(match.nodes[-1])
                 yield Outcome(partition.operators, None, match.flops(values), reason=str(reason))
         elif node in rewritten.loose:
             arguments, keywords = torch.fx.node.map_aggregate(

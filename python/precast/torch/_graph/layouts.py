@@ -53,6 +53,21 @@ def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
 
 
+def starts_aligned(tensor: Tensor) -> bool:
+    return not tensor.data_ptr() % _ALIGNMENT
+
+
+def extent_of(tensor: Tensor) -> int:
+    """How many elements lie from its first to its last."""
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return reach + 1 if tensor.numel() else 0
+
+
+def span_of(tensor: Tensor) -> Tensor:
+    """All those elements, which can be copied whatever its strides are."""
+    return tensor.detach().as_strided((extent_of(tensor),), (1,))
+
+
 def pad_channels(tensor: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
     """A contiguous copy whose last axis is filled up with zeros."""
     padded = tensor.new_zeros((*tensor.shape[:-1], channels), dtype=dtype)

@@ -12,13 +12,26 @@ import torch
 from torch.fx import GraphModule, Node
 
 from precast.torch._graph.analysis import Analysis
+from precast.torch._graph.attention import match_attention
 from precast.torch._graph.chains import match_chain
+from precast.torch._graph.embeddings import match_embedding
+from precast.torch._graph.layout_copies import match_copy
 from precast.torch._graph.operators import QUANTIZED, Operator, aten_overloads, read_operator
+from precast.torch._graph.pooling import match_pooling
 from precast.torch._graph.products import match_product
 from precast.torch._graph.tasks import Match, Unfit
 from precast.torch._graph.values import example, is_tensor, shape_of
 from precast.torch._layout import parse_layout
 
+# Epilogues come first, since they cost no kernel at all. A copy is taken only if nothing saves it.
+_MATCHERS = (
+    match_product,
+    match_chain,
+    match_attention,
+    match_pooling,
+    match_embedding,
+    match_copy,
+)
 _NO_WORK = {"placeholder", "get_attr", "output", "identity", "transposed", "getitem", "getattr"}
 
 
@@ -35,8 +48,8 @@ def divide(analysis: Analysis) -> tuple[list[Match], list[Left]]:
     matches: list[Match] = []
     taken: set[Node] = set()
     reasons: dict[Node, str] = {}
-    # Epilogues come first, since they cost no kernel at all.
-    for matcher, nodes in ((match_product, analysis.nodes), (match_chain, analysis.nodes[::-1])):
+    for matcher in _MATCHERS:
+        nodes = analysis.nodes[::-1] if matcher is match_chain else analysis.nodes
         for node in (node for node in nodes if node not in taken):
             try:
                 if match := matcher(node, analysis, taken):
@@ -46,7 +59,7 @@ def divide(analysis: Analysis) -> tuple[list[Match], list[Left]]:
                 reasons[node] = str(unfit)
     left = []
     for node, found in analysis.operators.items():
-        if node in reasons or (node not in taken and _does_work(node, found)):
+        if node not in taken and (node in reasons or _does_work(node, found)):
             reason = reasons.get(node) or _usual_reason(node, analysis)
             flops = _flops(node, found) + sum(_inner_flops(node))
             left.append(Left(found.name, reason, flops))

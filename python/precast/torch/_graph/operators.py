@@ -26,9 +26,14 @@ UNARY = (
 BINARY = ("add", "sub", "mul", "div", "maximum", "minimum")
 REDUCTIONS = ("sum", "mean", "amax")
 NORMS = ("softmax", "layer_norm", "rms_norm")
+MAX_POOLS, AVERAGE_POOLS, ADAPTIVE_POOLS = (
+    tuple(f"{kind}_pool{rank}d" for rank in (1, 2, 3)) for kind in ("max", "avg", "adaptive_avg")
+)
+POOLS = (*MAX_POOLS, *AVERAGE_POOLS, *ADAPTIVE_POOLS)
 QUANTIZED = "precast::matmul"
 ATTENTION = "scaled_dot_product_attention"
 
+_POOLED = "input kernel_size stride padding"
 _PARAMETERS = {  # in order, for the builtins and methods that have no signature to inspect
     **dict.fromkeys(UNARY, "input"),
     **dict.fromkeys((*BINARY, "rsub", "matmul"), "input other"),
@@ -46,6 +51,10 @@ _PARAMETERS = {  # in order, for the builtins and methods that have no signature
     "linear": "input weight bias",
     "addmm": "input mat1 other",
     "conv2d": "input weight bias stride padding dilation groups",
+    **dict.fromkeys(MAX_POOLS, f"{_POOLED} dilation ceil_mode return_indices"),
+    **dict.fromkeys(AVERAGE_POOLS, f"{_POOLED} ceil_mode count_include_pad divisor_override"),
+    **dict.fromkeys(ADAPTIVE_POOLS, "input output_size"),
+    "embedding": "weight indices padding_idx scale_grad_by_freq sparse",
     "getitem": "input index",
     "getattr": "input name",
     "transpose": "input dim0 dim1",
@@ -136,7 +145,9 @@ class _Target:
 
 @functools.lru_cache(maxsize=1024)
 def _describe(target: Any) -> _Target:
-    if isinstance(target, torch._ops.OpOverloadPacket) and target.overloads() == ["default"]:
+    if isinstance(target, torch._ops.OpOverloadPacket) and (
+        target.overloads() == ["default"] or target.__name__ in ("numpy_T", "mT")
+    ):
         target = target.default
     spelling = target if isinstance(target, str) else getattr(target, "__name__", str(target))
     parameters = None

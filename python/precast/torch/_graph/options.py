@@ -18,6 +18,7 @@ REPLAYING = "reduce-overhead"  # the one `mode`
 class Options:
     freeze: bool = False  # whether copies of weights are kept between calls
     fast_math: bool = False  # whether routines that were built with it may run
+    unchecked_ids: bool = False  # whether an embedding may give NaN for an id that is out of range
 
 
 def read_options(settings: Mapping[str, Any]) -> Options:

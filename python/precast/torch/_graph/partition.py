@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.fx import Graph, GraphModule
 
 from precast._operators.routines.precision import Precision
 from precast._spec.catalog_text import Problem
@@ -21,6 +19,7 @@ from precast.torch._graph.tasks import Context, Kernel, Match, Unfit
 from precast.torch._graph.values import Values, is_static, is_tensor
 
 _MOST_NUMBERS = 16  # sets of them that one partition tries, since each makes another routine
+_MOST_REFUSALS = 256  # sets of sizes that it remembers, of those that no kernel could ever serve
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +61,8 @@ class Partition:
             if is_tensor(node) and not (node.op == "placeholder" and is_static(node))
         ]
         self._outcomes: dict[Any, Outcome] = {}
+        self._refusals: dict[tuple[str, int], Outcome] = {}  # by the reason and the FLOPs
+        self._refused_keys: deque[Any] = deque()
         self._numbers_seen: set[tuple[Any, ...]] = set()
 
     def __call__(self, visit: Visit, *arguments: Any) -> Tensor:
@@ -76,14 +77,26 @@ class Partition:
             precision = Precision(tf32=allows_tf32, fast_math=visit.options.fast_math)
             context = Context(visit.options, precision, visit.planner, self._stretch)
             outcome = self._decide(values, context, is_steady=key[1] is not None)
-            self._outcomes[key] = outcome
+            outcome = self._remember(key, outcome)
         visit.outcomes.append(outcome)
         if outcome.kernel is None:
-            return self._original(*arguments)
+            return self.match.in_pytorch(values, visit.copies)
         return outcome.kernel.run(values, visit.copies)
+
+    def _remember(self, key: Any, outcome: Outcome) -> Outcome:
+        """Attention over a cache meets new sizes in each call, so refusals must not pile up."""
+        if outcome.problem is None:
+            outcome = self._refusals.setdefault((outcome.reason, outcome.flops), outcome)
+            self._refused_keys.append(key)
+            if len(self._refused_keys) > _MOST_REFUSALS:
+                self._outcomes.pop(self._refused_keys.popleft(), None)
+        self._outcomes[key] = outcome
+        return outcome
 
     def _numbers_key(self, arguments: tuple[Any, ...]) -> tuple[str, ...] | None:
         numbers = tuple([repr(arguments[index]) for index in self._numbers])  # 0.0 is not -0.0
+        if self.match.takes_any_numbers:
+            return numbers
         if len(self._numbers_seen) < _MOST_NUMBERS:
             self._numbers_seen.add(numbers)
         return numbers if numbers in self._numbers_seen else None
@@ -99,15 +112,6 @@ class Partition:
             return Outcome(self.operators, problem, flops, task.bind(values, context))
         except Unfit as reason:
             return Outcome(self.operators, problem, flops, reason=str(reason))
-
-    @functools.cached_property
-    def _original(self) -> Callable[..., Tensor]:
-        graph = Graph()
-        copies = {node: graph.placeholder(node.name) for node in self._inputs}
-        for node in self.match.nodes:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-        graph.output(copies[self.match.nodes[-1]])
-        return GraphModule(nn.Module(), graph).forward  # type: ignore[no-any-return]
 
 
 def _check_plain(values: Values) -> None:

@@ -49,11 +49,6 @@ class Product(Match):
         return self.bias is None and self.norm is None
 
     @property
-    def dtype(self) -> torch.dtype:
-        """Under autocast, that of x and of the weight may be another."""
-        return example(self.nodes[-1]).dtype
-
-    @property
     def tf32_flag(self) -> Callable[[], bool] | None:
         if self.dtype != torch.float32:
             return None

@@ -10,12 +10,12 @@ from torch.fx import Node
 
 from precast._spec.epilogues import FUNCTION_CODES
 from precast.torch._graph.analysis import SAME_VALUES, Analysis
-from precast.torch._graph.depthwise_tasks import Depthwise, is_limit
+from precast.torch._graph.grouped_tasks import WIDEST_GROUP, Grouped, is_limit
 from precast.torch._graph.operators import QUANTIZED, Operator
 from precast.torch._graph.product_tasks import BatchProduct, Convolution, Linear, Norm, Product
 from precast.torch._graph.quantized_tasks import QuantizedProduct
 from precast.torch._graph.tasks import Unfit
-from precast.torch._graph.values import FLOATS, example, expression, is_static, is_tensor, shape_of
+from precast.torch._graph.values import FLOATS, as_traced, example, expression, is_tensor, shape_of
 
 _WINDOW = {"stride": 1, "padding": 0, "dilation": 1}
 
@@ -46,14 +46,13 @@ def match_product(first: Node, analysis: Analysis, taken: Set[Node]) -> Product 
 
 def _convolution(node: Node, found: Operator, analysis: Analysis) -> Product:
     given = found.arguments
-    groups, weight = given.get("groups", 1), given["weight"]
-    is_depthwise = shape_of(weight)[:2] == (expression(example(groups)), 1) and is_static(weight)
-    if groups != 1 and not is_depthwise:
-        raise Unfit("it is a grouped convolution")
+    is_grouped, weight = expression(example(given.get("groups", 1))) != 1, given["weight"]
+    if is_grouped and as_traced(example(weight).shape[1]) > WIDEST_GROUP:
+        raise Unfit(f"PyTorch is faster for groups of over {WIDEST_GROUP} channels")
     if example(node).ndim != 4:
         raise Unfit("its input has no batch axis")
     window = {key: given.get(key, default) for key, default in _WINDOW.items()}
-    kind = Convolution if groups == 1 else Depthwise
+    kind = Grouped if is_grouped else Convolution
     return kind((node,), found.input, weight, given.get("bias"), window=window)
 
 
@@ -135,7 +134,7 @@ def _only_user(node: Node, analysis: Analysis, taken: Set[Node]) -> Node | None:
 def _absorb(product: Product, found: Operator, last: Node, analysis: Analysis) -> dict[str, Any]:
     """What changes if the epilogue, `function(sums + bias + residual) * gate`, does this too."""
     given = found.arguments
-    if isinstance(product, Depthwise):
+    if isinstance(product, Grouped):
         limits = given.get("min"), given.get("max")
         if product.limits:  # Nothing follows its clamp.
             return {}

@@ -18,6 +18,7 @@ from torch.fx import Node
 
 from precast.torch import _routines
 from precast.torch._graph.analysis import Analysis
+from precast.torch._graph.layouts import span_of
 from precast.torch._graph.options import convolution_allows_tf32, matmul_allows_tf32
 from precast.torch._graph.values import example, is_tensor
 
@@ -72,12 +73,6 @@ def _modes() -> tuple[bool, ...]:
         matmul_allows_tf32(),
         convolution_allows_tf32(),
     )
-
-
-def _span(tensor: Tensor) -> Tensor:
-    """All the elements from its first to its last, which can be copied whatever its strides are."""
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((reach + 1 if tensor.numel() else 0,), (1,))
 
 
 def _storages(values: Sequence[Any]) -> set[int]:
@@ -156,7 +151,7 @@ class _Replayer:
             if capture is None:
                 return self._call(arguments)
             for place, span in capture.spans.items():
-                span.copy_(_span(arguments[place]))
+                span.copy_(span_of(arguments[place]))
             capture.graph.replay()
             return _copies(capture.results), capture.outcomes
 
@@ -179,7 +174,7 @@ class _Replayer:
         _warn(reason)
 
     def _capture(self, key: Any, stream: int, arguments: Sequence[Any]) -> _Capture | None:
-        spans = {place: _span(arguments[place]).clone() for place in self._copied}
+        spans = {place: span_of(arguments[place]).clone() for place in self._copied}
         own = list(arguments)
         for place, span in spans.items():
             own[place] = span.as_strided(own[place].shape, own[place].stride())

@@ -23,7 +23,6 @@ _ANY_LAYOUT_VIEWS = ("identity", "contiguous", "permute", "transpose", "transpos
 @dataclass(frozen=True)
 class Rewritten:
     graph: Graph  # whose first input is the `Visit` that its partitions share
-    eager: dict[Node, Node]  # the new node that has an old one's value and strides
     loose: set[Node]
     left: list[Left]
 
@@ -33,20 +32,22 @@ def rewrite(analysis: Analysis) -> Rewritten:
     owner = {node: match for match in matches for node in match.nodes}
     graph = Graph()
     visit = graph.placeholder("precast_visit")
-    eager: dict[Node, Node] = {}
+    eager: dict[Node, Node] = {}  # the new node that has an old one's value and strides
     loose: dict[Node, Node] = {}
 
     def either(node: Node) -> Node:
         return loose.get(node) or eager[node]
 
     def takes_any_layout(node: Node) -> bool:
-        return node in owner or _takes_any_layout(node, analysis)
+        return owner[node].takes_any_layout if node in owner else _takes_any_layout(node, analysis)
 
     for node in analysis.nodes:
         if node in owner:
             if node is not owner[node].nodes[-1]:
                 continue
-            inputs = map(either, owner[node].inputs)
+            inputs = map(
+                either if takes_any_layout(node) else eager.__getitem__, owner[node].inputs
+            )
             new = graph.call_function(Partition(owner[node], analysis), (visit, *inputs))
         elif any(item in loose for item in node.all_input_nodes) and takes_any_layout(node):
             new = graph.node_copy(node, either)
@@ -58,7 +59,7 @@ def rewrite(analysis: Analysis) -> Rewritten:
         if node in analysis.written or not all(map(takes_any_layout, node.users)):
             eager[node] = graph.call_function(restore_order, (new, traced_order(example(node))))
             eager[node].meta = node.meta
-    return Rewritten(graph, eager, set(loose.values()), left)
+    return Rewritten(graph, set(loose.values()), left)
 
 
 def _takes_any_layout(node: Node, analysis: Analysis) -> bool:

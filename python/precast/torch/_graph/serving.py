@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +14,12 @@ from precast._operators.routines.reference import reference
 from precast._packs.installed import known_packs
 from precast._packs.pack import Pack
 from precast._spec.catalog_text import Problem
-from precast.torch import _routines
+from precast.torch import _model_kernels, _routines
+from precast.torch._graph.copies import Copies
 from precast.torch._graph.tasks import Kernel, Run, Unfit
+from precast.torch._graph.values import Values
 
+NO_KERNEL = "no installed pack has this kernel for the device: build its catalog"
 _NO_ROUTINE = "no installed pack has this routine for the device: build its catalog"
 _NO_FIT = "no kernel of the installed routine fits these sizes: build its catalog"
 _NOT_EXACT = (
@@ -51,6 +55,19 @@ def kernel_of(run: Run, call: Any, remark: str = "") -> Kernel:
     if isinstance(call, Reference):
         remark = call.obstacle
     return Kernel(run, call.variant, call.source, call.origin, call.pack, remark)
+
+
+def checked_on_cpu(
+    wanted: _model_kernels.Wanted, reference: Run, allocate: Callable[[], Tensor]
+) -> Kernel:
+    """The result has the layout that the kernel would give it."""
+
+    def run(values: Values, copies: Copies) -> Tensor:
+        return allocate().copy_(reference(values, copies))
+
+    pack = _model_kernels.pack_for_any_gpu(wanted)
+    remark = "" if pack else NO_KERNEL
+    return Kernel(run, Reference.variant, Reference.source, Reference.origin, pack, remark)
 
 
 class Reference:

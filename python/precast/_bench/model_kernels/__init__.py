@@ -1,0 +1,1 @@
+"""How the kernels that the backend shares with model files are checked. None is measured."""
