@@ -72,7 +72,7 @@ def multiply(layers: Layers, device: str) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda:0", help="or cpu, for the NumPy reference")
+    parser.add_argument("--device", default="cuda:0", help="or cpu")
     parser.add_argument("--save", type=Path, help="only capture, into this file")
     parser.add_argument("--load", type=Path, help="use what --save captured")
     arguments = parser.parse_args()

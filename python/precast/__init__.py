@@ -1,4 +1,4 @@
-"""Prebuilt, tuned kernels for NVIDIA GPUs: low-bit matmuls, experts, and operators of your own."""
+"""Prebuilt inference kernels for GPUs and CPUs, from low-bit matmuls to whole models."""
 
 from precast import (
     _installation,  # noqa: F401 (it checks, before any native code loads)

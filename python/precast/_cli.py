@@ -7,6 +7,7 @@ import difflib
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from precast._inventory import contents_of, operator_facts, pack_facts, print_pa
 from precast._operators.routines.operands import case_text
 from precast._packs import cpu
 from precast._packs.installed import installed_packs, known_packs, loadable_packs, named_pack
-from precast._packs.operators import operators_for
+from precast._packs.operators import all_operators, operators_for
 from precast._packs.pack import BUILT_IN, Pack, built_in_pack
 from precast._spec.cpu import NORM
 from precast._spec.dtypes import HALF_TYPES
@@ -26,6 +27,7 @@ from precast.llm._command import add_generate
 # The layer that `precast bench` times, unless it is told of another.
 _FORMAT, _SHAPE, _BATCHES = "int4_g128_bfloat16", [4096, 4096], [1, 16, 64, 256, 1024, 4096]
 _CPU_BATCHES = [1, 16, 256]
+_LONGEST_TIMEOUT = 2_000_000  # seconds, whose milliseconds `poll` can still take
 
 
 def _gpus() -> dict[str, Any]:
@@ -72,12 +74,26 @@ def _info(arguments: argparse.Namespace) -> int:
     for gpu in info["gpus"]:
         print("{device}: {name} ({architecture})".format(**gpu))
     for facts in info["tuned"]:
-        _show("tuned: {choices} choices for {gpu}, in {path}".format(**facts))
+        failed = map("FAILED, and not used: {format} {kernel}: {error}".format_map, facts["failed"])
+        _show("tuned: {choices} choices for {gpu}, in {path}".format(**facts), *failed)
     return 0
+
+
+def _gpu_instead_of_cpu(ordinal: int) -> _driver.Device:
+    """For a command that could run on either."""
+    try:
+        return _driver.device(ordinal)
+    except DriverError as error:
+        raise DriverError(f"{error}. To run on the CPU, pass --device cpu") from None
 
 
 def _known_format(packs: Sequence[Pack], name: str) -> str:
     if name not in (formats := sorted({f for pack in packs for f in pack.description["formats"]})):
+        if not formats:
+            raise InputError(
+                f"there is no format {name!r}, nor any other for a GPU: build a wheel or a pack "
+                "with a matmul for your card"
+            )
         nearest = sorted(difflib.get_close_matches(name, formats, n=5, cutoff=0))
         raise InputError(
             f"there is no format {name!r}: use {', '.join(nearest)}, "
@@ -115,7 +131,9 @@ def _check_built_in_on_cpu() -> list[bool]:
 
 def _check_pack_on_cpu(pack: Pack, timeout: float, may_run_python: bool) -> list[bool]:
     from precast._bench.check import check_operator
+    from precast._bench.model_kernels.checker import KINDS, NO_REFERENCE
     from precast._bench.operators import examiners_of
+    from precast._operators.named.cpu import is_for_cpu
 
     verdicts = []
 
@@ -126,6 +144,9 @@ def _check_pack_on_cpu(pack: Pack, timeout: float, may_run_python: bool) -> list
     for examiner in examiners_of(pack, None):
         for omission in check_operator(examiner, (), timeout, report, may_run_python):
             _show(omission)
+    kinds = {item.signature.kind for item in all_operators(pack) if is_for_cpu(item)}
+    for kind in sorted(kinds.intersection(KINDS)):
+        _show(f"{kind} was not checked: {NO_REFERENCE}")
     return verdicts
 
 
@@ -140,7 +161,7 @@ def _check(arguments: argparse.Namespace) -> int:
     if arguments.device == "cpu":
         return _check_cpu(arguments)
     named = arguments.pack and named_pack(arguments.pack)
-    device = _driver.device(arguments.device)
+    device = _gpu_instead_of_cpu(arguments.device)
     installed, refusals = ((), {}) if named else loadable_packs()
     packs = [named or built_in_pack(), *installed]
     formats = [_known_format(packs, name) for name in arguments.format or ()]
@@ -150,6 +171,10 @@ def _check(arguments: argparse.Namespace) -> int:
             holders[0].family(holders[0].kind(name, 1, 1), device.ordinal)  # which says why not
     # With no pack for this GPU, checking the first says why.
     able = [pack for pack in packs if _has_work(pack, device, formats)] or packs[:1]
+    if not able[0].description["architectures"]:
+        raise InputError(
+            f"{able[0].label} has no GPU's kernels: pass --device cpu, or build it for your card"
+        )
     failed = False
     for pack in packs:
         if installed or refusals:
@@ -208,14 +233,16 @@ def _bench(arguments: argparse.Namespace) -> int:
     if arguments.size:
         raise InputError("--size is for an operator: add --operator NAME, or use --shape and --m")
     pack = named_pack(arguments.pack or BUILT_IN)
-    device = None if arguments.device == "cpu" else _driver.device(arguments.device)
-    format = _known_format([pack], _FORMAT if arguments.format is None else arguments.format)
-    kind = pack.kind(format, *(arguments.shape or _SHAPE))
-    if device is None:
+    format = _FORMAT if arguments.format is None else arguments.format
+    shape = arguments.shape or _SHAPE
+    if arguments.device == "cpu":
+        kind = on_cpu.kind_named(format, *shape)
         print(f"{format}, N = {kind.n}, K = {kind.k}, on the CPU; threads: {cpu.thread_count()}")
         for m, microseconds, used in on_cpu.time_layer(kind, arguments.m or _CPU_BATCHES):
             print(f"M = {m:<6} {microseconds:9.2f} us   {used.kernel}")
         return 0
+    device = _gpu_instead_of_cpu(arguments.device)
+    kind = pack.kind(_known_format([pack], format), *shape)
     print(f"{format}, N = {kind.n}, K = {kind.k}, on {device.name}")
     for m, microseconds, choice in time_layer(pack, device, kind, arguments.m or _BATCHES):
         chosen = "{schedule}, split {split} ({origin})".format(**choice)
@@ -232,7 +259,7 @@ def _bench_operator(arguments: argparse.Namespace) -> int:
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"--size gives {repeated[0]} twice: give it once")
     packs = (named_pack(arguments.pack),) if arguments.pack else known_packs()
-    device = None if arguments.device == "cpu" else _driver.device(arguments.device)
+    device = None if arguments.device == "cpu" else _gpu_instead_of_cpu(arguments.device)
     for title, timings in time_operator(arguments.operator, packs, device, dict(arguments.size)):
         _show(f"{title}, on {device.name if device else 'the CPU'}")
         for case, microseconds, decision in timings:
@@ -253,10 +280,15 @@ def _tune(arguments: argparse.Namespace) -> int:
     from precast._bench.tuning import command, layers
 
     if arguments.clear:
-        if arguments.model is not None or arguments.shape or arguments.format:
+        given = (arguments.model, arguments.device, arguments.format, arguments.dtype, arguments.m)
+        if any(item is not None for item in given) or arguments.shape or arguments.tp:
             raise InputError("--clear forgets every model and GPU: give it no other argument")
         command.clear()
         return 0
+    if arguments.device == "cpu":
+        raise InputError(
+            "this command tunes a GPU: for the CPU, run `precast-build tune --device cpu`"
+        )
     formats = [_known_format(known_packs(), name) for name in arguments.format or ()]
     wanted = layers.wanted_layers(
         arguments.model,
@@ -264,9 +296,9 @@ def _tune(arguments: argparse.Namespace) -> int:
         shapes=[(n, k) for n, k in arguments.shape],
         formats=formats,
         dtype=arguments.dtype,
-        worlds=arguments.tp,
+        worlds=arguments.tp or [1],
     )
-    device = _driver.device(arguments.device)
+    device = _driver.device(arguments.device or 0)
     passed = command.tune(wanted, arguments.m, device, arguments.timeout, arguments.again)
     return int(not passed)
 
@@ -312,8 +344,11 @@ def _setting(text: str) -> tuple[str, Any]:
 
 
 def _device(text: str) -> int | str:
+    """A GPU may also be spelled as in Python."""
+    if text.lower() == "cuda":
+        return 0
     try:
-        return "cpu" if text.lower() == "cpu" else int(text)
+        return "cpu" if text.lower() == "cpu" else int(text.lower().removeprefix("cuda:"))
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is neither a GPU's number nor cpu") from None
 
@@ -324,6 +359,15 @@ def _size(text: str) -> int:
     return int(text)
 
 
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= _LONGEST_TIMEOUT:
+            return float(text)
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not a number of seconds above 0 and up to {_LONGEST_TIMEOUT}"
+    )
+
+
 def _sizes(text: str) -> list[int]:
     return [_size(part.strip()) for part in text.split(",")]
 
@@ -331,7 +375,7 @@ def _sizes(text: str) -> list[int]:
 def _add_tune(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", help="a model's folder, config.json, name on the Hub, or a GGUF file")
-    add("--tp", type=_sizes, default=[1], help="the GPUs that share it, such as 4 or 2,4 (1)")
+    add("--tp", type=_sizes, help="the GPUs that share it, such as 4 or 2,4 (1)")
     add("--format", nargs="+", help="in place of the model's own, such as int4_g128_bfloat16")
     add("--dtype", choices=HALF_TYPES, help="the model's float type, in place of its config's")
     add(
@@ -346,27 +390,27 @@ def _add_tune(parser: argparse.ArgumentParser) -> None:
     add("--m", type=_size, nargs="+", help="numbers of tokens, in place of those from 1 to 4096")
     add("--revision", help="a branch, tag or commit on the Hub")
     add("--again", action="store_true", help="also time what is tuned already")
-    add("--clear", action="store_true", help="forget all that was tuned")
+    add("--clear", action="store_true", help="forget all that was tuned, and all failures")
     parser.set_defaults(run=_tune)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="precast", description="Inspect, check and time kernels, and run a model."
+        prog="precast", description="Inspect, check and tune kernels, and run a model."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {_native.version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     info = commands.add_parser("info", help="show what the packs hold, and the GPUs seen")
     form = info.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true")
+    form.add_argument("--json", action="store_true", help="as JSON, with more detail")
     form.add_argument(
         "--cmake-dir", action="store_true", help="print only precast_DIR, for CMake's find_package"
     )
     check = commands.add_parser("check", help="run every kernel for a device against the reference")
     bench = commands.add_parser("bench", help="time one layer, or an operator")
-    bench.add_argument("--format")
-    bench.add_argument("--shape", type=_size, nargs=2, metavar=("N", "K"))
-    bench.add_argument("--m", type=_size, nargs="+")
+    bench.add_argument("--format", help=f"as `precast info` lists it ({_FORMAT})")
+    bench.add_argument("--shape", type=_size, nargs=2, metavar=("N", "K"), help="of the weight")
+    bench.add_argument("--m", type=_size, nargs="+", help="numbers of tokens")
     bench.add_argument("--operator", metavar="NAME", help="in place of the matmul")
     bench.add_argument(
         "--size",
@@ -402,19 +446,19 @@ def _parser() -> argparse.ArgumentParser:
         "--device", action="append", default=[], choices=("cpu", "cuda"), help="of each stage"
     )
     lower.set_defaults(run=_lower)
-    survey.add_argument("--json", action="store_true")
+    survey.add_argument("--json", action="store_true", help="as JSON, with each problem")
     survey.set_defaults(run=_survey)
     add_generate(commands.add_parser("generate", help="answer prompts with a model"))
     check.add_argument("--format", nargs="+", help="only matmuls and experts of these formats")
     for command in (check, tune, timing):
         command.add_argument(
-            "--timeout", type=float, default=20, help="seconds until a kernel counts as hung"
+            "--timeout", type=_seconds, default=20, help="seconds until a kernel counts as hung"
         )
     for command in (check, bench):
         command.add_argument("--pack", help="only this pack: an installed one's name, or a file")
         command.add_argument("--device", type=_device, default=0, help="a GPU's number, or cpu")
     timing.add_argument("--device", type=_device, default=0, help="a GPU's number, or cpu")
-    tune.add_argument("--device", type=int, default=0, help="the GPU's number")
+    tune.add_argument("--device", type=_device, help="the GPU's number (0)")
     for command, run in ((info, _info), (check, _check), (bench, _bench), (timing, _measure)):
         command.set_defaults(run=run)
     return parser

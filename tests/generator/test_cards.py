@@ -16,7 +16,7 @@ from precast_build.packing.cards import for_cards, read_cards
 from precast_build.packing.catalog import DEFAULT_CATALOG, load_catalog, render_catalog
 from precast_build.spec.pack_index import read_description
 from precast_build.targets.cuda.architectures import ARCHITECTURES
-from support import ROOT, tuning
+from support import ROOT, SMALL_CATALOG, tuning
 from support.planning import formats_of
 
 RELEASE_CATALOG = DEFAULT_CATALOG.with_name("release.toml")
@@ -80,11 +80,22 @@ def test_a_narrowed_build_is_that_of_a_narrow_catalog(monkeypatch, capsys):
     assert description["architectures"] == list(description["choices"]) == ["sm_90a"]
 
 
+def test_a_build_for_the_cpu_alone_compiles_nothing_for_a_gpu(capsys):
+    assert main(["build", str(DEFAULT_CATALOG), "-o", "cpu.pack", "--architecture", "cpu"]) == 0
+    assert "only the CPU's kernels are kept" in capsys.readouterr().err
+    both = ["-o", "both.pack", "--architecture", "CPU,sm_90a"]
+    assert main(["build", str(SMALL_CATALOG), *both]) == 0
+    alone, both = (read_description(Path(f"{name}.pack").read_bytes()) for name in ("cpu", "both"))
+    assert (alone["architectures"], alone["formats"], both["architectures"]) == ([], {}, ["sm_90a"])
+    assert alone["instruction_sets"] == both["instruction_sets"] != []
+
+
 @pytest.mark.parametrize("command", ["build -o out", "pack -o out", "tune"])
 @pytest.mark.parametrize(
     ("card", "message"),
     [
         ("sm_09a", 'unknown architecture "sm_09a"; did you mean "sm_90a"?'),
+        ("cpu", 'has no kernels for the CPU: add "cpu" to its'),
         ("", 'unknown architecture ""'),
         ("sm_86", 'architectures (sm_90a) runs on sm_86: add "sm_80" to its'),
     ],

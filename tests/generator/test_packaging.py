@@ -15,8 +15,10 @@ import pytest
 from precast_build import __version__
 from precast_build.core.database import read_database
 from precast_build.packing.catalog import load_catalog
+from precast_build.targets.cuda.architectures import ARCHITECTURES
 from releasing import smoke
 from support import ROOT, SMALL_CATALOG
+from support.language_models import write_llama
 from support.machine import HOPPER, driver_environment
 from support.tuning import scratch_cache
 
@@ -26,7 +28,8 @@ else:
     import tomli as tomllib
 
 CPU_CATALOG = ROOT / "tests" / "catalogs" / "cpu.toml"
-PROBLEMS = sum(len(request.cases) for request in load_catalog(SMALL_CATALOG).requests)
+FOR_HOPPER = load_catalog(SMALL_CATALOG).requests_for(ARCHITECTURES["sm_90a"])
+PROBLEMS = sum(len(request.cases) for request in FOR_HOPPER)
 
 
 def test_the_wheel_and_the_generator_have_the_same_pins():
@@ -92,7 +95,6 @@ def test_a_source_distribution_holds_a_copy_of_the_shared_modules(source, tmp_pa
         files = {item.name.split("/", 1)[1] for item in archive if item.isfile()}
     modules = (ROOT / "generator" / "precast_build" / "spec").glob("*.py")
     assert files >= {f"python/precast/_spec/{path.name}" for path in modules} | {"LICENSE"}
-    assert "python/precast/_decoders.py" in files
 
 
 def test_a_source_that_lost_its_link_is_refused(source, tmp_path):
@@ -117,6 +119,19 @@ def test_pip_install(source, environment, tmp_path, way):
     environment["PRECAST_CATALOG"] = str(SMALL_CATALOG)
     choices = installed_choices(requirement, tmp_path / "venv", environment)
     assert choices == {"measured": 0, "inherited": 0, "modelled": PROBLEMS}
+
+
+@pytest.mark.slow
+def test_the_extra_llm_installs_releases_that_work(tmp_path):
+    """The other tests have the releases that transformers allows, and pip may choose later ones."""
+    origin = json.loads(importlib.metadata.distribution("precast").read_text("direct_url.json"))
+    venv.create(folder := tmp_path / "venv", symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python", "install"]
+    subprocess.run([*pip, f"precast[llm] @ {origin['url']}"], check=True)
+    write_llama(tmp_path)
+    arguments = ["generate", tmp_path, "--device", "cpu", "--prompt", "Hello", "--max-tokens", "9"]
+    fresh = subprocess.check_output([folder / "bin" / "precast", *arguments])
+    assert fresh == subprocess.check_output([sys.executable, "-m", "precast", *arguments]) != b"\n"
 
 
 @pytest.mark.slow

@@ -75,7 +75,13 @@ def test_a_head_is_rounded_and_the_embedding_is_not(folder, is_tied):
 
 def test_a_missing_package_is_named(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(UnsupportedError, match=r"pip install tokenizers$"):
+    with pytest.raises(UnsupportedError, match=r"pip install 'tokenizers<1'$"):
+        load(folder)
+
+
+def test_a_tokenizers_with_another_interface_is_refused(folder, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(UnsupportedError, match=r"tokenizers 1.0.1 has .* 'tokenizers<1'$"):
         load(folder)
 
 

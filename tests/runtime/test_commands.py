@@ -6,10 +6,13 @@ import re
 
 import pytest
 
+import precast
 from precast._bench.matmul.trial import REPEATS
 from precast_build.core import compiler
 from precast_build.core.database import DEFAULT_DATABASE, read_database
 from precast_build.operators.decoder.programs import LlmKernels, NormKernels, SamplingKernels
+from precast_build.packing.build import build_pack
+from precast_build.packing.cards import for_cpu
 from precast_build.packing.catalog import load_catalog
 from precast_build.packing.planner import for_shipping, plan, units_of
 from precast_build.targets.cpu.architectures import HOST, instruction_sets_named
@@ -68,6 +71,18 @@ def test_info_as_text(machine):
     assert f": {KERNELS} kernels, built with CUDA " in lines[0]
     assert lines[1] == f"formats: {', '.join(FORMATS)}"
     assert lines[-2:] == ["driver: for CUDA 13.0", "cuda:0: Fake Hopper (sm_90)"]
+
+
+def test_a_pack_for_the_cpu_alone_does_not_pass_for_a_gpus(machine, process, tmp_path):
+    (pack := tmp_path / "cpu.pack").write_bytes(
+        build_pack(for_cpu(load_catalog(SMALL_CATALOG)), [])
+    )
+    for command, cause in (("check", "has no GPU's kernels"), ("bench", "nor any other for a GPU")):
+        result = machine.precast(command, "--pack", pack)
+        assert (result.returncode, cause in result.stderr) == (1, True), result.stderr
+    process.use_pack(pack)
+    with pytest.raises(precast.UnsupportedError, match="has no matmul for any GPU: build"):
+        process.prepare_weight(precast.quantize([[1.0] * 32], "int4"))
 
 
 def test_info_needs_no_driver(machine, no_driver):
@@ -166,6 +181,8 @@ def test_bench_prints_the_drivers_time_and_the_choice(machine, process):
         ("check", {"gpus": []}, "no GPU is visible"),
         ("check", {"gpus": [Gpu("T4", 75, 40, 65536)]}, "use a GPU of sm_80"),
         ("check --device 1", {}, "there is no device cuda:1"),
+        ("check --device cuda:1", {}, "there is no device cuda:1"),
+        ("bench --device cuda", {"gpus": []}, "To run on the CPU, pass --device cpu"),
         ("check --pack absent", {}, "no pack is named 'absent': use built-in"),
         ("check --pack absent.pack", {}, "cannot read the kernel pack absent.pack"),
         ("bench --format int3", {}, "there is no format 'int3': use int4_"),

@@ -10,8 +10,10 @@ import sys
 import pytest
 
 from precast import _cli
+from precast._bench.cpu import calls
 from precast._operators.matmul import cpu_panels
 from precast._packs.cpu import supported_instruction_sets
+from precast_build.operators.matmul.problem import FORMATS
 from support import ROOT
 
 SUPPORTED = supported_instruction_sets()
@@ -50,6 +52,19 @@ def test_the_reference_is_not_checked_against_itself(capsys, monkeypatch):
 def test_bench_names_the_kernel(capsys):
     assert _cli.main(["bench", "--device", "cpu", "--shape", "64", "128", "--m", "3"]) == 0
     assert re.search(rf"M = 3 +[\d.]+ us +{SUPPORTED[0]}_matmul_", capsys.readouterr().out)
+
+
+def test_bench_takes_formats_that_the_wheel_lacks_for_a_gpu(capsys):
+    for name, format in FORMATS.items():
+        kind = calls.kind_named(name, 1, 1)
+        found = kind.group_size or 0, kind.block_rows, kind.activation, kind.activation_group_size
+        grouping = format.group_size, format.block_rows
+        assert found == (*grouping, format.activation, format.activation_group_size or None)
+    layer = ["bench", "--device", "cpu", "--shape", "64", "128", "--m", "3", "--format"]
+    assert _cli.main([*layer, "uint2_g64_int8_g128"]) == 0
+    for name in ("int4", "int4_g0_float16", "mxfp4_g64_float16", "dense_channel_int8"):
+        assert _cli.main([*layer, name]) == 1
+        assert f"there is no format {name!r}" in capsys.readouterr().err
 
 
 def on_emulated(model, *arguments):

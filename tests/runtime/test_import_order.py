@@ -35,7 +35,7 @@ LAYERS = """
     _arrays
     _driver
     _native _installation
-    _spec _decoders
+    _spec
 """
 HEIGHTS = {
     part: height

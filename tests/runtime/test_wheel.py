@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+from support.pages import python_blocks
+
 SYSTEM_LIBRARY = re.compile(r"lib(c|m|dl|pthread|gcc_s|stdc\+\+)\.so\.\d|ld-linux.*")
 
 WATCHED = """
@@ -63,6 +65,13 @@ def test_the_clean_environment_lacks(machine, module):
 def test_no_driver_process_or_file_is_touched(machine, program):
     assert watched(machine, program) == {"effects": [], "driver": False}
     assert list(machine.folder.iterdir()) == []
+
+
+def test_the_first_use_of_the_readme_needs_no_gpu_and_no_torch(machine, no_driver):
+    machine.driver, program = no_driver, python_blocks("../README.md")[0]
+    check = "np.testing.assert_allclose(y[15], weight.dequantize().sum(1), rtol=2**-10, atol=1e-3)"
+    result = machine.run(machine.python, "-W", "error", "-c", program + check)
+    assert (result.stderr, result.stdout) == ("", program.rpartition("# ")[2])
 
 
 def test_the_first_call_starts_no_process_and_writes_no_file(machine):

@@ -28,7 +28,13 @@ from precast_build.core.toml_values import unique
 from precast_build.operators.fixed.kinds import FixedOperator
 from precast_build.packing import pack_wheel
 from precast_build.packing.build import build_candidates, build_pack, build_winners
-from precast_build.packing.cards import architectures_on, for_cards, read_cards, what_is_kept
+from precast_build.packing.cards import (
+    architectures_on,
+    for_cards,
+    for_cpu,
+    read_cards,
+    what_is_kept,
+)
 from precast_build.packing.catalog import (
     DEFAULT_CATALOG,
     Catalog,
@@ -74,9 +80,12 @@ def _narrowed(catalog: Catalog, arguments: argparse.Namespace) -> Catalog:
         option, texts = "PRECAST_ARCHITECTURES", [listed]
     else:
         return catalog
-    cards = read_cards(texts, option)
+    names = [name for text in texts for name in text.split(",")]
+    gpus = [name for name in names if name.strip().lower() != HOST]
+    cards = read_cards(gpus, option)
     try:
-        part = for_cards(catalog, cards)
+        on_cpu = for_cpu(catalog) if len(gpus) < len(names) else catalog
+        part = for_cards(catalog, cards) if cards else on_cpu  # Cards keep the CPU's too.
     except BuildError as error:
         raise BuildError(f"{arguments.catalog}: {option}: {error}") from None
     print(f"precast-build: {option}: {what_is_kept(catalog, part)}", file=sys.stderr)
@@ -297,8 +306,11 @@ def _positive(text: str) -> int:
 
 
 def _device(text: str) -> int | str:
+    """A GPU may also be spelled as in Python."""
+    if text.lower() == "cuda":
+        return 0
     try:
-        return HOST if text.lower() == HOST else int(text)
+        return HOST if text.lower() == HOST else int(text.lower().removeprefix("cuda:"))
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is neither a GPU's number nor cpu") from None
 
@@ -408,7 +420,13 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("subject", type=Path, nargs="?", help="a wheel, a pack or a database")
     report.add_argument("-o", "--output", type=Path, default=Path("report.html"))
     for item in (build, candidates, tune):
-        item.add_argument("catalog", type=Path, nargs="?", default=default_catalog)
+        item.add_argument(
+            "catalog",
+            type=Path,
+            nargs="?",
+            default=default_catalog,
+            help="by default PRECAST_CATALOG, or the default catalog",
+        )
     for item in (catalog, compile, build, candidates):
         item.add_argument("-o", "--output", type=Path, required=True)
     for item in (catalog, build, pack, tune):
@@ -429,7 +447,9 @@ def _parser() -> argparse.ArgumentParser:
         )
         item.add_argument("--only", choices=_TUNED_GROUPS, help="of the catalog")
     for item in (compile, build, pack, candidates, emit, merge, tune, report):
-        item.add_argument("--database", type=Path, default=default_database, help="a folder")
+        item.add_argument(
+            "--database", type=Path, default=default_database, help="the folder of tuning records"
+        )
     parser.set_defaults(scheduler=None, jobs=None)
     for item in (compile, build, pack, candidates, tune, report):
         item.add_argument(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from precast_build.core.errors import BuildError
 from precast_build.core.toml_values import Vocabulary, unique
 from precast_build.packing.catalog import Catalog
+from precast_build.targets.cpu.architectures import HOST
 from precast_build.targets.cuda.architectures import ARCHITECTURES, Architecture
 
 # sm_90 and sm_90a name the same cards. The last three run an earlier architecture's kernels.
@@ -48,8 +49,21 @@ def for_cards(catalog: Catalog, cards: Sequence[Card]) -> Catalog:
     return replace(catalog, architectures=architectures, tables=tuple(filter(None, parts)))
 
 
+def for_cpu(catalog: Catalog) -> Catalog:
+    """The part of the catalog that a machine without a GPU runs."""
+    if not catalog.cpus:
+        raise BuildError(
+            f'the catalog has no kernels for the CPU: add "{HOST}" to its `architectures`, and a '
+            'table with `kind = "cpu"`'
+        )
+    tables = (item for item in catalog.tables if all(r.runs_on_cpu for r in item.requests()))
+    return replace(catalog, architectures=(), tables=tuple(tables))
+
+
 def what_is_kept(whole: Catalog, part: Catalog) -> str:
     """A line that names the part's architectures, and what it lacks."""
+    if not part.architectures:
+        return "only the CPU's kernels are kept"
     names = [item.name for item in part.architectures if part.has_kernels_for(item)]
     line = f"only the kernels of {', '.join(names)} are kept"
     kept = {request.key for request in part.requests}

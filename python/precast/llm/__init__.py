@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = ["load"]
 
+_TOKENIZERS = "'tokenizers<1'"  # as a shell passes it to pip
 _EXTRA = ("huggingface_hub", "jinja2", "tokenizers", "tqdm")
 
 
@@ -78,14 +79,16 @@ def _begin(
 ) -> tuple[Outline, Place]:
     """All of `load` that comes before the weights."""
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+        wanted = " ".join(missing).replace("tokenizers", _TOKENIZERS)
         raise UnsupportedError(
-            f"precast.llm needs the packages of the extra `llm`: pip install {' '.join(missing)}"
+            f"precast.llm needs the packages of the extra `llm`: pip install {wanted}"
         )
     # Imported here, since `import precast` needs none of those, and a GPU starts up meanwhile.
     from precast.llm._options import Options
 
     options = Options.checked(**others)
     place = _place_of(device)
+    _require_known_tokenizers()
     from precast.llm._loading import read_outline
 
     outline = read_outline(
@@ -96,6 +99,16 @@ def _begin(
         revision=revision,
     )
     return outline, place
+
+
+def _require_known_tokenizers() -> None:
+    import tokenizers
+
+    if not tokenizers.__version__.startswith("0."):
+        raise UnsupportedError(
+            f"tokenizers {tokenizers.__version__} has another interface than precast.llm uses: "
+            f"pip install {_TOKENIZERS}"
+        )
 
 
 def _place_of(device: Any) -> Place:

@@ -28,7 +28,7 @@ def add_generate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a model's folder, its name on the Hugging Face Hub, or a GGUF file")
     add("--prompt", action="append", required=True, help="repeat it for a batch; - reads stdin")
-    add("--device", default="cuda", help="cuda, cuda:N or cpu (cuda)")
+    add("--device", default="cuda", help="a GPU, as 1 or cuda:1, or cpu (cuda)")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", help="a system message ahead of each prompt")
     form.add_argument(
@@ -72,7 +72,8 @@ def _generate(arguments: argparse.Namespace) -> int:
         prompts = [[system, {"role": "user", "content": text}] for text in prompts]
     options = {name: given[name] for name in _FOR_LOAD}
     settings = {name: given[name] for name in _FOR_STREAM}
-    outline, place = _begin(arguments.model, arguments.device, **options)
+    device = f"cuda:{arguments.device}" if arguments.device.isdecimal() else arguments.device
+    outline, place = _begin(arguments.model, device, **options)
     outline.intake.read(prompts, **settings)  # A slip should not have to wait for the weights.
     _print_in_order(outline.load(place).stream(prompts, **settings), len(prompts))
     return 0
