@@ -35,6 +35,13 @@ def ours(layer: Layer, **options: bool) -> Contender:
     return bind
 
 
+def ours_portable(layer: Layer) -> Contender:
+    probe = precast.prepare(layer.portable(), "cuda:0", layer.format.activation)
+    if not precast.explain(probe, 4096).schedule.startswith("mma_"):
+        raise RuntimeError("this wheel has Hopper's kernels: install one of portable.toml")
+    return ours(layer)
+
+
 def ours_quantizing(layer: Layer) -> Contender:
     """An 8-bit layer that is given x in bfloat16."""
     contender = ours(layer)

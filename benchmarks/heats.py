@@ -17,6 +17,7 @@ from rotation import Contender
 
 CONTENDERS: dict[str, Callable[[Layer], Contender]] = {
     "precast": contenders.ours,
+    "precast_portable": contenders.ours_portable,
     "precast_quantizing": contenders.ours_quantizing,
     "humming": contenders.humming,
     "machete": vllm_contenders.machete,

@@ -16,6 +16,7 @@ from typing import Any
 
 import narrow
 import peers
+import portable
 import records
 import small_kernels_report
 from attention import report as attention_report
@@ -130,6 +131,14 @@ def _cells(format: str, by_m: dict[int, Cells]) -> None:
     shapes = dict.fromkeys(shape for cells in by_m.values() for shape in cells)
     rows = {f"{n} x {k}": [describe(by_m[m].get((n, k), {})) for m in by_m] for n, k in shapes}
     print_table(f"`{format}`, N x K", (f"M = {m}" for m in by_m), rows)
+
+
+def _portable(results: Results) -> None:
+    lead, rows = _ratio("marlin", portable.OURS), {}
+    for format, by_m in results.items():
+        means, least = _by_m(by_m, lead), _by_m(by_m, lead, min)
+        rows[f"`{format}`"] = [f"{a:.2f} ({b:.2f})" for a, b in zip(means, least, strict=True)]
+    print_table("Marlin / portable (worst shape), at M", by_m, rows)
 
 
 def _narrow(path: Path) -> None:
@@ -322,6 +331,8 @@ def report(stem: Path, detailed_formats: Sequence[str] = ("w4a16",)) -> None:
     for format in detailed_formats:
         if format in results:
             _cells(format, results[format])
+    if beside_marlin := _read(Path(f"{stem}-portable.csv")):
+        _portable(beside_marlin)
     if narrow_path.exists():
         _narrow(narrow_path)
     if options := _read(Path(f"{stem}-options.csv")):

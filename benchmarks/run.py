@@ -21,6 +21,7 @@ import model
 import narrow
 import options
 import peers
+import portable
 import precompile
 import records
 import report
@@ -39,7 +40,7 @@ from experts import untuned as expert_untuned
 from formats import BATCHES, FORMATS, SHAPES
 from heats import CONTENDERS, Heat
 
-RACES = {"peers": peers.heats, "narrow": narrow.heats}
+RACES = {"peers": peers.heats, "narrow": narrow.heats, "portable": portable.heats}
 STUDIES = {
     "options": options.measure_options,
     "decoder": options.measure_decoder_layer,
@@ -52,9 +53,9 @@ EXPERT_STUDIES = {
     "experts-untuned": expert_untuned.measure,
 }
 LATENCIES = {"latency": latency.measure, "experts-latency": expert_latency.measure}
-USUAL_PARTS = ["compile", *RACES, *STUDIES, "latency", "model"]
+USUAL_PARTS = ["compile", "peers", "narrow", *STUDIES, "latency", "model"]
 PARTS = [*USUAL_PARTS, "compiled", "engines", "experts", *EXPERT_STUDIES, "experts-latency"]
-PARTS += ["attention", "small-kernels"]
+PARTS += ["attention", "small-kernels", "portable"]
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -70,8 +71,9 @@ def _arguments() -> argparse.Namespace:
         choices=PARTS,
         default=USUAL_PARTS,
         help="`compile` fills the peers' caches on every core; without them `peers` is very slow. "
-        "`compiled`, `engines`, `attention`, `small-kernels` and the experts' parts run only when "
-        "named: the first needs a wheel of compiled.toml, and the second a whole vLLM 0.35",
+        "`compiled`, `portable`, `engines`, `attention`, `small-kernels` and the experts' parts "
+        "run only when named: the first two need a wheel of their own catalog, and the third a "
+        "whole vLLM 0.35",
     )
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument(
@@ -81,7 +83,7 @@ def _arguments() -> argparse.Namespace:
         metavar="SIZE:FORMAT:KERNELS",
         help="for the part engines, such as 8b:gptq:precast",
     )
-    races = parser.add_argument_group("for the parts compile, peers and narrow")
+    races = parser.add_argument_group("for the parts compile, peers, narrow and portable")
     races.add_argument(
         "--formats", nargs="+", choices=FORMATS, default=list(FORMATS), help="for `experts` too"
     )
