@@ -322,6 +322,8 @@ PRECAST_API precast_status precast_model_workspace_bytes(const precast_model* mo
                                                          const precast_model_args* args,
                                                          size_t* bytes);
 
+/* It waits for any checks of the inputs' values, such as that ids lie within their table. In a
+ * captured graph, a check that fails is a device-side assertion. */
 PRECAST_API precast_status precast_model_run(const precast_model* model,
                                              const precast_model_args* args);
 

@@ -59,6 +59,11 @@ class SmallCpu final : public Device {
   void free(int64_t address) const override { std::free(reinterpret_cast<void*>(address)); }
   void copy(int64_t, int64_t, size_t, Direction, void*) const override {}
   void fill(int64_t, uint8_t, size_t, void*) const override {}
+  std::vector<uint8_t> read(int64_t from, size_t bytes, void*) const override {
+    const auto* first = reinterpret_cast<const uint8_t*>(from);
+    return {first, first + bytes};
+  }
+  bool is_capturing(void*) const override { return false; }
 
  private:
   bool enter() const override { return false; }

@@ -54,6 +54,12 @@ def test_a_changed_bit_anywhere_is_refused(path):
     assert "the weight logits.bias fails its checksum" in refusal(path, content[:-1] + b"\1")
 
 
+def test_a_failure_on_a_call_that_is_no_check_is_refused(path):
+    parts = read_model(path)
+    index = edited(parts.index, f"{PROGRAM}.calls.0.failure", "it fails")
+    assert "is no check" in refusal(path, parts._replace(index=index).content())
+
+
 def test_a_copy_in_text_mode_is_refused(path):
     assert "is damaged" in refusal(path, path.read_bytes().replace(b"\n", b"\r\n"))
 

@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from precast_build.packing.build import build_pack
+from precast_build.packing.catalog import load_catalog
 from precast_build.spec.model_graph import Call, View
 from support import fake_cupy
 from support.machine import AMPERE, BLACKWELL
-from support.model_graphs import BATCH, Sketch, classifier, doubling
+from support.model_graphs import BATCH, CHECK_CATALOG, Sketch, classifier, doubling
 from support.routine_packs import LINEAR, routine, template, variant, with_operators
 
 LOAD = """
@@ -49,6 +51,28 @@ print(captured.graph.microseconds(), lane.stream.handle)
     (microseconds, stream), launches = run(LOAD + program)
     assert float(microseconds) == pytest.approx(3 * 11)
     assert {launch.stream for launch in launches} == {int(stream)}
+
+
+def test_a_check_raises_outside_a_capture_and_is_told_to_stop_within_one(run, path):
+    (catalog := path.with_suffix(".toml")).write_text(CHECK_CATALOG)
+    sketch = Sketch(BATCH)
+    sketch.check("first", sketch.input("flags", "batch", dtype="bool"), "a flag is set")
+    sketch.output("first", "batch")
+    sketch.write(path, build_pack(load_catalog(catalog), []), targets=["cuda"])
+    program = """
+@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64))
+def copy(kernel, arguments):
+    ctypes.memmove(arguments[1], arguments[0], arguments[2])
+    return False
+
+ctypes.CDLL("libcuda.so.1").fake_imitate(copy)
+with pytest.raises(precast.InputError, match="model.precast, node first: a flag is set"):
+    model(np.arange(150) == 149)
+assert not model(np.zeros(150, bool)).any()
+there = lane.upload(np.ones(3, bool))
+lane.capture(lambda: model(there))
+"""
+    assert [launch.arguments[-1] for launch in run(LOAD + program)[1]] == [0, 0, 1]
 
 
 def test_stages_on_both_devices(run, model_pack, path):

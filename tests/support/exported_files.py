@@ -10,6 +10,7 @@ from precast.torch import coverage
 from precast_build.commands.compiling.command import Job, compile_model
 from precast_build.packing.build import build_pack
 from precast_build.packing.catalog import load_catalog
+from support import check_cases
 from support import exported_cases as cases
 from support.shared_kernel_cases import CASES, compiled_and_right
 
@@ -25,6 +26,15 @@ def write_backend_pack(path, architecture):
     path.write_bytes(build_pack(load_catalog(catalog), []))
 
 
+def write_checked_models(folder, architecture):
+    """Those of check_cases.py."""
+    folder.mkdir(exist_ok=True)
+    for name in check_cases.USUAL:
+        path = folder / f"{name}.precast"
+        program = check_cases.save(name, path.with_suffix(".pt2"))
+        compile_model(Job(program, path, folder / "tuning", [architecture]))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -33,6 +43,7 @@ def main():
     arguments = parser.parse_args()
     arguments.folder.mkdir(exist_ok=True)
     write_backend_pack(arguments.folder / "backend.pack", arguments.architecture)
+    write_checked_models(arguments.folder / "checked", arguments.architecture)
     for stem in arguments.models:
         (name, dtype), path = stem.split("-"), arguments.folder / f"{stem}.precast"
         program = cases.save(name, path.with_suffix(".pt2"), getattr(torch, dtype))

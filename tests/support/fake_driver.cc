@@ -250,6 +250,8 @@ FAKE(cuMemGetInfo_v2, (size_t* free, size_t* total), true,
 FAKE(cuMemHostAlloc, (void** address, size_t size, unsigned), true, *address = std::malloc(size))
 FAKE(cuMemFreeHost, (void* address), true, std::free(address))
 FAKE(cuStreamBeginCapture_v2, (CUstream, CUstreamCaptureMode), true, capture = new CUgraph_st)
+FAKE(cuStreamIsCapturing, (CUstream, CUstreamCaptureStatus* status), true,
+     *status = capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE)
 FAKE(cuStreamEndCapture, (CUstream, CUgraph* graph), true, *graph = capture, capture = nullptr)
 FAKE(cuGraphInstantiateWithFlags, (CUgraphExec * executable, CUgraph graph, unsigned long long),
      true, *executable = reinterpret_cast<CUgraphExec>(new CUgraph_st(*graph)))

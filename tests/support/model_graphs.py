@@ -77,6 +77,21 @@ cases = [{ n = 128 }]
 operands = { x = { shape = ["n"] }, y = { shape = ["n"], role = "output" } }
 launches = [{ kernel = "twice", grid = "ceil_div(n, 128)", block = 128, arguments = ["n", "x", "y"] }]
 """  # noqa: E501
+CHECK_CATALOG = """
+version = 1
+architectures = ["sm_90a"]
+
+[[operator]]
+kind = "formula"
+name = "copy"
+dtype = "bool"
+sizes = ["s0"]
+inputs = [["bool", "s0"]]
+axes = ["s0"]
+windows = []
+steps = [["index", "0", "i0", "1"], ["load", "0", "v0"]]
+check = true
+"""
 
 
 def write_catalog(folder, architectures):
@@ -143,6 +158,11 @@ class Sketch:
         operands = {"x": x, "weight": turned, "bias": self.constant(f"{name}.bias", bias)}
         sizes = {"m": "batch", "n": n, "k": k}
         return self.call("dense", sizes, scalars, **operands, y=self.buffer(name, "batch", n))
+
+    def check(self, name, flags, failure):
+        """It needs the operator of CHECK_CATALOG, and a vector of bools with `batch` elements."""
+        operands = {"input0": View(flags), "y": View(self.buffer(name, "batch", dtype="bool"))}
+        self.calls.append(Call((name,), "_copy", {}, {"s0": "batch"}, operands, failure=failure))
 
     def write_folder(self, folder):
         ports = tuple(self.inputs), tuple(self.outputs)

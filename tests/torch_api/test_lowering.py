@@ -1,7 +1,5 @@
 """From an exported program to a model file's results, with each target's own kernels."""
 
-import json
-
 import pytest
 import torch
 import transformers
@@ -13,70 +11,26 @@ import precast
 from precast._packs.cpu import supported_instruction_sets
 from precast._survey import lower_file
 from precast.torch._graph.archive_weights import load_weights
-from precast_build.commands import exported
-from precast_build.commands.compiling.command import Job, compile_model
-from precast_build.core import compiler
 from precast_build.core.errors import BuildError
 from precast_build.packing.build import build_pack
 from precast_build.packing.catalog import load_catalog
-from precast_build.spec.model_graph import CATALOG_FILE, GRAPH_FILE, read_graph
+from precast_build.spec.model_graph import CATALOG_FILE
 from support import exported_cases as cases
+from support.lowering import BEST, Function, build_in_this_process, compiled, lowered, saved
 from support.simulator.models import SimulatedModel
 
 pytestmark = [
     pytest.mark.usefixtures("no_gradients"),
     pytest.mark.filterwarnings("ignore:Using padding='same'"),
 ]
-BEST = supported_instruction_sets()[0]
 SLOW = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
 def building_in_this_process(monkeypatch, request):
-    """Children would import torch and TVM again. Only the slow tests start them."""
-
-    def ask(command, path, sizes, options):
-        folder, *settings = options
-        pairs = [setting.removeprefix("--").split("=") for setting in settings]
-        lists = [[v for k, v in pairs if k == key] for key in ("architecture", "cut", "device")]
-        found = lower_file(path, {}, lists[0], type(path)(folder), *lists[1:])
-        return json.loads(json.dumps(found))
-
-    def one_by_one(work, jobs, verb):
-        return ((job, work(*job)) for job in jobs)
-
+    """Only the slow tests start children."""
     if not request.node.get_closest_marker("slow"):
-        monkeypatch.setattr(exported, "_ask", ask)
-        monkeypatch.setattr(compiler, "on_every_core", one_by_one)
-
-
-class Function(nn.Module):
-    def __init__(self, function, **modules):
-        super().__init__()
-        self.function = function
-        for name, module in modules.items():
-            setattr(self, name, module)
-
-    def forward(self, x):
-        return self.function(self, x)
-
-
-def saved(folder, model, x, dynamic=None):
-    path = folder / "model.pt2"
-    torch.export.save(torch.export.export(model, (x,), dynamic_shapes=(dynamic,)), path)
-    return path
-
-
-def compiled(path, architecture=BEST, **options):
-    output = path.with_suffix(".precast")
-    compile_model(Job(path, output, path.parent / "tuning", [architecture], **options))
-    return precast.load_model(output, device="cpu")
-
-
-def lowered(path, *architectures, **options):
-    (folder := path.with_suffix("")).mkdir()
-    exported.lower_program(path, [], architectures, folder, **options)
-    return folder, read_graph((folder / GRAPH_FILE).read_text())
+        build_in_this_process(monkeypatch)
 
 
 def assert_right(name, dtype, run):
@@ -225,21 +179,6 @@ def test_gelus_tail_keeps_its_digits_on_the_cpu(tmp_path):
     x = torch.linspace(-4, 4, 1024)
     y = compiled(saved(tmp_path, Function(lambda self, x: F.gelu(x)), x))(x)
     torch.testing.assert_close(y.double(), F.gelu(x.double()), rtol=2e-6, atol=0)
-
-
-def test_an_id_out_of_range_gives_nan_and_reads_nothing(tmp_path):
-    model = Function(lambda self, x: self.table(x), table=nn.Embedding(5, 16))
-    y = compiled(saved(tmp_path, model, torch.zeros(4, dtype=torch.long)))(
-        torch.tensor([4, 5, -1, 2**32])
-    )
-    assert torch.equal(y[0], model.table.weight[4]) and y[1:].isnan().all()
-
-
-@SLOW
-def test_a_write_out_of_range_is_dropped(tmp_path):
-    model = Function(lambda self, x: torch.zeros(4).index_put((x,), x + 0.5))
-    run = compiled(saved(tmp_path, model, torch.zeros(4, dtype=torch.long)))
-    assert run(torch.tensor([1, 4, -1, -5])).tolist() == [0, 1.5, 0, -0.5]
 
 
 def test_a_size_of_1_is_refused_where_tracing_assumed_more(tmp_path):

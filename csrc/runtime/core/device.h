@@ -90,7 +90,7 @@ class Device : public DeviceFacts {
   // Why a launch is beyond the device's limits. It is empty if the launch is within them.
   virtual std::string obstacle(const Kernel& kernel, const Values& values) const = 0;
 
-  // The rest need a Guard. None but `synchronize` waits for a stream.
+  // The rest need a Guard. None but `read` and `synchronize` waits for a stream.
 
   // Loads each kernel once, even during a capture, and keeps its pack until the process ends.
   virtual const Function& load(const std::shared_ptr<const Pack>& pack,
@@ -102,6 +102,10 @@ class Device : public DeviceFacts {
   virtual void copy(int64_t to, int64_t from, size_t bytes, Direction direction,
                     void* stream) const = 0;
   virtual void fill(int64_t to, uint8_t byte, size_t bytes, void* stream) const = 0;
+
+  // What the stream's work so far leaves at an address. The stream must not be capturing.
+  virtual std::vector<uint8_t> read(int64_t from, size_t bytes, void* stream) const = 0;
+  virtual bool is_capturing(void* stream) const = 0;
 
  protected:
   explicit Device(DeviceFacts facts) : DeviceFacts(std::move(facts)) {}

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/address.h"
 #include "core/dtype.h"
 
 namespace precast::model {
@@ -95,7 +96,7 @@ class BoundCall::Arguments {
 
 BoundCall::BoundCall(std::shared_ptr<const Binding> binding, const Call& call, const Sizes& sizes,
                      const std::vector<Region>& regions, const std::optional<Region>& laid_out)
-    : binding_(std::move(binding)) {
+    : binding_(std::move(binding)), failure_(call.failure) {
   const Interface& interface = binding_->interface();
   const std::vector<Operand>& operands = interface.operands;
   operands_.resize(operands.size());
@@ -111,6 +112,10 @@ BoundCall::BoundCall(std::shared_ptr<const Binding> binding, const Call& call, c
     }
   }
   for (const Setting& scalar : call.scalars) scalars_.push_back({scalar.value(sizes)});
+  if (failure_.empty()) return;
+  require(scalars_.size() == 1 && !operands_.empty() && operands_.back() &&
+              operands_.back()->shape.size() == 1 && operands_.back()->strides.empty(),
+          "a call with a failure is no check");
 }
 
 int64_t BoundCall::scratch_bytes(const int64_t* bases) const {
@@ -119,13 +124,29 @@ int64_t BoundCall::scratch_bytes(const int64_t* bases) const {
   return call.is_empty ? 0 : binding_->decide(call).workspace_bytes;
 }
 
-void BoundCall::run(const int64_t* bases, int64_t scratch, int64_t scratch_bytes,
-                    void* stream) const {
+void BoundCall::run(const Device& device, const int64_t* bases, int64_t scratch,
+                    int64_t scratch_bytes, void* stream) const {
   Arguments arguments(*this, bases);
   arguments.args.workspace = reinterpret_cast<void*>(scratch);
   arguments.args.workspace_bytes = scratch_bytes;
   arguments.args.stream = stream;
-  binding_->run(arguments.args);
+  if (failure_.empty()) {
+    binding_->run(arguments.args);
+  } else {
+    check(device, arguments.args);
+  }
+}
+
+void BoundCall::check(const Device& device, precast_operator_args args) const {
+  const precast_scalar stops{device.is_capturing(args.stream)};
+  args.scalars = &stops;
+  binding_->run(args);
+  if (stops.integer) return;
+  const precast_tensor& flags = *args.operands[args.operand_count - 1];
+  const auto found = device.read(address_of(flags.data), flags.shape[0], args.stream);
+  if (std::count(found.begin(), found.end(), 0) < flags.shape[0]) {
+    fail(PRECAST_INPUT_ERROR, failure_);
+  }
 }
 
 }  // namespace precast::model

@@ -63,12 +63,17 @@ class BoundCall {
 
   // `bases` has the address that each value of a region's `base` stands for.
   int64_t scratch_bytes(const int64_t* bases) const;
-  void run(const int64_t* bases, int64_t scratch, int64_t scratch_bytes, void* stream) const;
+  // A check waits for its own kernel and may throw its failure, unless the stream is capturing.
+  void run(const Device& device, const int64_t* bases, int64_t scratch, int64_t scratch_bytes,
+           void* stream) const;
 
  private:
   class Arguments;
 
+  void check(const Device& device, precast_operator_args args) const;
+
   std::shared_ptr<const Binding> binding_;
+  std::string failure_;
   std::vector<std::optional<View>> operands_;  // in the signature's order, as are the scalars
   std::vector<precast_scalar> scalars_;
 };

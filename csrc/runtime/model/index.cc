@@ -151,6 +151,7 @@ class IndexReader {
     item.scalars = in_.table(setting, kMaxScalars);
     item.arguments = in_.table(argument, kMaxOperands);
     item.prepared = in_.table(argument, kMaxOperands);
+    item.failure = in_.text();
     require_weights(item.prepared, buffers);
     return item;
   }

@@ -65,6 +65,7 @@ struct Call {
   GivenAttributes attributes;
   std::vector<Setting> sizes, scalars;
   std::vector<Argument> arguments, prepared;
+  std::string failure;
 };
 
 struct Program {

@@ -11,7 +11,7 @@ constexpr size_t kMostScripts = 128;  // The one that was used longest ago makes
 
 Script::Script(const Contents& contents, const Stage& stage, const Program& program,
                const Site& site, const Weights& weights, const Sizes& sizes)
-    : contents_(contents), program_(program) {
+    : contents_(contents), program_(program), device_(site.device) {
   const std::vector<Region> regions = place_buffers(stage, weights, sizes);
   Binder binder(contents, site, sizes);
   for (size_t at = 0; at < program.calls.size(); ++at) {
@@ -68,8 +68,9 @@ void Script::run(const int64_t* ports, int64_t workspace, void* stream) const {
   std::vector<int64_t> bases = {0, arena};
   bases.insert(bases.end(), ports, ports + contents_.index.ports.size());
   for (size_t at = 0; at < calls_.size(); ++at) {
-    blaming(contents_, program_.calls[at],
-            [&] { calls_[at].run(bases.data(), arena + arena_bytes_, scratch_bytes_, stream); });
+    blaming(contents_, program_.calls[at], [&] {
+      calls_[at].run(device_, bases.data(), arena + arena_bytes_, scratch_bytes_, stream);
+    });
   }
 }
 

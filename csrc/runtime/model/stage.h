@@ -25,6 +25,7 @@ class Script {
 
   const Contents& contents_;
   const Program& program_;
+  const Device& device_;
   std::vector<BoundCall> calls_;
   int64_t arena_bytes_ = 0, scratch_bytes_ = 0;
 };

@@ -139,7 +139,7 @@ class Loader {
                             weights_.regions, std::nullopt);
       const int64_t bytes = bound.scratch_bytes(kOnlyAbsolute);
       const Allocation scratch(device_, bytes);
-      bound.run(kOnlyAbsolute, scratch.address(), bytes, nullptr);
+      bound.run(device_, kOnlyAbsolute, scratch.address(), bytes, nullptr);
       wait();
     });
     for (const Argument& argument : call.arguments) release(argument.buffer);

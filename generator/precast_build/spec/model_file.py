@@ -84,6 +84,10 @@ class Call(NamedTuple):
     # If there are any, a variant that takes a prepared weight may serve. These constants then
     # replace the arguments of their names, and the first is laid out when the model is loaded.
     prepared: tuple[Argument, ...] = ()
+    # A *check* has a message here. Its last operand gets bools, and if any is true, the model
+    # raises. No host can read them in a graph's replay. So in a capture its one scalar is set to
+    # 1, and the kernel then stops the GPU itself.
+    failure: str = ""
 
 
 class Program(NamedTuple):

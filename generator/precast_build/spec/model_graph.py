@@ -64,6 +64,7 @@ class Call:
     operands: Mapping[str, View]  # outputs too
     scalars: Mapping[str, str | float] = field(default_factory=dict)
     targets: tuple[str, ...] = (CPU, CUDA)  # Any other target skips it.
+    failure: str = ""  # of a check, as in a model file
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ def read_graph(text: str | bytes) -> Graph:
             },
             scalars=call["scalars"],
             targets=tuple(call["targets"]),
+            failure=call["failure"],
         )
         for call in found["calls"]
     ]

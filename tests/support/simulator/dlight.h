@@ -3,6 +3,7 @@
 
 #include "simulator.h"
 
+#include <assert.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>

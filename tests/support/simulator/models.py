@@ -6,6 +6,7 @@ Formulas and attention run their own CUDA source in the simulator. Routines take
 import numpy as np
 import torch
 
+from precast import InputError
 from precast._operators.routines.reference import reference
 from precast_build.packing.catalog import load_catalog
 from precast_build.spec import model_graph
@@ -78,7 +79,9 @@ class SimulatedModel:
             case = signature.case_of(signature.in_order(values))
             y.copy_(reference(request.identity.to_json(), case, operand=operand, **operands))
             return
-        values = {f"mask.stride.{axis}": 0 for axis in range(4)} | values
+        values = {f"mask.stride.{axis}": 0 for axis in range(4)} | {"stops": 0} | values
         raw = {"mask": None} | {name: x.view(torch.uint8).numpy() for name, x in arrays.items()}
         raw["y"][:] = 0xFF
         raw["y"][:] = self._simulator.run_on(self._modules[request], values, raw)["y"]
+        if call.failure and raw["y"].any():
+            raise InputError(f"node {call.nodes[-1]}: {call.failure}")

@@ -135,6 +135,13 @@ class CpuDevice final : public Device {
     std::memset(reinterpret_cast<void*>(to), byte, bytes);
   }
 
+  std::vector<uint8_t> read(int64_t from, size_t bytes, void*) const override {
+    const auto* first = reinterpret_cast<const uint8_t*>(from);
+    return {first, first + bytes};
+  }
+
+  bool is_capturing(void*) const override { return false; }
+
  private:
   bool enter() const override { return false; }
   void leave() const override {}

@@ -120,6 +120,21 @@ class CudaDevice final : public Gpu {
     return stream;
   }
 
+  std::vector<uint8_t> read(int64_t from, size_t bytes, void* stream) const override {
+    const RelaxedCapture relaxed;  // Another thread may be capturing.
+    std::vector<uint8_t> found(bytes);
+    copy(reinterpret_cast<int64_t>(found.data()), from, bytes, Direction::kDownload, stream);
+    synchronize(stream);
+    return found;
+  }
+
+  bool is_capturing(void* stream) const override {
+    CUstreamCaptureStatus status;
+    driver().check(PRECAST_LOOK_UP(cuStreamIsCapturing)(as_stream(stream), &status),
+                   "asking whether a stream is capturing");
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
+
   void synchronize(void* stream) const override {
     driver().check(PRECAST_LOOK_UP(cuStreamSynchronize)(as_stream(stream)), "waiting for the GPU");
   }

@@ -87,6 +87,7 @@ class ProgramWriter:
             sizes=tuple(map(rows.Setting._make, sizes)),
             scalars=tuple(map(rows.Setting._make, scalars)),
             arguments=tuple(self._argument(name, view) for name, view in call.operands.items()),
+            failure=call.failure,
         )
 
     def _prepared(self, item: TargetCall) -> tuple[rows.Argument, ...]:

@@ -91,7 +91,7 @@ def _changing_buffers(calls: list[TargetCall], graph: Graph, held: Collection[st
     changing = {*held, *unwritten}
     for call in calls:
         updates = any(operand.role == UPDATED for operand in call.signature.operands)
-        if updates or any(map(names_in, call.expressions(graph))):
+        if updates or call.call.failure or any(map(names_in, call.expressions(graph))):
             changing.update(call.writes)
     count = -1
     while count != len(changing):  # A second pass finds the other writers of a buffer's parts.

@@ -1,4 +1,5 @@
 // What the kernels of formulas call.
+#include <assert.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <math.h>
@@ -11,6 +12,12 @@ __device__ inline void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+// As `assert` does, but without the path of the source.
+__device__ inline void stop() {
+  __assert_fail("an input of a Precast model is bad: call the model outside the graph to see why",
+                "model", 0, "check");
 }
 
 // Elements that are loaded or stored together.

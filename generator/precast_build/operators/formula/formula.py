@@ -14,6 +14,9 @@ and defines the next of `v0`, `v1` and so on. The last one is the result.
     OPERATION VALUE ...            one of `OPERATIONS`
 
 Extents, offsets and factors are postfix expressions over the formula's sizes.
+
+A *check* is a formula of bools with the scalar `stops`. If that is set, a true element stops a GPU
+with a device-side assertion.
 """
 
 from __future__ import annotations
@@ -25,9 +28,9 @@ from typing import NamedTuple
 
 from precast_build.spec.epilogues import FUNCTIONS
 from precast_build.spec.expression import Expression, combine, fold
-from precast_build.spec.signature import OUTPUT, Operand, Signature, Size
+from precast_build.spec.signature import OUTPUT, Operand, Scalar, Signature, Size
 
-KIND = "formula"
+KIND, STOPS = "formula", "stops"
 # The types of values. An integer has 64 bits, and an index has at least 32.
 FLOAT, INTEGER, INDEX, BOOL = TYPES = ("float", "integer", "index", "bool")
 DTYPES = {
@@ -80,6 +83,7 @@ class Formula:
     axes: tuple[str, ...]  # their extents, as for the windows
     windows: tuple[str, ...]
     steps: tuple[Step, ...]
+    is_check: bool = False
 
     @property
     def text(self) -> str:
@@ -137,7 +141,8 @@ class Formula:
         ]
         y = Operand("y", self.dtype, (str(count),), role=OUTPUT)
         sizes = tuple(Size(name) for name in self.sizes)
-        return Signature(f"_{self.name}", KIND, (), sizes, (), (*operands, y))
+        scalars = (Scalar(STOPS, "int32", "0"),) if self.is_check else ()
+        return Signature(f"_{self.name}", KIND, (), sizes, scalars, (*operands, y))
 
 
 def divides(divisor: int, postfix: str) -> bool:

@@ -32,7 +32,7 @@ _ADVICE = "have Precast write the catalog again"
 
 def read_formula(written: dict[str, object], key: str) -> Formula:
     # A formula has one kernel for all sizes, so its `cases` only show where it was met.
-    keys = Vocabulary("key", (*_KEYS, "cases"))
+    keys = Vocabulary("key", (*_KEYS, "cases", "check"))
     required = dict.fromkeys(_KEYS[1:], f"it, or {_ADVICE}")
     table: dict[str, Any] = read_table(written, f"{key}.", keys, required)
 
@@ -57,7 +57,11 @@ def read_formula(written: dict[str, object], key: str) -> Formula:
     if not (axes and steps and steps[-1].type == DTYPES[dtype]) or steps[-1].axes & reader.windows:
         raise BuildError(f"{key}.steps: the last step is no element of y; {_ADVICE}")
     name = read_identifier(table["name"], f"{key}.name")
-    return Formula(name, dtype, reader.sizes, reader.inputs, axes, windows, steps)
+    is_check = table.get("check") is True
+    formula = Formula(name, dtype, reader.sizes, reader.inputs, axes, windows, steps, is_check)
+    if "check" in table and not (is_check and dtype == "bool" and not formula.reduces_rows):
+        raise BuildError(f"{key}.check: this formula cannot be a check; {_ADVICE}")
+    return formula
 
 
 def _require(condition: object) -> None:

@@ -13,6 +13,14 @@ from precast.torch._graph.values import example, is_tensor, shape_of
 aten = torch.ops.aten
 
 
+def enter_branch(flag: torch.Tensor, taken_if: bool) -> None:
+    """Marks the start of a branch's nodes, whose checks apply only if it is taken."""
+
+
+def leave_branch() -> None:
+    """Marks their end."""
+
+
 def inline_branches(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
         if node.target is torch.ops.higher_order.cond and _has_known_results(node, module):
@@ -35,16 +43,18 @@ def _has_known_results(node: Node, module: GraphModule) -> bool:
 def _inline(node: Node, module: GraphModule) -> None:
     graph, (condition, *_, operands) = module.graph, node.args
     with graph.inserting_before(node):
-        results = []
-        for branch in _branches(node, module):
-            inline_regions(branch)
-            inline_branches(branch)
-            results.append(copy_into(module, branch, operands))
         if is_tensor(condition):
             flag = graph.call_function(aten.any.default, (condition,))
         else:
             flag = graph.call_function(aten.full.default, ([], condition), {"dtype": torch.bool})
         flag.meta["val"] = example(node)[0].new_empty((), dtype=torch.bool)
+        results = []
+        for taken_if, branch in zip((True, False), _branches(node, module), strict=True):
+            inline_regions(branch)
+            inline_branches(branch)
+            graph.call_function(enter_branch, (flag, taken_if))
+            results.append(copy_into(module, branch, operands))
+            graph.call_function(leave_branch)
         for user in list(node.users):
             assert user.target is operator.getitem
             pair = [result[user.args[1]] for result in results]

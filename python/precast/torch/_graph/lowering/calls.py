@@ -11,7 +11,7 @@ import torch
 
 from precast._spec.catalog_text import Problem
 from precast.torch._graph.lowering import terms
-from precast.torch._graph.lowering.formulas import formula_of
+from precast.torch._graph.lowering.formulas import Formula, formula_of
 from precast.torch._graph.lowering.sizes import (
     Dimensions,
     Shape,
@@ -37,6 +37,7 @@ class Call:
     scalars: Mapping[str, Any] = field(default_factory=dict)
     nodes: tuple[str, ...] = ()
     target: str = ""
+    failure: str = ""  # of a check
 
 
 def whole(memory: Memory) -> Strided:
@@ -46,10 +47,12 @@ def whole(memory: Memory) -> Strided:
 class Calls:
     """A call whose result nothing reads is dropped in the end, so a rule may make one in vain."""
 
-    def __init__(self, dimensions: Dimensions, target: str) -> None:
+    def __init__(self, dimensions: Dimensions, target: str, has_checks: bool = False) -> None:
         self.dimensions, self.target = dimensions, target
         self.nodes: tuple[str, ...] = ()  # those that are being lowered
         self.made: list[Call] = []
+        # Checks apply where all these hold. Each is a term without axes, such as a branch's flag.
+        self.conditions: list[Term] = [terms.as_term(has_checks)]
         self._results: dict[Any, Memory] = {}
 
     def add(self, call: Call) -> None:
@@ -61,12 +64,22 @@ class Calls:
 
         If the memory `is_shared`, it may be that of an earlier call which did the same.
         """
-        table, inputs, symbols = formula_of(tensor, row)
+        return self._call(formula_of(tensor, row), tensor, is_shared)
+
+    def check(self, fails: Tensor, failure: str) -> None:
+        """Has the model raise with this message, if any element is true."""
+        term = functools.reduce(Term.__and__, self.conditions, fails.term)
+        if terms.known_value(term) != 0:
+            fails = Tensor(torch.bool, tuple(a for a in fails.axes if a in term.axes), term)
+            self._call(formula_of(fails, is_check=True), fails, True, failure)
+
+    def _call(self, formula: Formula, tensor: Tensor, is_shared: bool, failure: str = "") -> Tensor:
+        table, inputs, symbols = formula
         if (key := (table["name"], inputs)) not in self._results or not is_shared:
-            self._results[key] = Memory(tensor.dtype, product(tensor.shape))
+            y = self._results[key] = Memory(tensor.dtype, product(tensor.shape))
             operands = {f"input{number}": whole(item) for number, item in enumerate(inputs)}
             sizes = {str(symbol): symbol for symbol in symbols}
-            self.add(Call(f"_{table['name']}", table, sizes, operands, {"y": self._results[key]}))
+            self.add(Call(f"_{table['name']}", table, sizes, operands, {"y": y}, failure=failure))
         return in_memory(self._results[key], tensor.shape)
 
     def stored(self, tensor: Tensor, row: Term | None = None) -> Tensor:

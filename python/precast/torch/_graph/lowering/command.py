@@ -67,6 +67,8 @@ def _results(tree: str, count: int) -> tuple[list[str], str]:
 
 
 def _kind_of(call: Call) -> str:
+    if call.failure:
+        return "check"
     return str((call.needs if isinstance(call.needs, dict) else call.needs.identity)["kind"])
 
 

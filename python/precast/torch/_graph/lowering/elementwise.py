@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from precast.torch._graph.lowering import terms
+from precast.torch._graph.lowering import checks, terms
 from precast.torch._graph.lowering.rules import Site, rule
 from precast.torch._graph.lowering.tensors import Tensor
 from precast.torch._graph.lowering.terms import BOOL, FLOAT, INDEX, INTEGER, Term, apply, to, where
@@ -77,6 +77,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("bitwise_or", "__or__", "__ior__"), lambda x, y: x | y),
     **dict.fromkeys(("bitwise_xor", "__xor__", "__ixor__"), lambda x, y: apply("xor", x, y)),
 }
+_DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
 _TESTS: dict[str, Callable[..., Term]] = {
     "eq": _equal,
     "ne": lambda x, y: ~_equal(x, y),
@@ -101,6 +102,8 @@ def _arithmetic(site: Site, function: Callable[..., Any], *operands: Any) -> Ten
         result = function(*(None if value is None else to(type, value) for value in values))
         return to(FLOAT, result) if type == FLOAT else terms.rounded(site.dtype, result)
 
+    if site.name in _DIVISIONS and type != FLOAT:
+        checks.require_divisor(site.calls, operands[1])
     return site.elementwise(element, *operands)
 
 

@@ -109,4 +109,5 @@ class _Describer:
             operands=operands,
             scalars={n: v if isinstance(v, float) else postfix(v) for n, v in call.scalars.items()},
             targets=(call.target,),
+            failure=call.failure,
         )

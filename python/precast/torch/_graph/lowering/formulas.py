@@ -27,7 +27,7 @@ def named(table: dict[str, Any]) -> dict[str, Any]:
     return {"kind": table["kind"], "name": f"{table['kind'][0]}{digest}"} | table
 
 
-def formula_of(tensor: Tensor, row: Term | None = None) -> Formula:
+def formula_of(tensor: Tensor, row: Term | None = None, is_check: bool = False) -> Formula:
     """It writes the tensor densely. Its term may reduce `row`, which is its last axis or none."""
     outer = [axis for axis in tensor.axes if axis.word != 1 and axis is not row]
     term, axes = _merged(terms.to(terms.TYPES[tensor.dtype], tensor.term), outer)
@@ -35,7 +35,7 @@ def formula_of(tensor: Tensor, row: Term | None = None) -> Formula:
     writer = _Writer(axes)
     for part in terms.parts_of(term):
         writer.add(part)
-    table = {
+    table: dict[str, Any] = {
         "kind": "formula",
         "dtype": type_name(tensor.dtype),
         "inputs": [[type_name(item.dtype), writer.size(item.count)] for item in writer.inputs],
@@ -43,6 +43,8 @@ def formula_of(tensor: Tensor, row: Term | None = None) -> Formula:
         "windows": [writer.size(axis.word) for axis in writer.windows],
         "steps": writer.steps,
     }
+    if is_check:
+        table["check"] = True
     symbols = tuple(sorted(writer.symbols, key=str))
     return Formula(named(table | {"sizes": list(map(str, symbols))}), tuple(writer.inputs), symbols)
 

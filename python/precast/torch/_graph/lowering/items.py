@@ -14,12 +14,18 @@ from torch.fx import Node
 
 from precast.torch._graph.lowering import terms
 from precast.torch._graph.lowering.calls import Calls
+from precast.torch._graph.lowering.sizes import Unsupported
 from precast.torch._graph.lowering.tensors import Tensor
 
 _READERS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 _ARITHMETIC: dict[Any, Callable[..., Any]] = {
     **{item: item for item in (operator.add, operator.sub, operator.mul, operator.truediv)},
     **{item: item for item in (operator.lt, operator.le, operator.gt, operator.ge)},
+    **{item: item for item in (operator.and_, operator.or_)},
+    operator.eq: lambda left, right: terms.apply("equal", left, right),
+    operator.ne: lambda left, right: ~terms.apply("equal", left, right),
+    torch.sym_ite: terms.where,
+    torch.sym_not: operator.invert,
     operator.neg: lambda term: term * -1,
     torch.sym_float: lambda term: terms.to(terms.FLOAT, term),
 }
@@ -39,9 +45,12 @@ class Items:
         """`read` gives the value of any other argument."""
         self._calls, self._read = calls, read
         self._known: dict[Node, Tensor] = {}
+        self._of_items: set[Node] = set()  # those, and any number that is worked out from them
 
     def note(self, node: Node) -> None:
         """Takes the node's value, if that is such a number."""
+        if node.target in _READERS or self._of_items.intersection(node.all_input_nodes):
+            self._of_items.add(node)
         if node.target in _READERS:
             self._known[node] = self._calls.reshaped(self._read(node.args[0]), ())
         elif node.target in _ARITHMETIC and any(n in self._known for n in node.all_input_nodes):
@@ -57,6 +66,18 @@ class Items:
             self._value(item) if place in places else self._read(item)
             for place, item in enumerate(node.args)
         )
+
+    def condition_of(self, assertion: Node) -> Any:
+        condition = assertion.args[0]
+        if condition in self._known:
+            return self._known[condition]
+        # Tracing took the assertion for granted, so the condition's own example may be True.
+        if condition in self._of_items:
+            raise Unsupported("no kernel can work out its condition: assert that of a tensor")
+        try:
+            return self._read(condition)
+        except Unsupported:  # The operator whose size depends on values is refused already.
+            return True
 
     def _value(self, item: Any) -> Any:
         is_known = isinstance(item, Node) and item in self._known

@@ -11,7 +11,7 @@ from typing import Any
 import sympy
 
 from precast.torch._graph.layouts import dense_strides, traced_order
-from precast.torch._graph.lowering import terms
+from precast.torch._graph.lowering import checks, terms
 from precast.torch._graph.lowering.rules import Declined, Result, Site, rule
 from precast.torch._graph.lowering.sizes import Shape, Size, Unsupported, is_natural, product, tidy
 from precast.torch._graph.lowering.tensors import Tensor, computed, replaced
@@ -237,7 +237,7 @@ def _put_diagonal(site: Site, x: Tensor, part: Tensor, offset: int, one: int, ot
 
 
 def _looked_up(x: Tensor, places: Sequence[Term]) -> Term:
-    """A kernel cannot raise, so a place that is out of range gives NaN, or for integers 0."""
+    """A place that is out of range reads nothing, and gives NaN, or for integers 0."""
     pairs = [terms.within(place, size) for place, size in zip(places, x.shape, strict=True)]
     is_valid = functools.reduce(Term.__and__, (flag for _, flag in pairs), terms.as_term(True))
     missing = math.nan if x.dtype.is_floating_point else False
@@ -247,6 +247,7 @@ def _looked_up(x: Tensor, places: Sequence[Term]) -> Term:
 @rule("embedding")
 def embedding(site: Site, table: Tensor, ids: Tensor, *_: Any) -> Tensor:
     table, ids = site.calls.reusable(table), site.calls.reusable(ids)
+    checks.require_places(site.calls, ids, table.shape[0], may_be_negative=False)
     return site.computed(lambda *at: _looked_up(table, (ids.at(*at[:-1]), at[-1])))
 
 
@@ -257,6 +258,7 @@ def gather(site: Site, x: Tensor, axis: int, places: Tensor, *_: Any) -> Tensor:
         wide = replace(site, results=(Result(site.shape or (1,), site.dtype),))
         return site.calls.reshaped(gather(wide, x, axis, places), site.shape)
     x, places = site.calls.reusable(x), site.calls.reusable(places)
+    checks.require_places(site.calls, places, x.shape[axis], may_be_negative=False)
 
     def element(*indices: Term) -> Term:
         own = indices if site.name == "gather" else [indices[axis]] * places.rank
@@ -284,6 +286,9 @@ def index(site: Site, x: Tensor, given: Sequence[Tensor | None]) -> Tensor:
     first = first_of(indexed)
     shape = site.shape[first : first + rank]
     indexed = {axis: site.calls.reusable(item).expanded(shape) for axis, item in indexed.items()}
+    if site.name != "_unsafe_index":  # whose caller vouches for them
+        for axis, item in indexed.items():
+            checks.require_places(site.calls, item, x.shape[axis], may_be_negative=True)
 
     def element(*indices: Term) -> Term:
         others = iter((*indices[:first], *indices[first + rank :]))

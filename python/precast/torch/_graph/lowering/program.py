@@ -70,7 +70,7 @@ def lower(
     exported.inline_regions(module)
     inline_branches(module)
     for route in routes:
-        calls = Calls(dimensions, route[0])
+        calls = Calls(dimensions, route[0], has_checks=True)
         walk = Walk(calls, module, constants | ports, symbols)
         ends = _run_stages(walk, calls, route, cuts)
         for node, reason in walk.refused.items():
@@ -168,7 +168,7 @@ def _outputs(calls: Calls, results: Sequence[Any], inputs: Mapping[str, Tensor])
 def _needed(calls: Sequence[Call], outputs: Sequence[Tensor]) -> list[Call]:
     wanted, needed = {y.strided.memory for y in outputs if y.strided}, []
     for call in reversed(calls):
-        if wanted.intersection(call.outputs.values()):
+        if call.failure or wanted.intersection(call.outputs.values()):
             needed.append(call)
             wanted.update(item.memory for item in call.inputs.values())
     return needed[::-1]

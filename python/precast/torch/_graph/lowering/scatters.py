@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from precast.torch._graph.lowering import movement, terms
+from precast.torch._graph.lowering import checks, movement, terms
 from precast.torch._graph.lowering.imports import imported
-from precast.torch._graph.lowering.rules import Result, Site, rule
+from precast.torch._graph.lowering.rules import Declined, Result, Site, rule
 from precast.torch._graph.lowering.sizes import Shape, Unsupported, dense_strides, product
 from precast.torch._graph.lowering.tensors import Tensor, computed
 from precast.torch._graph.lowering.terms import Term
@@ -76,6 +77,14 @@ def _put_where(site: Site, x: Tensor, given: Indices, value: Tensor, accumulates
         return terms.where(flag, terms.rounded(x.dtype, old + new) if accumulates else new, old)
 
     return site.elementwise(element, mask, x, value)
+
+
+@rule("index_add index_copy")
+def _by_index_put(site: Site, x: Tensor, axis: int, places: Tensor, *_: Any) -> Tensor:
+    """torch defines these by `index_put`, which would count a negative index from the end."""
+    extent = x.shape[axis] if x.rank else 1
+    checks.require_places(site.calls, site.calls.reusable(places), extent, may_be_negative=False)
+    raise Declined
 
 
 @rule("scatter.src scatter.value scatter_add")

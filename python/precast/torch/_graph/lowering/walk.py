@@ -20,6 +20,8 @@ from precast.torch._graph.analysis import Analysis
 # Importing these registers their rules.
 from precast.torch._graph.lowering import (  # noqa: F401
     attention,
+    branches,
+    checks,
     elementwise,
     layers,
     orders,
@@ -128,6 +130,12 @@ class Walk:
         elif node in self._layers:
             if node is self._layers[node].nodes[-1] and node not in self._values:
                 self._lower_layer(node, self._layers[node])
+        elif node.target is branches.enter_branch:
+            self._enter_branch(*node.args)
+        elif node.target is branches.leave_branch:
+            self._calls.conditions.pop()
+        elif node.target in checks.ASSERTIONS:
+            checks.require_assertion(self._calls, node, self._items.condition_of(node))
         elif node.op == "call_function" and not _tensors_in(example(node)):
             self._items.note(node)
         elif node.op == "call_function" and not self._fold(node):
@@ -135,6 +143,11 @@ class Walk:
                 self._values[node] = self._in_limits(self.value(node.args[0])[node.args[1]], node)
             elif node.users:
                 self._values[node] = self._in_limits(self._lower_operator(node), node)
+
+    def _enter_branch(self, flag: Node, taken_if: bool) -> None:
+        self._calls.conditions.append(terms.as_term(False))  # which stays if the flag is spoilt
+        term = terms.to(terms.BOOL, self._calls.reusable(self.value(flag)).term)
+        self._calls.conditions[-1] = term if taken_if else ~term
 
     def _stand_in(self, node: Node) -> None:
         """Lets the walk go on, so that it finds all that is unsupported at once."""
@@ -249,7 +262,10 @@ class Walk:
                 for node, item in zip(placeholders, definition.inputs, strict=True)
             }
             walk = Walk(self._calls, definition.module, inputs, definition.symbols, self._depth + 1)
+            # Only integers that it is given can be out of range. Its own need no checks.
+            self._calls.conditions.append(terms.as_term(any(map(_has_integers, definition.inputs))))
             walk.lower(walk.analysis.nodes)
+            self._calls.conditions.pop()
             if not walk.refused:
                 for symbol, least in definition.leasts:
                     self._calls.dimensions.raise_least(symbol, least)
@@ -277,6 +293,10 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
     leaves: list[Any] = []
     map_aggregate(value, leaves.append)
     return [item for item in leaves if isinstance(item, torch.Tensor)]
+
+
+def _has_integers(value: Any) -> bool:
+    return isinstance(value, Tensor) and terms.TYPES[value.dtype] == terms.INTEGER
 
 
 def _refuse_empty(arguments: Sequence[Any]) -> None:
