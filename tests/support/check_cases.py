@@ -34,6 +34,11 @@ def _in_branches(ids, table):
     return torch.cond(ids[0] < 10, lambda ids, table: table[ids], high, (ids, table))
 
 
+def _unpooling(ids, table):
+    image = ids[:2].expand(2, 1, 2)
+    return F.max_unpool2d(table[:2, None, :2], image, (1, 2), output_size=(1, 5))
+
+
 def _column(table):
     return table[:, 0].clone()
 
@@ -42,7 +47,7 @@ def _column(table):
 USUAL = {
     "embedding": (F.embedding, [[4, 5, 0], [0, 1, -1], [2**32, 1, 1]], f"{OUT_OF_RANGE} 0 to 4"),
     "index": (lambda ids, table: table[ids].argmax(1), [[5, 0], [-6, 0]], "from -5 to 4"),
-    "division": (lambda ids, table: 7 // ids, [[3, 0]], "an integer is divided by 0"),
+    "division": (lambda ids, table: 7 // ids, [[3, 0]], "it divides by 0"),
     "assertion": (_asserting, [[5, 4]], "assertion, 'too \"many\" é', fails"),
     "item": (_checking_an_item, [[3, 1]], "the program's assertion"),
     "branches": (_in_branches, [[5, 1], [15, 1], [10, 0]], OUT_OF_RANGE),
@@ -50,7 +55,10 @@ USUAL = {
 _BEYOND, _EITHER_SIDE = [[1, 5]], [[1, 5], [-1, 1]]
 RARE = {
     "flag": (_checking_a_flag, [[3, 0]], "the program's assertion"),
-    "remainder": (lambda ids, table: (ids + 3) % ids, [[3, 0]], "divided by 0"),
+    "remainder": (lambda ids, table: (ids + 3) % ids, [[3, 0]], "divides by 0"),
+    "narrow": (lambda ids, table: (ids * 60).byte() // 300 // ids[0], [[256, 1]], "divides by 0"),
+    "nan": (lambda ids, table: table[(ids / ids).long()], [[3, 0]], OUT_OF_RANGE),
+    "ratio": (lambda ids, table: ids * (1 / ids[1].item()), [[3, 0]], "divides by 0"),
     **{
         name: (function, refused, "")
         for name, (function, refused) in {
@@ -65,12 +73,14 @@ RARE = {
             "scatter_add": (lambda ids, t: _column(t).scatter_add(0, ids, ids + 0.5), _EITHER_SIDE),
             "one_hot": (lambda ids, table: F.one_hot(ids, ROWS), _EITHER_SIDE),
             "loss": (lambda ids, t: F.cross_entropy(ids[:, None] * t[:, 0], ids), _EITHER_SIDE),
+            "unpool": (_unpooling, [[1, 5], [-1, 1]]),
             "positions": (lambda ids, table: table[torch.arange(ids.shape[0])], [[0] * 6]),
         }.items()
     },
 }
 CASES = USUAL | RARE
 ALSO_GOOD = {"index": [[-5, 4]], "branches": [[10, 14], [-3, 0]], "loss": [[-100, 2]]}
+ALSO_GOOD |= {"index_fill": [[-5, -1]], "index_put": [[-5, -1]]}
 
 
 class Checked(nn.Module):

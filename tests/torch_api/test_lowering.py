@@ -181,6 +181,28 @@ def test_gelus_tail_keeps_its_digits_on_the_cpu(tmp_path):
     torch.testing.assert_close(y.double(), F.gelu(x.double()), rtol=2e-6, atol=0)
 
 
+def test_circular_padding_wraps_only_once(tmp_path):
+    model = Function(lambda self, x: F.pad(x[None], (2, 2), "circular"))
+    _, graph = lowered(saved(tmp_path, model, torch.ones(4), {0: Dim.AUTO}), "cpu")
+    assert graph.dimensions[0].least == 2
+
+
+@SLOW
+def test_lone_constants_and_a_divisor_of_zero(tmp_path):
+    def forward(self, x):
+        return x.index_fill(0, torch.tensor([1]), 0.0), x.long() // 0.0, x / -0.0
+
+    x = torch.tensor([-2.0, 3.0, 0.0])
+    results = compiled(saved(tmp_path, Function(forward), x))(x)
+    torch.testing.assert_close(results, forward(None, x), equal_nan=True)
+
+
+def test_a_loss_that_torch_defines_wrongly_is_refused(tmp_path):
+    model = Function(lambda self, x: F.multilabel_margin_loss(x, torch.tensor([[0, 1, -1]])))
+    with pytest.raises(BuildError, match="wrong result for targets with -1"):
+        lowered(saved(tmp_path, model, torch.ones(1, 3)), "cpu")
+
+
 def test_a_size_of_1_is_refused_where_tracing_assumed_more(tmp_path):
     model = Function(lambda self, x: x[:, 1] * 2)
     path = saved(tmp_path, model, torch.ones(3, 4), {0: Dim.AUTO, 1: Dim.AUTO})

@@ -26,7 +26,7 @@ def building_in_this_process(monkeypatch):
 def assert_raises_as_torch_does(name, run):
     twin, (_, refused, words) = check_cases.Checked(name), check_cases.CASES[name]
     for ids in map(torch.tensor, refused):
-        with pytest.raises((IndexError, RuntimeError)):
+        with pytest.raises((IndexError, RuntimeError, ZeroDivisionError)):
             twin(ids)
         with pytest.raises(precast.InputError, match=rf"node \w+: .*{re.escape(words)}"):
             run(ids)
@@ -49,10 +49,11 @@ def test_a_simulated_gpu_raises_where_torch_does(tmp_path, name):
 
 
 def test_a_bad_id_in_a_later_stage_reaches_the_caller_of_map(tmp_path):
-    model = Function(lambda self, x: self.table((x * 2).long()), table=nn.Embedding(5, 16))
-    run = compiled(saved(tmp_path, model, torch.ones(3)), cuts=["mul"], devices=["cpu", "cpu"])
+    model = Function(lambda self, x: self.table((x * 2).long()).tanh(), table=nn.Embedding(5, 16))
+    stages = {"cuts": ["mul", "embedding"], "devices": ["cpu"] * 3}
+    run = compiled(saved(tmp_path, model, torch.ones(3)), **stages)
     results = run.map([torch.ones(3), torch.full((3,), 2.5)])
-    assert torch.equal(next(results), model(torch.ones(3)))
+    torch.testing.assert_close(next(results), model(torch.ones(3)))
     with pytest.raises(precast.InputError, match="node embedding: an id or an index is out of"):
         next(results)
 
@@ -68,6 +69,21 @@ def test_what_is_sure_to_hold_has_no_check(tmp_path):
     model = Function(forward, table=nn.Embedding(8, 16), places=torch.arange(8).flip(0))
     _, graph = lowered(saved(tmp_path, model, torch.arange(4), {0: Dim("n", min=2, max=8)}), "cpu")
     assert graph.calls and not any(call.failure for call in graph.calls)
+
+
+@SLOW
+def test_a_float_item_is_compared_as_python_does(tmp_path):
+    def forward(self, x):
+        first = x[0].item()
+        torch._check(first > 0.1)
+        torch._check(first < 0.7)
+        return x + 1
+
+    run = compiled(saved(tmp_path, Function(forward), torch.tensor([0.5])))
+    for inside, outward in ((torch.tensor([0.1]), 0.0), (torch.tensor([0.7]), 1.0)):
+        assert run(inside) == forward(None, inside)
+        with pytest.raises(precast.InputError, match="assertion"):
+            run(inside.nextafter(torch.tensor(outward)))
 
 
 def test_an_assertion_that_no_kernel_can_check_is_refused(tmp_path):

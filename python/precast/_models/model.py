@@ -80,7 +80,7 @@ class CompiledModel:
         if (first := next(arranged, None)) is None:
             return
         every = itertools.chain([first], arranged)
-        if self._gpu_library(first):  # Such calls do not wait, and so overlap by themselves.
+        if self._gpu_library(first):  # Such calls return while the GPU is still at work.
             yield from map(self._call, every)
             return
         stages = [functools.partial(self._host.run, n) for n in range(len(self._loaded.stages))]

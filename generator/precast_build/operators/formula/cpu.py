@@ -36,6 +36,7 @@ _INTRINSICS |= {name: name for name in ("sqrt", "floor", "ceil", "trunc")}
 _TASK_ELEMENTS = 2**14  # that are worth handing to another thread
 _MOST_UNROLLED = 3  # turns of a window
 _SUMMED_AT_ONCE = 2**10  # columns, so that a long row's sum keeps its digits
+_LEAST_WHOLE = -(2.0**63)
 _LARGEST_WHOLE = 2.0**62  # LLVM leaves a conversion undefined beyond an integer's range
 
 
@@ -99,8 +100,8 @@ def _converted(type: str, value: Value) -> Value:
     if type == BOOL:
         zero = ir.constant(0, ir.type_of(value).partition("x")[0], ir.lanes_of(value))
         return _flag(value.equal(zero)) ^ 1
-    if is_float and type != FLOAT:
-        value = ir.select(value > -_LARGEST_WHOLE, floats.at_most(value, _LARGEST_WHOLE), 0.0)
+    if is_float and type != FLOAT:  # NaN becomes the least, as in torch, and so is no valid index.
+        value = ir.select(value > _LEAST_WHOLE, floats.at_most(value, _LARGEST_WHOLE), _LEAST_WHOLE)
     return ir.cast(_ELEMENTS[type], value)
 
 

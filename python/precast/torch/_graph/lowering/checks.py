@@ -43,12 +43,12 @@ def require_places(calls: Calls, places: Tensor, extent: Size, may_be_negative: 
 
 
 def require_divisor(calls: Calls, divisor: Any) -> None:
-    """That no element of a tensor of integers, or no such number, is 0."""
+    """That no element of the tensor, or no number, is 0."""
     divisor = _as_tensor(divisor)
     least, most = _bounds(divisor.term, calls.dimensions)
     if least <= 0 <= most:
         is_zero = divisor.mapped(lambda term: terms.apply("equal", term, 0), torch.bool)
-        calls.check(is_zero, "an integer is divided by 0: pass inputs that avoid that")
+        calls.check(is_zero, "it divides by 0: pass inputs that avoid that")
 
 
 def require_assertion(calls: Calls, node: Node, condition: Any) -> None:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from precast.torch._graph.lowering import checks, terms
 from precast.torch._graph.lowering.rules import Site, rule
 from precast.torch._graph.lowering.tensors import Tensor
@@ -103,8 +105,19 @@ def _arithmetic(site: Site, function: Callable[..., Any], *operands: Any) -> Ten
         return to(FLOAT, result) if type == FLOAT else terms.rounded(site.dtype, result)
 
     if site.name in _DIVISIONS and type != FLOAT:
+        operands = tuple(_wrapped(item, site.dtype) for item in operands)
         checks.require_divisor(site.calls, operands[1])
     return site.elementwise(element, *operands)
+
+
+def _wrapped(value: Any, dtype: torch.dtype) -> Any:
+    """torch divides integers in the result's type, so that 300 is 44 for uint8."""
+    if isinstance(value, Tensor):
+        is_narrowed = value.dtype.itemsize >= dtype.itemsize
+        return value.cast(dtype) if is_narrowed else value
+    if isinstance(value, int):
+        return torch.tensor(value).to(dtype).item()
+    return terms.rounded(dtype, value)
 
 
 def _register(name: str, function: Callable[..., Any]) -> None:

@@ -5,6 +5,7 @@ It may be an operand of arithmetic, but no size or index, since those are known 
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +13,16 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from precast.torch._graph.lowering import terms
+from precast.torch._graph.lowering import checks, terms
 from precast.torch._graph.lowering.calls import Calls
 from precast.torch._graph.lowering.sizes import Unsupported
 from precast.torch._graph.lowering.tensors import Tensor
 
 _READERS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
+_ORDERS = (operator.lt, operator.le, operator.gt, operator.ge)
 _ARITHMETIC: dict[Any, Callable[..., Any]] = {
     **{item: item for item in (operator.add, operator.sub, operator.mul, operator.truediv)},
-    **{item: item for item in (operator.lt, operator.le, operator.gt, operator.ge)},
+    **{item: item for item in _ORDERS},
     **{item: item for item in (operator.and_, operator.or_)},
     operator.eq: lambda left, right: terms.apply("equal", left, right),
     operator.ne: lambda left, right: ~terms.apply("equal", left, right),
@@ -54,7 +56,12 @@ class Items:
         if node.target in _READERS:
             self._known[node] = self._calls.reshaped(self._read(node.args[0]), ())
         elif node.target in _ARITHMETIC and any(n in self._known for n in node.all_input_nodes):
-            values = (self._value(item) for item in node.args)
+            if node.target is operator.truediv and node.args[1] in self._known:
+                checks.require_divisor(self._calls, self._known[node.args[1]])
+            values = (
+                _in_float32(self._value(item), node.target, place)
+                for place, item in enumerate(node.args)
+            )
             term = _ARITHMETIC[node.target](
                 *(item.term if isinstance(item, Tensor) else terms.as_term(item) for item in values)
             )
@@ -82,3 +89,14 @@ class Items:
     def _value(self, item: Any) -> Any:
         is_known = isinstance(item, Node) and item in self._known
         return self._known[item] if is_known else self._read(item)
+
+
+def _in_float32(value: Any, function: Any, place: int) -> Any:
+    """Python compares in float64. So a bound is rounded to the side that keeps every answer."""
+    if not isinstance(value, float) or function not in _ORDERS:
+        return value
+    rounds_up = (function in (operator.lt, operator.ge)) == (place == 1)
+    near = torch.tensor(value, dtype=torch.float32)
+    if near.item() != value and (near.item() < value) == rounds_up:
+        near = near.nextafter(torch.tensor(math.inf if rounds_up else -math.inf))
+    return near.item()

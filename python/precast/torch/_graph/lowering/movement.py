@@ -192,6 +192,9 @@ def _pad(site: Site, x: Tensor, widths: Sequence[Size], filler: Any) -> Tensor:
 
 @rule("pad")
 def _pad_in_mode(site: Site, x: Tensor, widths: Sequence[Size], mode: str, filler: Any) -> Any:
+    if mode == "circular":  # It may wrap around only once.
+        for place, width in enumerate(widths):
+            site.calls.dimensions.require_natural(x.shape[-1 - place // 2] - width)
     if mode != "constant":
         raise Declined
     return _pad(site, x, widths, filler or 0)

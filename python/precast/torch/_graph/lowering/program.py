@@ -17,7 +17,7 @@ from precast._spec.errors import InputError
 from precast.torch._graph import exported
 from precast.torch._graph.archive import Program
 from precast.torch._graph.lowering import guards, terms
-from precast.torch._graph.lowering.branches import inline_branches
+from precast.torch._graph.lowering.branches import enter_branch, inline_branches, leave_branch
 from precast.torch._graph.lowering.calls import Call, Calls
 from precast.torch._graph.lowering.sizes import (
     Dimensions,
@@ -129,7 +129,11 @@ def _refuse_state(program: Program) -> None:
 def _run_stages(walk: Walk, calls: Calls, route: Sequence[str], cuts: Sequence[str]) -> list[int]:
     """Gives the number of calls that had been made at each cut."""
     nodes = walk.analysis.nodes
-    places = {node.name: place for place, node in enumerate(nodes) if node.op == "call_function"}
+    places = {
+        node.name: place
+        for place, node in enumerate(nodes)
+        if node.op == "call_function" and node.target not in (enter_branch, leave_branch)
+    }
     for cut in cuts:
         if cut not in places:
             near = [name for name in places if name.startswith(cut.rstrip("_0123456789"))]
@@ -177,7 +181,7 @@ def _needed(calls: Sequence[Call], outputs: Sequence[Tensor]) -> list[Call]:
 def _mark_cuts(
     made: Sequence[Call], live: Sequence[Call], ends: Sequence[int], cuts: Sequence[str]
 ) -> None:
-    """A stage's last call, and no other, names the node at which it ends."""
+    """A stage's last call is the last to name the node at which it ends."""
     is_live = set(map(id, live))
     for stage, (start, stop) in enumerate(
         itertools.pairwise([0, *ends, len(made)]) if cuts else ()
@@ -187,5 +191,5 @@ def _mark_cuts(
             cut = cuts[min(stage, len(cuts) - 1)]
             raise InputError(f"a stage beside {cut} would have nothing to do: split it elsewhere")
         for call in own:
-            call.nodes = tuple(name for name in call.nodes if name not in cuts)
-        own[-1].nodes += tuple(cuts[stage : stage + 1])
+            call.nodes = tuple(name for name in call.nodes if name not in cuts[:stage])
+        own[-1].nodes += tuple(cut for cut in cuts[stage : stage + 1] if cut not in own[-1].nodes)

@@ -94,6 +94,11 @@ def peak(site: Site, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
     return reduce(site, x, axes, total)
 
 
+@rule("multilabel_margin_loss multilabel_margin_loss_forward")
+def _margin_loss(site: Site, *_: Any) -> Tensor:
+    raise Unsupported("torch's own definition of it gives a wrong result for targets with -1")
+
+
 @rule("isin.Tensor_Tensor")
 def _is_in(site: Site, x: Tensor, choices: Tensor, _: bool, inverts: bool) -> Tensor:
     choices = site.calls.reshaped(site.calls.reusable(choices), (product(choices.shape),))

@@ -87,13 +87,33 @@ def _by_index_put(site: Site, x: Tensor, axis: int, places: Tensor, *_: Any) -> 
     raise Declined
 
 
+@rule("max_unpool2d max_unpool3d")
+def _unpool(site: Site, x: Tensor, places: Tensor, image: Shape, *_: Any) -> Tensor:
+    """torch's definition would let an index reach into another channel."""
+    places = site.calls.reusable(places)
+    checks.require_places(site.calls, places, product(image), may_be_negative=False)
+    raise Declined
+
+
+@rule("index_fill")
+def _index_fill(site: Site, x: Tensor, axis: int, places: Tensor, value: Tensor | float) -> Any:
+    """torch defines it by `index_copy`, which takes no negative index."""
+    if not x.rank:
+        raise Declined
+    return _index_put(site, x, [*[None] * (axis % x.rank), places], _as_source(x, value), False)
+
+
+def _as_source(x: Tensor, value: Tensor | float) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return computed((), x.dtype, lambda: terms.rounded(x.dtype, value))
+
+
 @rule("scatter.src scatter.value scatter_add")
 def _scatter(site: Site, x: Tensor, axis: int, indices: Tensor, source: Tensor | float) -> Tensor:
     gathering = replace(_with_result(site, indices.shape, torch.int64), name="gather")
     places = movement.gather(gathering, _flat_places(x), axis, indices)
-    if not isinstance(source, Tensor):
-        number = terms.rounded(x.dtype, source)
-        source = computed((), x.dtype, lambda: number)
+    source = _as_source(x, source)
     for own, size in enumerate(indices.shape[: source.rank]):  # It may be larger than they are.
         source = source.sliced(own, 0, size)
     source = site.calls.reshaped(source, source.shape if indices.rank else ())

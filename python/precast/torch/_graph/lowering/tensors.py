@@ -191,7 +191,9 @@ def constant(data: torch.Tensor) -> Tensor:
     if not data.is_floating_point() and bool((distinct == distinct.flatten()[0]).all()):
         number = terms.rounded(data.dtype, distinct.flatten()[0].item())
         return computed(shape, data.dtype, lambda *_: number)
-    memory = Memory(data.dtype, distinct.numel(), distinct.contiguous().view(-1))
+    # A lone element counts as contiguous with any stride.
+    flat = distinct.contiguous().as_strided((distinct.numel(),), (1,))
+    memory = Memory(data.dtype, distinct.numel(), flat)
     return in_memory(memory, tuple(distinct.shape)).expanded(shape)
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -258,7 +259,18 @@ def _simpler_bool(operation: str, left: Term, right: Term) -> Term | None:
     return None
 
 
-_SIMPLIFIERS = {INDEX: _simpler_index, BOOL: _simpler_bool}
+def _simpler_float(operation: str, *terms: Term) -> Term | None:
+    """TVM refuses a divisor that is always 0."""
+    if operation == "div" and known_value(terms[1]) == 0:
+        return terms[0] * math.copysign(math.inf, known_value(terms[1]))
+    return None
+
+
+_SIMPLIFIERS: dict[str, Callable[..., Term | None]] = {
+    INDEX: _simpler_index,
+    BOOL: _simpler_bool,
+    FLOAT: _simpler_float,
+}
 
 
 def span(term: Term) -> tuple[Size | None, Size | None]:
