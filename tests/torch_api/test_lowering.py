@@ -197,6 +197,11 @@ def test_lone_constants_and_a_divisor_of_zero(tmp_path):
     torch.testing.assert_close(results, forward(None, x), equal_nan=True)
 
 
+def test_the_largest_floats_become_the_right_integers(tmp_path):
+    x = torch.tensor([-(2.0**63), -5e18, 5e18, 2.0**63 - 2.0**39])
+    assert torch.equal(compiled(saved(tmp_path, Function(lambda _, x: x.long()), x))(x), x.long())
+
+
 def test_a_loss_that_torch_defines_wrongly_is_refused(tmp_path):
     model = Function(lambda self, x: F.multilabel_margin_loss(x, torch.tensor([[0, 1, -1]])))
     with pytest.raises(BuildError, match="wrong result for targets with -1"):

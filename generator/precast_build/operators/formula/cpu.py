@@ -36,8 +36,8 @@ _INTRINSICS |= {name: name for name in ("sqrt", "floor", "ceil", "trunc")}
 _TASK_ELEMENTS = 2**14  # that are worth handing to another thread
 _MOST_UNROLLED = 3  # turns of a window
 _SUMMED_AT_ONCE = 2**10  # columns, so that a long row's sum keeps its digits
-_LEAST_WHOLE = -(2.0**63)
-_LARGEST_WHOLE = 2.0**62  # LLVM leaves a conversion undefined beyond an integer's range
+# The float32 values that an int64 holds. LLVM leaves a conversion undefined beyond them.
+_LEAST_WHOLE, _LARGEST_WHOLE = -(2.0**63), 2.0**63 - 2.0**39
 
 
 def write(kernel: Kernel, formula: Formula) -> list[Any]:
