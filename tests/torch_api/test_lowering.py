@@ -82,7 +82,9 @@ def test_the_kernels_compile_for_arm(tmp_path):
 def test_a_transformers_layer_takes_few_launches(tmp_path):
     """q, k and v are one product, and no head is copied on its way into or out of attention."""
     _, graph = lowered(cases.save("text", tmp_path / "m.pt2", torch.float16), "sm_90a")
-    names = ["formula" if call.operator[1] == "f" else call.operator for call in graph.calls]
+    check, *others = graph.calls
+    assert "an id or an index is out of range" in check.failure
+    names = ["formula" if call.operator[1] == "f" else call.operator for call in others]
     attention = ["formula", "linear", "formula", "_dense_attention", "linear"]
     assert names[:8] == [*attention, "formula", "linear", "linear"]
 
