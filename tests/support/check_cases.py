@@ -39,6 +39,10 @@ def _unpooling(ids, table):
     return F.max_unpool2d(table[:2, None, :2], image, (1, 2), output_size=(1, 5))
 
 
+def _binary_loss(ids, table):
+    return F.binary_cross_entropy(ids[0] / 4, ids[1] / ids[-1])
+
+
 def _column(table):
     return table[:, 0].clone()
 
@@ -59,6 +63,7 @@ RARE = {
     "narrow": (lambda ids, table: (ids * 60).byte() // 300 // ids[0], [[256, 1]], "divides by 0"),
     "nan": (lambda ids, table: table[(ids / ids).long()], [[3, 0]], OUT_OF_RANGE),
     "ratio": (lambda ids, table: ids * (1 / ids[1].item()), [[3, 0]], "divides by 0"),
+    "probability": (_binary_loss, [[5, 1, 2], [-1, 1, 2], [1, 3, 2], [1, 0, 0]], "from 0 to 1"),
     **{
         name: (function, refused, "")
         for name, (function, refused) in {
@@ -80,7 +85,7 @@ RARE = {
 }
 CASES = USUAL | RARE
 ALSO_GOOD = {"index": [[-5, 4]], "branches": [[10, 14], [-3, 0]], "loss": [[-100, 2]]}
-ALSO_GOOD |= {"index_fill": [[-5, -1]], "index_put": [[-5, -1]]}
+ALSO_GOOD |= {"index_fill": [[-5, -1]], "index_put": [[-5, -1]], "probability": [[0, 2, 2]]}
 
 
 class Checked(nn.Module):

@@ -51,6 +51,11 @@ def require_divisor(calls: Calls, divisor: Any) -> None:
         calls.check(is_zero, "it divides by 0: pass inputs that avoid that")
 
 
+def require_probabilities(calls: Calls, values: Tensor) -> None:
+    is_outside = values.mapped(lambda term: ~((term >= 0.0) & (term <= 1.0)), torch.bool)
+    calls.check(is_outside, "a probability is out of range: pass inputs that keep it from 0 to 1")
+
+
 def require_assertion(calls: Calls, node: Node, condition: Any) -> None:
     """The condition is a tensor of one element, or a relation between sizes."""
     if isinstance(condition, sympy.Basic) and calls.dimensions.bounds(condition).lower:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from precast._spec.model_graph import CPU
-from precast.torch._graph.lowering import terms
+from precast.torch._graph.lowering import checks, terms
 from precast.torch._graph.lowering.calls import Calls
 from precast.torch._graph.lowering.rules import Declined, Site, rule
 from precast.torch._graph.lowering.sizes import Size, Unsupported, at, product, quotient
@@ -97,6 +97,14 @@ def peak(site: Site, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
 @rule("multilabel_margin_loss multilabel_margin_loss_forward")
 def _margin_loss(site: Site, *_: Any) -> Tensor:
     raise Unsupported("torch's own definition of it gives a wrong result for targets with -1")
+
+
+@rule("binary_cross_entropy")
+def _cross_entropy(site: Site, x: Tensor, target: Tensor, *_: Any) -> Tensor:
+    """torch's kernel checks both, and its definition by simpler operators does not."""
+    for values in (x, target):
+        checks.require_probabilities(site.calls, site.calls.reusable(values))
+    raise Declined
 
 
 @rule("isin.Tensor_Tensor")
