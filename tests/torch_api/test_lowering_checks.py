@@ -95,6 +95,15 @@ def test_an_assertion_that_no_kernel_can_check_is_refused(tmp_path):
         lowered(saved(tmp_path, Function(forward), torch.arange(3)), "cpu")
 
 
+@SLOW
+@pytest.mark.parametrize("size", [lambda n: torch.sym_ite(n > 4, n, 2 * n), lambda n: 2**n])
+def test_a_size_that_no_kernel_can_work_out_is_refused_at_its_node(tmp_path, size):
+    model = Function(lambda self, x: x.new_ones(size(x.shape[0])) + x[0])
+    path = saved(tmp_path, model, torch.ones(8), {0: Dim("n", min=2, max=16)})
+    with pytest.raises(BuildError, match=r"new_ones.* more than whole-number arithmetic"):
+        lowered(path, "cpu")
+
+
 def test_a_branch_on_sizes_that_tracing_left_as_an_assertion_is_checked(tmp_path):
     model = Function(lambda self, x: x * 2 if x.shape[0] % 2 == 0 else x + 1)
     program = torch.export.export(

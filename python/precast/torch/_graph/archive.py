@@ -140,6 +140,8 @@ def _is_arithmetic(text: str) -> bool:
 
 
 def _is_mathematical(name: str) -> bool:
+    if name == "ExprCondPair":  # a case of a `Piecewise`, and not among sympy's public names
+        return True
     found = getattr(functions, name, getattr(sympy, name, None))
     if found is None:
         return bool(_SYMBOL.fullmatch(name))

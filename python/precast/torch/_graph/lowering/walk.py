@@ -34,7 +34,7 @@ from precast.torch._graph.lowering.definitions import definitions_of
 from precast.torch._graph.lowering.imports import imported
 from precast.torch._graph.lowering.items import Items
 from precast.torch._graph.lowering.rules import RULES, Declined, Result, Site
-from precast.torch._graph.lowering.sizes import Unsupported, product, read_size
+from precast.torch._graph.lowering.sizes import Unsupported, postfix, product, read_size
 from precast.torch._graph.lowering.tensors import Tensor, computed, constant, in_memory
 from precast.torch._graph.lowering.terms import Memory
 from precast.torch._graph.lowering.updates import unsafe_updates, written_by
@@ -172,6 +172,7 @@ class Walk:
                 raise Unsupported(f"its result is {type_name(item.dtype)}, or is not dense")
             shape = tuple(read_size(size, self._symbols) for size in item.shape)
             for size in shape:
+                postfix(size)  # which refuses what a kernel cannot work out
                 self._calls.dimensions.require_natural(size - 1)
             results.append(Result(shape, item.dtype, is_read))
         return Site(self._calls, name, tuple(results), node)
