@@ -15,7 +15,7 @@ EVERY_FORMAT = [
     for dtype in ("float16", "bfloat16")
     for cache in (dtype, *FP8_CACHES)
 ]
-LARGEST = [Format("bfloat16", "bfloat16", 128), Format("float16", "fp8_e4m3", 256)]
+LARGEST = Format("float16", "fp8_e4m3", 256)
 
 
 def launches_on(architecture, program):
@@ -25,7 +25,7 @@ def launches_on(architecture, program):
 
 @pytest.mark.parametrize(
     "format",
-    [f if f in LARGEST else pytest.param(f, marks=pytest.mark.slow) for f in EVERY_FORMAT],
+    [f if f == LARGEST else pytest.param(f, marks=pytest.mark.slow) for f in EVERY_FORMAT],
     ids=lambda format: format.name,
 )
 def test_the_portable_kernels_compile_for_an_a100_and_fit_a_geforce(format):

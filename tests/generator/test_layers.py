@@ -119,7 +119,10 @@ def test_every_operators_folder_is_watched_below():
     assert {path.parent.name for path in PACKAGE.glob("operators/*/operator.py")} == set(TABLES)
 
 
-@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize(
+    "name",
+    [name if name == "matmul" else pytest.param(name, marks=pytest.mark.slow) for name in TABLES],
+)
 def test_a_key_covers_every_file_that_emitting_reads(name):
     arguments = [f"precast_build.operators.{name}.operator", json.dumps(TABLES[name])]
     environment = os.environ | {"PYTHONPATH": str(PACKAGE.parent)}

@@ -139,6 +139,7 @@ def test_tune_does_all_three_steps_and_measures_afresh_each_time(driver, tune, t
         assert read_database(tmp_path / "database") == winners(schedule, 6)
 
 
+@pytest.mark.slow
 def test_a_build_uses_all_that_is_tuned_on_a_gpu_of_two_architectures(driver, tune, tmp_path):
     (tmp_path / "catalog.toml").write_text(render_catalog(tuning.FOR_ADA))
     driver(gpus=[ADA])

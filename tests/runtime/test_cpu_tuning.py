@@ -116,6 +116,7 @@ def test_a_schedule_that_is_wrong_at_one_m_is_rejected(measured, monkeypatch, ro
 
 
 @pytest.mark.parametrize("reference", ["right", "wrong"])
+@pytest.mark.slow
 def test_a_user_s_function_is_tuned_or_rejected(tmp_path, capsys, reference):
     catalog, records = catalog_of_functions(tmp_path, shares=reference), tmp_path / "records"
     status = build("tune", catalog, "--device", "cpu", "--database", records)

@@ -88,6 +88,7 @@ def test_tensors_on_a_gpu_that_is_not_current(machine):
         process.matmul(on_first, second)
 
 
+@pytest.mark.slow
 def test_a_million_calls_take_no_memory(machine):
     process = machine.start(log="")
     host, gpu = process.growth_over_calls(1_000_000, process.prepare(64, 256), 64, 256)

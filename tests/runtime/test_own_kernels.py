@@ -132,6 +132,7 @@ def test_a_dtype_does_not_choose_between_two_projects(machine, tmp_path):
     assert process.call_operator("scale", {"pack": "theirs"}, x).dtype == "float64"
 
 
+@pytest.mark.slow
 def test_every_build_says_that_a_function_got_the_plain_schedule(tmp_path, capsys):
     catalog = str(write_project(tmp_path, files=RUNNING_SUMS))
     for _ in range(2):

@@ -54,6 +54,7 @@ def test_resnet_50(kernels, tmp_path):
     assert error(compiled(image).logits, model(image).logits) < 1e-5
 
 
+@pytest.mark.slow
 def test_distilbert(tmp_path, kernels):
     model = transformers.AutoModel.from_pretrained("distilbert/distilbert-base-uncased")
     tokens, mask = torch.randint(1000, 2000, (2, 12)), torch.ones(2, 12, dtype=torch.int64)

@@ -89,6 +89,7 @@ def test_smollm2_from_compressed_tensors(tmp_path):
     assert "Paris" in tokenizer.decode(texts[0][0])
 
 
+@pytest.mark.slow
 def test_smollm2_is_quantised_without_holding_its_floats():
     program = f"""
 import re, pathlib, transformers.models.llama.modeling_llama
