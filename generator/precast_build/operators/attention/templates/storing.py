@@ -76,9 +76,9 @@ class _Storing:
         self._counts = [parameters.integer(f"{name}_count") for name in "qkv"]  # of heads
         self.blocks = parameters.integer("blocks")
 
-    def enter(self, kernel: ir.Function, resident_blocks: int) -> ir.Thread:
+    def enter(self, kernel: ir.Function, resident_blocks: int, streams: bool) -> ir.Thread:
         thread = kernel.enter([self.blocks], _THREADS, resident_blocks=resident_blocks)
-        self._team = Team(self._rotary, self._dtype, self._head_size, self._lanes, thread)
+        self._team = Team(self._rotary, self._dtype, self._head_size, self._lanes, thread, streams)
         do.await_previous_kernel()
         return thread
 
@@ -134,7 +134,7 @@ def rope_kernel(kernel: ir.Function, dtype: str) -> None:
     cache = Cache(parameters, ("k_cache", "v_cache"), Expression("cache_bytes"))
     positions, slots = Indices(parameters, "positions"), Indices(parameters, "slots")
     storing = _Storing(parameters, dtype, cache, sources, targets=sources[:2])
-    (number,) = storing.enter(kernel, resident_blocks=6).block
+    (number,) = storing.enter(kernel, resident_blocks=6, streams=True).block
     position, slot = (array.fetch(number, otherwise=FAR) for array in (positions, slots))
 
     def find_slot() -> tuple[Value, Value]:
@@ -151,7 +151,7 @@ def appending_kernel(kernel: ir.Function, dtype: str) -> None:
     arguments = Arguments(parameters, Expression("cache_bytes"))
     sources = [arguments.q, tokens_of(parameters, "new_k"), tokens_of(parameters, "new_v")]
     storing = _Storing(parameters, dtype, arguments.cache, sources, targets=[arguments.y])
-    thread = storing.enter(kernel, resident_blocks=4)
+    thread = storing.enter(kernel, resident_blocks=4, streams=False)
     scan = Scan(arguments, thread.lane, lambda sequence: sequence.queries)
     unit = ir.variable("unit", thread.block[0])
     with ir.count_while("turn", ir.any_of(unit < scan.total, scan.has_more())):

@@ -77,9 +77,19 @@ class Head:
 
 class Team:
     def __init__(
-        self, rotary: Rotary, dtype: str, head_size: Value, lanes: Value, thread: ir.Thread
+        self,
+        rotary: Rotary,
+        dtype: str,
+        head_size: Value,
+        lanes: Value,
+        thread: ir.Thread,
+        streams: bool = False,
     ) -> None:
-        """`head_size` and `lanes` are numbers or parameters."""
+        """`head_size` and `lanes` are numbers or parameters.
+
+        The heads of a team that `streams` are the first to leave the caches.
+        """
+        self._streams = streams
         self._rotary, self._dtype, self._head_size, self._lanes = rotary, dtype, head_size, lanes
         self._lane = thread.lane
         self.number, self.chunk = map(do.held, do.divide(thread.index, lanes))
@@ -115,7 +125,8 @@ class Team:
         ir.assign_all(words, [ir.u32(0)] * 4)
         with ir.when(is_wanted):
             source = address + ir.i64(self.chunk * CHUNK_BYTES)
-            ir.ptx("ld.global.v4.b32", *words, ir.pointer(source))
+            hint = ".cs" if self._streams else ""
+            ir.ptx(f"ld.global{hint}.v4.b32", *words, ir.pointer(source))
         return words
 
     def _norm_width(self, kind: Value) -> Value:
@@ -250,7 +261,11 @@ class Team:
         return [fp8.narrow(cache, values[:4]), fp8.narrow(cache, values[4:])]
 
     def store(self, space: str, head_address: Value, words: list[Value]) -> None:
-        ir.store(space, head_address + self.chunk * (4 * len(words)), words)
+        address = head_address + self.chunk * (4 * len(words))
+        if self._streams:
+            ir.ptx(f"st.{space}.cs.v{len(words)}.b32", ir.pointer(address), *words)
+        else:
+            ir.store(space, address, words)
 
 
 def _squares(values: list[Value]) -> Value:
