@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from precast import UnsupportedError
 from precast_build.core import compiler
 from precast_build.operators.matmul import programs, space
 from precast_build.operators.matmul.model import modelled_nanoseconds
@@ -172,6 +173,11 @@ def test_a_batch_invariant_weight_sums_in_one_way_at_every_m(machine, gpu):
         assert (
             len({(arithmetic(*programs.parse(c.kernel).parameters), c.split) for c in choices}) == 1
         )
+
+
+def test_a_pinned_schedule_that_the_pack_lacks_is_named(process):
+    with pytest.raises(UnsupportedError, match="the pack lacks the schedule mma_m3 for this"):
+        process.pin("mma_m3", N, K)
 
 
 def test_a_winner_that_does_not_fit_the_card_is_passed_over(machine, pack_of):

@@ -171,6 +171,11 @@ def estimates(n, k, m, format="int4_g128_bfloat16"):
     return pack.plan(pack.kind(format, n, k), 0).estimates(m)
 
 
+def pin(schedule, n, k, format="int4_g128_bfloat16"):
+    pack = Pack(None)
+    pack.plan(pack.kind(format, n, k), 0, schedule)
+
+
 _open_pack = functools.cache(Pack)
 
 

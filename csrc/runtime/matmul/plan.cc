@@ -59,9 +59,15 @@ std::vector<FamilyRecord> Plan::find_records(
 
 // Everything is loaded now, so that no later call waits for the driver or breaks a capture.
 std::vector<Option> Plan::load_options(const std::optional<Pin>& pin) const {
+  const auto& schedules = layer_.family.schedules;
+  const auto is_pinned = [&](const Schedule& schedule) { return schedule.name == pin->schedule; };
+  if (pin && std::none_of(schedules.begin(), schedules.end(), is_pinned)) {
+    fail(PRECAST_UNSUPPORTED_ERROR, "the pack lacks the schedule ", pin->schedule,
+         " for this weight: pin one that it has");
+  }
   std::vector<Option> options;
-  for (const Schedule& schedule : layer_.family.schedules) {
-    if (pin && pin->schedule != schedule.name) continue;
+  for (const Schedule& schedule : schedules) {
+    if (pin && !is_pinned(schedule)) continue;
     const Kernel& row = *schedule.kernel;
     if (row.shared_bytes(Slots(row.scope).values(product_)) > device_.shared_bytes) continue;
     const LoadedKernel kernel(pack_, row, device_);
