@@ -185,10 +185,32 @@ def test_the_default_catalog_serves_every_types_default_call(dtype):
     assert wanted in formats_of(load_catalog(DEFAULT_CATALOG))
 
 
-def test_the_default_build_stays_under_a_thousand_cubins():
-    catalog, records = load_catalog(DEFAULT_CATALOG), read_database(DEFAULT_DATABASE)
-    cubins = set(units_of(lineups_of(catalog, records)))
+@pytest.fixture(scope="module")
+def default_lineups():
+    return lineups_of(load_catalog(DEFAULT_CATALOG), read_database(DEFAULT_DATABASE))
+
+
+def test_the_default_build_stays_under_a_thousand_cubins(default_lineups):
+    cubins = set(units_of(default_lineups))
     assert 0 < len(cubins) < 1000, "cut schedules, never a format or an architecture"
+
+
+@pytest.mark.parametrize("format", ["int4_g128_bfloat16", "int4_g128_float16"])
+def test_every_winner_for_llamas_gate_and_up_has_a_gated_twin(default_lineups, format):
+    """A twin runs only in the place of its schedule, so a new winner needs a new twin."""
+    hoppers = [item for item in default_lineups if item.architecture.name == "sm_90a"]
+    own = {
+        item.request.operator: item
+        for item in hoppers
+        if getattr(item.request, "format", None) == FORMATS[format]
+    }
+    winning = {
+        winner.variant.schedule.name
+        for case, winners in own["matmul"].winners.items()
+        if (dict(case)["n"], dict(case)["k"]) == (28672, 4096)
+        for winner in winners
+    }
+    assert winning == set(own["gated_matmul"].variants)
 
 
 def test_default_catalog(load):

@@ -87,10 +87,12 @@ def test_why_a_schedule_is_illegal(template, changes, reason):
     assert reason in why_illegal(FORMAT, replace(some(template), **changes), ARCHITECTURE)
 
 
-@pytest.mark.parametrize("activation", ["float16", "bfloat16"])
-def test_a_gated_matmul_of_a_table_has_one_tiling_for_each_few_tokens(activation):
-    variants = GatedMatmulRequest(FORMATS[f"table4_g64_{activation}"]).variants(ARCHITECTURE)
-    assert sorted(Schedule.parse(variant.name).tokens for variant in variants) == [8, 16, 32, 64]
+def test_every_gated_twin_has_the_name_of_one_of_the_matmuls_schedules():
+    for format in {item.kernel_format for item in FORMATS.values() if item.has_wide_activations}:
+        twins = [Schedule.parse(v.name) for v in GatedMatmulRequest(format).variants(ARCHITECTURE)]
+        assert set(twins) <= set(space.schedules(format, ARCHITECTURE, "full"))
+        tiles = [8, 16, 32, 64] if format.weight == "table4" else [8, 16, 32, 64, 128]
+        assert [twin.tokens for twin in twins] == tiles
 
 
 def test_staged_results_take_only_the_room_that_the_stages_leave():

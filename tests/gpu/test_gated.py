@@ -5,7 +5,6 @@ import pytest
 from support.gpu import (
     assert_same,
     bits_that_differ,
-    formats,
     on_gpu,
     outside,
     pack_under_test,
@@ -18,11 +17,14 @@ from support.gpu import (
 
 # isort: split
 import precast
+from precast import _driver
 from precast._operators.gated import fused
 from precast._operators.matmul.bounds import UNIT_ROUNDOFF
 from precast._operators.matmul.epilogues import apply_function
+from precast._packs.operators import operators_for
 from precast._packs.pack import Site
 from precast._spec.epilogues import FUNCTIONS
+from support.layers import Layer
 from support.torch_gated_cases import *  # noqa: F403
 
 VIEWS = {
@@ -50,17 +52,23 @@ def test_the_activation_is_rounded_once(shape, view, dtype):
         assert int(frame.isnan().sum()) == frame.numel() - y.numel()
 
 
-@pytest.mark.parametrize("format", formats(activation_group_size=0, weight="int4", group_size=128))
+def fused_formats():
+    rows = operators_for(pack_under_test(), _driver.device(0))
+    return [row.identity["format"] for row in rows if row.signature.kind == "gated_matmul"]
+
+
+@pytest.mark.parametrize("format", fused_formats())
 @pytest.mark.parametrize(("inner", "k"), [(1100, 1216), (7, 64), (20000, 256)])
 def test_every_fused_kernel_has_the_bits_of_two_launches(format, inner, k):
-    pack = pack_under_test()
-    kind = pack.kind(format, 2 * inner, k)
-    ready = precast.prepare(random_weight(2 * inner, k), "cuda:0", kind.activation)
-    if not (twins := fused._twins(ready._site, ready._kind)):
-        pytest.skip("the pack has no fused kernels for this format and GPU")
-    dtype, site = getattr(torch, kind.activation), ready._site
+    pack, ready = pack_under_test(), Layer.of_format(format, 2 * inner, k).ready
+    kind, site = ready._kind, ready._site
+    twins = fused._twins(site, kind)
+    paired = sorted(twins.keys() & pack.family(kind, 0)["schedules"].keys())
+    assert paired
+    dtype = getattr(torch, kind.activation)
     bias, wrong = random_x(2 * inner, dtype=dtype, seed=1), {}
-    for schedule, operator in twins.items():
+    for schedule in paired:
+        operator = twins[schedule]
         ready._site = Site(pack.plan(kind, 0, schedule), 0, pack)
         for m, function in [(1, "silu"), (13, "gelu_tanh"), (64, "silu"), (267, "sigmoid")]:
             x = random_x(m, k + 8, dtype=dtype)[:, :k]
@@ -78,7 +86,7 @@ def test_every_fused_kernel_has_the_bits_of_two_launches(format, inner, k):
 def test_a_call_gives_the_same_with_one_launch_or_two():
     require("int4_g128_bfloat16")
     ready = precast.prepare(random_weight(28672, 4096), "cuda:0", dependent_launch=True)
-    for m in (0, 1, 16, 40, 64, 300):
+    for m in (0, 1, 16, 40, 64, 300, 1024):
         wide = random_x(m, 4097)
         y = precast.matmul(wide[:, 1:], ready)
         right = precast.gated_activation(y[:, 0::2], y[:, 1::2])

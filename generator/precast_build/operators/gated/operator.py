@@ -43,7 +43,7 @@ _TILINGS = (
     "mma_m8_n32x7_slices2_stages3",
     "wgmma_m32_n16x16_slices1_stages4_persistent",
     "wgmma_m64_n16x16_slices1_stages6_persistent",
-    "wgmma_m128_n32x8_slices1_stages4_persistent",
+    "wgmma_m128_n32x8_slices1_stages3_persistent_staged_halved",
 )
 _TILING_FOR_16_TOKENS = {
     "bfloat16": "decode_m16_n32x7_slices2_stages2",
@@ -94,11 +94,13 @@ class GatedMatmulRequest(FixedRequest):
     def variants(self, architecture: Architecture) -> Sequence[Variant]:
         """More than one may fit a call that names no tile, and then the model chooses."""
         names = (*_TILINGS, _TILING_FOR_16_TOKENS[self.format.activation])
-        fitted = (space.fit(self.format, Schedule.parse(name), architecture) for name in names)
-        schedules = sorted(filter(None, fitted), key=lambda schedule: schedule.tokens)
+        own = space.schedules(self.format, architecture, "full")
+        found = (_with_tiling(Schedule.parse(name), own) for name in names)
+        schedules = sorted(filter(None, found), key=lambda schedule: schedule.tokens)
         return [self._variant(schedule, architecture) for schedule in schedules]
 
     def _variant(self, schedule: Schedule, architecture: Architecture) -> Variant:
+        """It has the name of the matmul's schedule, but always stores from its registers."""
         m, k, tile = map(Expression, ("m", "k", "tile"))
         code = DTYPE_CODES[self.format.activation]
         unused = "x_scale x_scale_stride x_scale_group_stride operand operand_stride operand_kind"
@@ -106,7 +108,8 @@ class GatedMatmulRequest(FixedRequest):
         values |= {"M": m, "N": _INNER * 2, "K": k, "split": 1, "dependent": "dependent_launch"}
         values |= {"y_dtype": code, "bias_dtype": code, "epilogue": _FUNCTION}
         values |= {f"{name}_stride": stride(name, 0) * _HALF_BYTES for name in ("x", "bias", "y")}
-        call = Call(GatedMatmul(self.format, schedule), 0, _as_text(values))
+        twin = GatedMatmul(self.format, replace(schedule, staged=False))
+        call = Call(twin, 0, _as_text(values))
 
         first, last = FUNCTION_CODES["gelu_tanh"], FUNCTION_CODES["sigmoid"]
         unfit = conditions.lacks_vectors(self.signature().operands[0], _HALF_BYTES) + k % RUN
@@ -121,6 +124,14 @@ class GatedMatmulRequest(FixedRequest):
         sizes = (m, _INNER * 2, k, 1, Expression("processors"))
         cost = modelled_nanoseconds(self.format, schedule, architecture, *sizes)
         return replace(fixed_variant(schedule.name, script, unfit, needs), cost=str(cost))
+
+
+def _with_tiling(wanted: Schedule, schedules: Sequence[Schedule]) -> Schedule | None:
+    """Its stages, and how it reads a table, are those that suit its format."""
+    for schedule in schedules:
+        if replace(schedule, stages=wanted.stages, lookup=wanted.lookup) == wanted:
+            return schedule
+    return None
 
 
 def _as_text(values: dict[str, Any]) -> tuple[tuple[str, str], ...]:
