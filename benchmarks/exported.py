@@ -14,13 +14,14 @@ import argparse
 import json
 import math
 import multiprocessing
+import os
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -128,13 +129,19 @@ def measure(name: str, batch: int, ours: Path, theirs: str | None) -> dict[str, 
 @torch.no_grad()
 def race(arguments: argparse.Namespace) -> None:
     import timing
+    from model import compile_bytecode
 
     cases, rows = _cases(arguments), []
     steps = [prepare_precast] + [prepare_inductor] * (not arguments.without_inductor)
+    compile_bytecode("precast", "torch", "triton", "sympy", "transformers")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # since the jobs share the cores
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
     with tempfile.TemporaryDirectory() as folder:
         with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
             places = Path(folder), arguments.folder / PACK
             jobs = {case: [pool.submit(step, *case, *places) for step in steps] for case in cases}
+            for job in as_completed(job for own in jobs.values() for job in own):
+                print("Prepared", job.result(), flush=True)
         timing.start()
         torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
         for case, own in jobs.items():
